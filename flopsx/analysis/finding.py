@@ -3,9 +3,19 @@
 from typing import NamedTuple
 
 from flopsx.result.op import Shapes
+from flopsx.result.tuples import LaterFields
 
 
-class Finding(NamedTuple):
+class _Finding(NamedTuple):
+    kind: str
+    share: float
+    text: str
+    module: str | None = None
+    op: str | None = None
+    shapes: Shapes | None = None
+
+
+class Finding(LaterFields, _Finding):
     """`share` is the part of the wall time at stake, or of the MACs where nothing was timed.
 
     For findings about memory it is a part of the peak. docs/analysis.md lists the kinds.
@@ -16,12 +26,6 @@ class Finding(NamedTuple):
     set if the finding is about one alone.
     """
 
-    kind: str
-    share: float
-    text: str
-    module: str | None = None
-    op: str | None = None
-    shapes: Shapes | None = None
     type: str | None = None
     region: str | None = None
     phase: str | None = None

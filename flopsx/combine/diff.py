@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from flopsx.combine.noise import Interval, interval
 from flopsx.result.cost import COST_METRICS, Cost
 from flopsx.result.node import own_memory
 from flopsx.result.profile import ProfileData
+from flopsx.result.tuples import LaterFields
 
 _Profile = TypeVar("_Profile", bound=ProfileData)
 _Key = TypeVar("_Key", str, str | None)
@@ -28,23 +29,12 @@ class _Figures(NamedTuple):
 METRICS = (*_Figures._fields, "memory", *(metric.name for metric in _LISTED))
 
 
-class Figures(_Figures):
+class Figures(LaterFields, _Figures, more=METRICS[len(_Figures._fields) :]):
     """Over all phases. None where it was not measured.
 
     Sums are for one step, sample or token, and `params` and maxima as they are. It unpacks into
     five. The rest of METRICS are attributes: `memory` is the peak, or a module's part of it.
     """
-
-    def __getattr__(self, name: str) -> float | None:
-        if name not in METRICS:
-            raise AttributeError(f"Figures has no {name!r}: its figures are {', '.join(METRICS)}")
-        return None
-
-    @staticmethod
-    def of(values: Mapping[str, Any]) -> "Figures":
-        figures = Figures(*(values[name] for name in Figures._fields))
-        vars(figures).update({name: values[name] for name in METRICS[len(figures) :]})
-        return figures
 
 
 class Change(NamedTuple):
@@ -155,7 +145,7 @@ def _figures(
     for metric in _LISTED:
         (kept if metric.combines == "max" else values)[metric.name] = getattr(cost, metric.name)
     shares = {name: None if value is None else value / work for name, value in values.items()}
-    return Figures.of(shares | kept)
+    return Figures(**shares, **kept)
 
 
 def _total(profile: ProfileData, work: int) -> Figures:

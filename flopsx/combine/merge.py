@@ -116,7 +116,7 @@ class _Merger:
                 tuple(spreads),
                 tuple(self._timing.stragglers()),
                 partly_used,
-                tuple(self._timing.waits_for_data()),
+                waits_for_data=tuple(self._timing.waits_for_data()),
             ),
             **self._steps.fields(),
         )

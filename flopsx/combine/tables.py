@@ -9,6 +9,7 @@ from flopsx.combine.sheet import column
 from flopsx.combine.sums import Columns, Row, Rows, Sums
 from flopsx.result.op import Op, Shapes
 from flopsx.result.rollup import layout_of
+from flopsx.result.tuples import from_values
 
 # An op keeps this many shapes, or as many as it has on any one rank. The others share a row.
 _SHAPES_PER_OP = 16
@@ -33,7 +34,8 @@ class Table:
         )
 
     def rows(self) -> list[Any]:
-        return [self._kind(*key, *amounts) for key, amounts in self._sums.totals().items()]
+        totals = self._sums.totals().items()
+        return [from_values(self._kind, key + amounts) for key, amounts in totals]
 
 
 class OpTable:

@@ -80,4 +80,4 @@ def _sum(parts: Sequence[object]) -> Figures | None:
         known = [value for part in parts if (value := getattr(part, metric)) is not None]
         return (max(known) if COLUMNS[metric].combines == "max" else sum(known)) if known else None
 
-    return None if parts[0] is None else Figures.of({key: combined(key) for key in METRICS})
+    return None if parts[0] is None else Figures(**{key: combined(key) for key in METRICS})

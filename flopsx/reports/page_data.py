@@ -26,6 +26,7 @@ from flopsx.reports.view import View
 from flopsx.result.cost import COST_METRICS, PHASES, Cost
 from flopsx.result.node import Node
 from flopsx.result.op import Op, describe_shapes
+from flopsx.result.tuples import all_fields
 
 ALL_PHASES = "all phases"
 SHARED = "~"
@@ -185,7 +186,7 @@ class _Packer:
         for ops in like_ops(profile.ops):
             points |= dict.fromkeys(map(id, ops), self.strings[describe_ops(ops)])
         kept = {"name", "phase", "dtype", "device", "shapes", "accuracy"}
-        blank: dict[str, Any] = dict.fromkeys(set(Op._fields) - kept)
+        blank: dict[str, Any] = dict.fromkeys(set(all_fields(Op)) - kept)
         packed = []
         for op in profile.ops:
             cost = op.cost

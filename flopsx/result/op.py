@@ -4,19 +4,12 @@ from typing import NamedTuple
 
 from flopsx.result.cost import COST_METRICS, Cost
 from flopsx.result.metrics import seconds_of
+from flopsx.result.tuples import LaterFields, all_fields
 
 Shapes = tuple[tuple[int, ...], ...]
 
 
-class Op(NamedTuple):
-    """The calls of one op in one module and phase, with one dtype.
-
-    `module` is None outside any module. A contraction has a row for each of its first 16 input
-    `shapes` there, and one with None for the rest. `accuracy` is "exact", "upper bound" (the figure
-    depends on values in device memory) or "uncounted". `masked_macs` is the part of `macs` that a
-    causal mask or a window removes.
-    """
-
+class _Op(NamedTuple):
     name: str
     module: str | None
     phase: str
@@ -31,6 +24,17 @@ class Op(NamedTuple):
     masked_macs: int
     host_seconds: float | None
     device_seconds: float | None
+
+
+class Op(LaterFields, _Op):
+    """The calls of one op in one module and phase, with one dtype.
+
+    `module` is None outside any module. A contraction has a row for each of its first 16 input
+    `shapes` there, and one with None for the rest. `accuracy` is "exact", "upper bound" (the figure
+    depends on values in device memory) or "uncounted". `masked_macs` is the part of `macs` that a
+    causal mask or a window removes.
+    """
+
     kernel_seconds: float | None = None
     shared_seconds: float | None = None
     predicted_seconds: float | None = None
@@ -45,16 +49,19 @@ class Op(NamedTuple):
         return Cost(**{name: getattr(self, name) for name in _IN_COST})
 
 
-_IN_COST = [metric.name for metric in COST_METRICS if metric.name in Op._fields]
+_IN_COST = [metric.name for metric in COST_METRICS if metric.name in all_fields(Op)]
 
 
-class UncountedOp(NamedTuple):
-    """An op without a formula. Its time leaves out that of the counted ops that it called."""
-
+class _UncountedOp(NamedTuple):
     name: str
     calls: int
     host_seconds: float | None
     device_seconds: float | None
+
+
+class UncountedOp(LaterFields, _UncountedOp):
+    """An op without a formula. Its time leaves out that of the counted ops that it called."""
+
     kernel_seconds: float | None = None
 
     @property

@@ -20,6 +20,7 @@ from flopsx.result.ranks import Collective, Job, Rank, Transfer
 from flopsx.result.rollup import combine_rows
 from flopsx.result.steps import Generation, RunTimes, SlowStep, StepTimes
 from flopsx.result.timeline import Timeline
+from flopsx.result.tuples import all_fields, from_values
 from flopsx.result.unused import UnusedParameter
 
 # What wrappers add to the names in named_modules(). A profile leaves them out.
@@ -103,8 +104,9 @@ class ProfileData:
     @cached_property
     def uncounted(self) -> tuple[UncountedOp, ...]:
         """The ops that ran without a formula, slowest first."""
-        rows = (op for op in self.ops if op.accuracy == "uncounted")
-        totals = combine_rows(UncountedOp, map(attrgetter(*UncountedOp._fields), rows))
+        ops = (op for op in self.ops if op.accuracy == "uncounted")
+        rows = map(attrgetter(*all_fields(UncountedOp)), ops)
+        totals = combine_rows(UncountedOp, (from_values(UncountedOp, row) for row in rows))
         return tuple(sorted(totals, key=lambda op: -(op.seconds or 0)))
 
     @cached_property

@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from flopsx.result.metrics import seconds_of
+from flopsx.result.tuples import LaterFields
 
 _MOST_RUNS = 8
 
@@ -99,18 +100,21 @@ class PartlyUsed(NamedTuple):
     unused_on: tuple[int, ...]
 
 
-class Job(NamedTuple):
+class _Job(NamedTuple):
+    world_size: int
+    ranks: tuple[int, ...]
+    spreads: tuple[Spread, ...]
+    stragglers: tuple[Straggler, ...]
+    partly_used: tuple[PartlyUsed, ...]
+
+
+class Job(LaterFields, _Job):
     """What merging found. `ranks` are those that were merged.
 
     `waits_for_data` has the stragglers that wait for their loaders longer than the median rank,
     each with the seconds a step by which it does.
     """
 
-    world_size: int
-    ranks: tuple[int, ...]
-    spreads: tuple[Spread, ...]
-    stragglers: tuple[Straggler, ...]
-    partly_used: tuple[PartlyUsed, ...]
     waits_for_data: tuple[RankTime, ...] = ()
 
 

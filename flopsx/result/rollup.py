@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cache
 from itertools import accumulate, chain, repeat
-from operator import is_, itemgetter
+from operator import attrgetter, is_, itemgetter
 from typing import Any, TypeVar
 
 from flopsx.result.bulk import blanks, filled
@@ -16,6 +16,7 @@ from flopsx.result.cost import (
     total_cost,
 )
 from flopsx.result.metrics import METRICS, Metric, metrics_named
+from flopsx.result.tuples import all_fields, from_values
 
 _Key = TypeVar("_Key", bound=Hashable)
 # A named tuple, such as an Op: the fields that say what it is about, and then its metrics.
@@ -59,23 +60,22 @@ def costs_by(keys: Sequence[_Key], columns: Mapping[str, Sequence[Any]]) -> dict
 @cache
 def layout_of(kind: Any) -> tuple[tuple[str, ...], tuple[Metric, ...]]:
     """The key fields of a kind of row, and its metrics."""
-    start = next(index for index, name in enumerate(kind._fields) if name in METRICS)
-    return kind._fields[:start], metrics_named(kind._fields[start:])
+    names = all_fields(kind)
+    start = next(index for index, name in enumerate(names) if name in METRICS)
+    return names[:start], metrics_named(names[start:])
 
 
-def combine_rows(kind: type[_Row], rows: Iterable[Sequence[Any]]) -> tuple[_Row, ...]:
-    """One row of that kind for each key, from rows that have its fields in order."""
+def combine_rows(kind: type[_Row], rows: Iterable[_Row]) -> tuple[_Row, ...]:
+    """One row for each key."""
     keys, metrics = layout_of(kind)
-    length, make = len(keys), tuple.__new__
-    made = tuple(map(make, repeat(kind), rows))
-    if len(set(map(itemgetter(slice(length)), made))) == len(made):
-        return made
+    key_of, given = itemgetter(slice(len(keys))), tuple(rows)
+    if len(set(map(key_of, given))) == len(given):
+        return given
+    amounts_of = attrgetter(*(metric.name for metric in metrics))
     found: dict[Any, _Row] = {}
-    row: Sequence[Any]
-    for row in made:
-        key = row[:length]
+    for key, row in zip(map(key_of, given), given, strict=True):
         if (twin := found.get(key)) is not None:
-            pairs = zip(twin[length:], row[length:], strict=True)
-            row = (*key, *map(Metric.combine, metrics, pairs))
-        found[key] = make(kind, row)
+            pairs = zip(amounts_of(twin), amounts_of(row), strict=True)
+            row = from_values(kind, (*key, *map(Metric.combine, metrics, pairs)))
+        found[key] = row
     return tuple(found.values())

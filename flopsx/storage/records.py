@@ -8,6 +8,7 @@ from typing import Any
 from flopsx.result.cost import Cost
 from flopsx.result.metrics import METRICS
 from flopsx.result.op import Op
+from flopsx.result.tuples import all_fields
 
 
 def to_json(value: Any, without: Collection[str] = ()) -> Any:
@@ -41,4 +42,4 @@ def is_record(kind: Any) -> bool:
 def field_names(kind: Any) -> tuple[str, ...]:
     if dataclasses.is_dataclass(kind):
         return tuple(each.name for each in dataclasses.fields(kind))
-    return tuple(kind._fields)
+    return all_fields(kind)

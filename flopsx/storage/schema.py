@@ -17,6 +17,7 @@ from flopsx.result.cost import PhaseCosts
 from flopsx.result.node import Node
 from flopsx.result.op import Op
 from flopsx.result.profile import ProfileData
+from flopsx.result.tuples import from_values, later_fields
 from flopsx.storage.records import field_names, is_record
 
 # Far above any real count, and low enough that sums and ratios of numbers stay finite.
@@ -31,6 +32,8 @@ _NUMBERS = {
 def real(value: Any, **given: Any) -> Any:
     """The result's own type for a decoded value. `given` are fields that it need not have."""
     if kind := getattr(value, "_real", None):
+        if issubclass(kind, tuple):
+            return from_values(kind, [real(getattr(value, name)) for name in field_names(kind)])
         for name in field_names(kind):
             if name not in given:
                 given[name] = real(getattr(value, name))
@@ -71,6 +74,7 @@ def _defaults(kind: Any) -> Iterator[tuple[str, Any]]:
     if not dataclasses.is_dataclass(kind):
         for name in kind._fields:
             yield name, kind._field_defaults.get(name, msgspec.NODEFAULT)
+        yield from later_fields(kind).items()
         return
     for each in dataclasses.fields(kind):
         if each.default_factory is not dataclasses.MISSING:

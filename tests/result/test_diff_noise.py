@@ -56,7 +56,7 @@ def test_a_larger_batch_is_compared_by_the_sample(timed, status, capsys):
     assert (found.per, found.total.values("time")) == ("sample", pytest.approx((0.0025, 0.000975)))
     assert found.interval.low < found.interval.growth == pytest.approx(-0.61)
     assert str(found).startswith("flopsx: 2.6 times faster: time per sample -61.0% (")
-    assert "212" not in str(found)
+    assert "+212" not in str(found)  # the growth of a step
     assert found.total.growth("params") == 0
     assert status(before, after, "--fail-above", "time=5") == 0
     assert status(after, before, "--fail-above", "time=5") == 1

@@ -61,4 +61,4 @@ def unfused(evidence: Evidence, ops: Sequence[Op]) -> Iterator[Finding]:
         f"has the largest part. {remedy}"
     )
     share = min(1.0, seconds_of(ops) / evidence.wall)
-    yield Finding("attention", share, text, module, main[0].name, None, kind)
+    yield Finding("attention", share, text, module, main[0].name, type=kind)

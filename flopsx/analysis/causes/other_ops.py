@@ -59,7 +59,7 @@ def _finding(evidence: Evidence, ops: Sequence[Op]) -> Finding | None:
             if is_single and reach < 0.5:
                 kind, share = "roofline", share * (1 - reach)
     text += f" {for_other_ops(evidence, ops)}"
-    return Finding(kind, min(1.0, share), text, module, name, None, evidence.type_of(ops))
+    return Finding(kind, min(1.0, share), text, module, name, type=evidence.type_of(ops))
 
 
 def classes_without_weights(evidence: Evidence) -> Iterator[Finding]:

@@ -47,7 +47,7 @@ def _few_rows(evidence: Evidence, ops: Sequence[Op]) -> Finding:
     )
     name = slowest(ops, lambda op: op.name)[0].name
     share = min(1.0, seconds_of(ops) / evidence.wall)
-    return Finding("batch", share, text, module, name, None, evidence.type_of(ops))
+    return Finding("batch", share, text, module, name, type=evidence.type_of(ops))
 
 
 def _slow(evidence: Evidence, ops: Sequence[Op]) -> Iterator[Finding]:
@@ -103,8 +103,10 @@ def _judge(
         f"{subject} loses {evidence.time(seconds - least)}: it reaches {percent(least / seconds)} "
         f"of {measure}. {for_product(evidence, worst[0])}"
     )
-    about = (module_of(worst), ops[0].name, worst[0].shapes, evidence.type_of(ops))
-    return Finding(kind, min(1.0, share), text, *about, phase=worst[0].phase)
+    about = (module_of(worst), ops[0].name, worst[0].shapes)
+    return Finding(
+        kind, min(1.0, share), text, *about, type=evidence.type_of(ops), phase=worst[0].phase
+    )
 
 
 def dominant(evidence: Evidence, found: Sequence[Finding]) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ A row is an op's, a collective's, or a scope's *account*, which has its calls an
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress, repeat
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from flopsx.capture.assemble.fused_layers import divide_fused_layers
@@ -16,6 +16,7 @@ from flopsx.result.metrics import METRICS, Metric
 from flopsx.result.op import Op
 from flopsx.result.ranks import Collective, Transfer
 from flopsx.result.rollup import combine_rows, costs_by
+from flopsx.result.tuples import from_columns
 
 if TYPE_CHECKING:
     from flopsx.capture._native import Columns
@@ -95,15 +96,13 @@ class Rows:
     def _knows(self, metric: Metric) -> bool:
         return {"counted": self.counted, "timed": self.timed}.get(metric.known, True)
 
-    def _records(self, kind: Any, chosen: Iterable[bool]) -> tuple[Any, ...]:
-        columns: dict[str, Iterable[Any]] = dict(self.columns)
+    def _records(self, kind: Any, chosen: Sequence[bool]) -> tuple[Any, ...]:
+        columns = dict(self.columns)
         columns["module"] = [place.branch.module for place in self.columns["place"]]
         if not self.timed:
-            columns |= {
-                name: repeat(None) for name, each in METRICS.items() if each.known == "timed"
-            }
-        rows = zip(*(columns[name] for name in kind._fields), strict=False)
-        return combine_rows(kind, compress(rows, chosen))
+            times = (name for name, each in METRICS.items() if each.known == "timed")
+            columns |= dict.fromkeys(times, (None,) * len(chosen))
+        return combine_rows(kind, from_columns(kind, columns, chosen))
 
 
 def _ran_on_meta(columns: Mapping[str, Sequence[Any]]) -> bool:
