@@ -6,6 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -13,6 +14,13 @@ import flopsx
 
 ROOT = Path(__file__).parent.parent
 PHASES = ("forward", "backward", "recompute", "optimizer")
+
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
+
+
+def with_torchscript(*values, **options):
+    return pytest.param(*values, marks=needs_torchscript, **options)
 
 
 def observe(function, model=None, **options):

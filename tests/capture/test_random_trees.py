@@ -10,7 +10,7 @@ from torch import nn
 
 import flopsx
 from flopsx.capture.profiler import session_of
-from tests.helpers import PHASES, assert_consistent
+from tests.helpers import HAS_TORCHSCRIPT, PHASES, assert_consistent
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 PRODUCT = 2 * 4 * 4
@@ -41,7 +41,7 @@ def random_model(rng, made, depth=3):
         return rng.choice(made)
     if depth == 0 or (depth < 3 and rng.random() < 0.3):
         part = nn.Linear(4, 4)
-        made.append(torch.jit.script(part) if rng.random() < 0.15 else part)
+        made.append(torch.jit.script(part) if rng.random() < 0.15 and HAS_TORCHSCRIPT else part)
     else:
         parts = [random_model(rng, made, depth - 1) for _ in range(rng.randint(1, 3))]
         made.append(Part(parts, rng.choice(["plain", "recursive", "region", "inline"])))

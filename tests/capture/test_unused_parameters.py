@@ -4,7 +4,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import flopsx
-from tests.helpers import Calls, batch, linear, observe, train
+from tests.helpers import Calls, batch, linear, observe, train, with_torchscript
 
 NEVER_RAN = "its module never ran"
 NOT_IN_LOSS = "its module ran, but the result did not reach the loss"
@@ -63,7 +63,7 @@ class Heads(nn.Module):
     "inline",
     [
         lambda model: torch.export.export(model, (batch(),)).module(),
-        lambda model: torch.jit.trace(model, batch()),
+        with_torchscript(lambda model: torch.jit.trace(model, batch())),
     ],
 )
 def test_an_inlined_module_is_not_said_never_to_have_run(inline, detail):

@@ -6,20 +6,22 @@ from torch import nn
 from torch.nn import functional
 
 import flopsx
-from tests.helpers import Calls, batch, linear, macs, observe
+from tests.helpers import Calls, batch, linear, macs, needs_torchscript, observe, with_torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 TOKENS = torch.zeros(2, 5, dtype=torch.long)
 
 FORMS = {
-    "scripted": torch.jit.script,
+    "scripted": lambda model: torch.jit.script(model),
     "traced": lambda model: torch.jit.trace(model, TOKENS),
     "frozen": lambda model: torch.jit.freeze(torch.jit.script(model)),
     "exported": lambda model: torch.export.export(model, (TOKENS,)).module(),
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "form", [*map(with_torchscript, ("scripted", "traced", "frozen")), "exported"]
+)
 def test_every_form_is_measured_on_made_up_tokens(form):
     model = nn.Sequential(nn.Embedding(100, 16), nn.Linear(16, 100, bias=False)).eval()
     model[1].weight = model[0].weight
@@ -41,6 +43,7 @@ class Forking(nn.Module):
         return self.right(x) + torch.jit.wait(future)
 
 
+@needs_torchscript
 def test_forked_work_and_its_backward_belong_to_the_scripted_module():
     model = nn.Sequential(torch.jit.script(Forking()))
     profile = flopsx.measure(model, batch(), backward=True, repeat=3)
@@ -48,7 +51,7 @@ def test_forked_work_and_its_backward_belong_to_the_scripted_module():
     assert [each.name for each in profile.unused_parameters] == ["0.spare.weight"]
 
 
-@pytest.mark.parametrize("scripted", [False, True])
+@pytest.mark.parametrize("scripted", [False, with_torchscript(True)])
 def test_measure_leaves_lazy_and_scripted_buffers_unused(scripted):
     model = torch.jit.script(nn.BatchNorm1d(8)) if scripted else nn.LazyBatchNorm1d()
     flopsx.measure(model, batch() + 5)
@@ -64,6 +67,7 @@ class WithRegions(nn.Module):
         return y
 
 
+@needs_torchscript
 def test_a_module_with_regions_can_be_scripted():
     assert torch.jit.script(WithRegions())(torch.tensor([-1.0, 2.0])).tolist() == [0, 2]
 

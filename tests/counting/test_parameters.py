@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import flopsx
-from tests.helpers import Calls, batch, linear, observe
+from tests.helpers import HAS_TORCHSCRIPT, Calls, batch, linear, needs_torchscript, observe
 
 
 def total_of(model):
@@ -132,12 +132,22 @@ def test_onednn_weights():
     assert (total.params, total.param_bytes) == (144, 576)
 
 
+def forms_of(model):
+    """As it is, scripted, and scripted and loaded."""
+    if not HAS_TORCHSCRIPT:
+        return [model]
+    scripted, file = torch.jit.script(model), io.BytesIO()
+    torch.jit.save(scripted, file)
+    return [model, scripted, torch.jit.load(io.BytesIO(file.getvalue()))]
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_four_bit_table():
     table = nn.Embedding(10, 8)
     table.qconfig = torch.ao.quantization.float_qparams_weight_only_qconfig_4bit
     table = torch.ao.nn.quantized.Embedding.from_float(table)
-    for total in (total_of(table), total_of(torch.jit.script(table))):
+    scripted = [torch.jit.script(table)] if HAS_TORCHSCRIPT else []  # torch cannot load this one
+    for total in map(total_of, [table, *scripted]):
         assert (total.params, total.param_bytes) == (80, 40)
 
 
@@ -160,9 +170,7 @@ def dynamic(layer, dtype=torch.qint8):
     ],
 )
 def test_packed_weights_are_the_same_when_scripted_and_loaded(make, weights, biases, bits):
-    scripted, file = torch.jit.script(make()), io.BytesIO()
-    torch.jit.save(scripted, file)
-    for model in (make(), scripted, torch.jit.load(io.BytesIO(file.getvalue()))):
+    for model in forms_of(make()):
         total = total_of(model)
         assert (total.params, total.param_bytes) == (
             weights + biases,
@@ -171,9 +179,14 @@ def test_packed_weights_are_the_same_when_scripted_and_loaded(make, weights, bia
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_packed_weights_of_a_traced_layer_and_of_a_subclass():
+@needs_torchscript
+def test_packed_weights_of_a_traced_layer():
+    assert total_of(torch.jit.trace(dynamic(nn.Linear(8, 16)), batch())).params == 144
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_packed_weights_of_a_subclass():
     class Mine(torch.ao.nn.quantized.Conv2d):
         pass
 
-    assert total_of(torch.jit.trace(dynamic(nn.Linear(8, 16)), batch())).params == 144
     assert total_of(Mine(3, 4, 3)).params == 108 + 4

@@ -6,7 +6,7 @@ from torch import nn
 
 import flopsx
 from flopsx.capture.model.scripted import hidden_kernels
-from tests.helpers import observe, run_python
+from tests.helpers import needs_torchscript, observe, run_python
 
 X = torch.ones(4, 4)
 
@@ -65,6 +65,7 @@ def test_an_op_that_is_defined_again_while_a_profile_runs(known):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_kernels_that_bypass_the_dispatcher_are_named():
     def scripted():
         return torch.jit.script(nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.Hardswish()).eval())
@@ -85,6 +86,7 @@ def test_kernels_that_bypass_the_dispatcher_are_named():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("grad", [False, True])
+@needs_torchscript
 def test_a_fusion_group_is_named_once_the_executor_has_made_it(grad):
     model = torch.jit.script(nn.Sequential(*[nn.Tanh() for _ in range(3 + grad)]))  # two types
     assert hidden_kernels(model) == set()

@@ -13,7 +13,7 @@ import flopsx.deepspeed
 from flopsx.deepspeed import FlopsProfiler, attach, from_config, get_model_profile
 from tests.deepspeed.reading import summary_of
 from tests.deepspeed.test_loop import assert_idle, config, train
-from tests.helpers import batch, linear
+from tests.helpers import batch, linear, with_torchscript
 
 
 class DeepSpeedEngine:
@@ -127,9 +127,9 @@ def test_a_profiler_that_is_dropped_while_running_stops():
 @pytest.mark.parametrize(
     "convert",
     [
-        torch.jit.script,
-        lambda model: torch.jit.trace(model, batch()),
-        lambda model: torch.jit.freeze(torch.jit.script(model.eval())),
+        with_torchscript(lambda model: torch.jit.script(model)),
+        with_torchscript(lambda model: torch.jit.trace(model, batch())),
+        with_torchscript(lambda model: torch.jit.freeze(torch.jit.script(model.eval()))),
         lambda model: torch.export.export(model, (batch(),)).module(),
     ],
     ids=["scripted", "traced", "frozen", "exported"],
