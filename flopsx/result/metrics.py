@@ -4,7 +4,7 @@ A record, such as a `Cost` or an `Op`, carries a metric by having a field of its
 adds, saves, merges, compares or shows records goes by these declarations, and never by position.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -29,17 +29,23 @@ class Metric:
     combines: Literal["sum", "max"] = "sum"
     listed: bool = True
 
-    @property
-    def combine_known(self) -> Callable[[Sequence[Any]], Any]:
-        return sum if self.combines == "sum" else max
-
     def combine(self, values: Sequence[Any]) -> Any:
         """None is what was not measured, and stays only if no value is known."""
         if None in values:
             values = [value for value in values if value is not None]
             if not values:
                 return None
-        return self.combine_known(values)
+        return sum(values) if self.combines == "sum" else max(values)
+
+    def combine_into(self, totals: list[Any], cells: Iterable[int], values: Iterable[Any]) -> None:
+        """Combines each value with the total in its cell."""
+        is_sum = self.combines == "sum"
+        for cell, value in zip(cells, values, strict=True):
+            if value is not None:
+                if (total := totals[cell]) is None:
+                    totals[cell] = value
+                elif value:
+                    totals[cell] = total + value if is_sum else max(total, value)
 
 
 METRICS = {

@@ -1,15 +1,16 @@
 """Adds children's costs to their parent's, and rows with one key to each other."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
-from itertools import accumulate, chain, repeat
-from operator import attrgetter, is_, itemgetter
+from itertools import repeat
+from operator import add, attrgetter, is_, itemgetter
 from typing import Any, TypeVar
 
-from flopsx.result.bulk import blanks, filled
+from flopsx.result.bulk import records
 from flopsx.result.cost import (
     COST_METRICS,
     NO_COST,
+    PHASES,
     Cost,
     PhaseCosts,
     by_phase,
@@ -18,7 +19,7 @@ from flopsx.result.cost import (
 from flopsx.result.metrics import METRICS, Metric, metrics_named
 from flopsx.result.tuples import all_fields, from_values
 
-_Key = TypeVar("_Key", bound=Hashable)
+ByPhase = dict[str, list[Cost]]
 # A named tuple, such as an Op: the fields that say what it is about, and then its metrics.
 _Row = TypeVar("_Row", bound=tuple[Any, ...])
 
@@ -34,27 +35,56 @@ def _total(costs: Sequence[Cost]) -> Cost:
     return NO_COST if all(map(is_, costs, repeat(NO_COST))) else total_cost(costs)
 
 
-def costs_by(keys: Sequence[_Key], columns: Mapping[str, Sequence[Any]]) -> dict[_Key, Cost]:
-    """One cost for each key, from columns with a value for each. A metric without one is None."""
-    groups: dict[_Key, list[int]] = {}
-    for index, key in enumerate(keys):
-        groups.setdefault(key, []).append(index)
-    order = list(chain.from_iterable(groups.values()))
-    ends = list(accumulate(map(len, groups.values())))
-    slices = list(map(slice, [0, *ends], ends))
+def costs_by(
+    owners: Iterable[int],
+    count: int,
+    columns: Mapping[str, Sequence[Any]],
+    nothing: Cost,
+    links: Mapping[int, Iterable[int]],
+) -> tuple[ByPhase, ByPhase]:
+    """The costs of `count` numbered owners without their parts, and with them.
 
-    def combined(metric: Metric) -> Iterable[Any]:
-        column = columns.get(metric.name, ())
-        unknown = column.count(None)
-        if unknown == len(column):
-            return repeat(None, len(groups))
-        if not unknown and not any(column):
-            return repeat(column[0], len(groups))
-        parts = map(list(map(column.__getitem__, order)).__getitem__, slices)
-        return map(metric.combine if unknown else metric.combine_known, parts)
+    Each row has an owner and a "phase", and a metric without a column stays as it is in `nothing`.
+    `links` has the parts of each owner that has any, and parts come before what they are part of.
+    """
+    starts = {phase: index * count for index, phase in enumerate(PHASES)}
+    cells = list(map(add, map(starts.__getitem__, columns["phase"]), owners))
+    totals = {}
+    for metric in COST_METRICS:
+        column, blank = columns.get(metric.name, ()), getattr(nothing, metric.name)
+        if column.count(blank) < len(column):
+            totals[metric] = [blank] * (len(PHASES) * count)
+            metric.combine_into(totals[metric], cells, column)
 
-    costs = filled(blanks(Cost, len(groups)), {each.name: combined(each) for each in COST_METRICS})
-    return dict(zip(groups, costs, strict=True))
+    def made(cells: Collection[int], others: list[Cost]) -> list[Cost]:
+        values: dict[str, Iterable[Any]] = {
+            each.name: map(totals[each].__getitem__, cells)
+            if each in totals
+            else repeat(getattr(nothing, each.name), len(cells))
+            for each in COST_METRICS
+        }
+        costs = others.copy()
+        for cell, cost in zip(cells, records(Cost, values), strict=True):
+            costs[cell] = cost
+        return costs
+
+    used = set(cells)
+    own = made(used, [nothing] * (len(PHASES) * count))
+    sources, targets = [], []
+    for start in map(starts.__getitem__, set(columns["phase"])):
+        for owner, parts in links.items():
+            for part in parts:
+                if start + part in used:
+                    sources.append(start + part)
+                    targets.append(start + owner)
+                    used.add(start + owner)
+    for metric, values in totals.items():
+        metric.combine_into(values, targets, map(values.__getitem__, sources))
+    whole = made(set(targets), own)
+    return (
+        {phase: own[start : start + count] for phase, start in starts.items()},
+        {phase: whole[start : start + count] for phase, start in starts.items()},
+    )
 
 
 @cache

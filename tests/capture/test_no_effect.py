@@ -199,3 +199,15 @@ def test_torchs_own_profiler_still_sees_the_ranges_that_flopsx_taps():
         optimizer.step()
     assert {"mine", "Optimizer.step#SGD.step"} <= {event.name for event in theirs.events()}
     assert {op.phase for op in profiler.result().ops} == {"optimizer"}
+
+
+@pytest.mark.parametrize("memory", [False, True])
+def test_a_module_that_its_own_class_refers_to_is_not_kept_alive(memory):
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)))
+    with flopsx.profile(model, memory=memory) as profiler:
+        model(torch.ones(4)).sum().backward()
+    assert profiler.result()["0"].params == 24
+    layer = weakref.ref(model[0])
+    del model
+    gc.collect()
+    assert layer() is None

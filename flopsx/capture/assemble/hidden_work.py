@@ -39,7 +39,7 @@ def hidden_work(rows: Rows, sites: Sites, tree: Tree) -> Iterator[Caveat]:
         place.branch
         for place, _, calls in rows.accounts()
         if calls and place.is_call and place.branch not in multiplied
-        if not any(region.declares_cost for region in place.regions)
+        if not (place.regions and any(region.declares_cost for region in place.regions))
     )
     roles: dict[str, str | None] = {}
 

@@ -1,7 +1,7 @@
 """Turns rows into the nodes of modules and regions."""
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import repeat
 from operator import sub
 from typing import Any
@@ -10,81 +10,78 @@ from flopsx.capture.assemble.memory import MemoryByBranch
 from flopsx.capture.assemble.rows import Rows
 from flopsx.capture.model.parameters import Size
 from flopsx.capture.model.sites import Sites
-from flopsx.capture.model.tree import Branch, Tree
-from flopsx.result.bulk import blanks, filled
-from flopsx.result.cost import PHASES, Cost, PhaseCosts
+from flopsx.capture.model.tree import Tree
+from flopsx.result.bulk import drafts, frozen, records
+from flopsx.result.cost import PhaseCosts
 from flopsx.result.node import Node
-from flopsx.result.rollup import roll_up
 
 
 def total_node(rows: Rows, tree: Tree, held: MemoryByBranch | None) -> Node:
-    costs = rows.costs_by(place.branch for place in rows.columns["place"])
-    calls: Counter[Branch] = Counter()
+    branches = tree.branches
+    links = {
+        branch.number: [child.number for child in branch.children.values()]
+        for branch in reversed(branches)
+        if branch.children
+    }
+    owners = [place.branch.number for place in rows.columns["place"]]
+    own, whole = rows.costs_by(owners, len(branches), links)
+    calls = [0] * len(branches)
     for place, phase, count in rows.accounts():
         if place.is_call and phase == "forward":
-            calls[place.branch] += count
-    branches, nothing = tree.bottom_up(), rows.no_cost()
-    calls[tree.top] = sum(calls[child] for child in tree.top.children.values())
-    nodes = blanks(Node, len(branches))
-    node_of = dict(zip(branches, nodes, strict=True)).__getitem__
-    own = _by_phase(costs, branches, nothing)
+            calls[place.branch.number] += count
+    calls[0] = sum(calls[child] for child in links.get(0, ()))
     columns = {
-        **own,
-        **_of_sizes(list(map(tree.sizes().__getitem__, branches))),
+        **whole,
+        **_of_sizes(tree.sizes()),
         "name": [each.name for each in branches],
         "type": [each.site.type if each.site else "total" for each in branches],
-        "calls": map(calls.get, branches, repeat(0)),
-        "own": filled(blanks(PhaseCosts, len(branches)), own),
-        "children": [tuple(map(node_of, each.children.values())) for each in branches],
+        "calls": calls,
+        "own": records(PhaseCosts, own),
+        "children": repeat(()),
         "memory": map(held.of_branch, branches) if held else repeat(None),
         "output_shapes": [each.output_shapes for each in branches],
     }
-    for node in filled(nodes, columns):
-        if node.children:
-            for phase, cost in zip(PHASES, roll_up(node.own, node.children), strict=True):
-                object.__setattr__(node, phase, cost)
-    return nodes[-1]
+    nodes = drafts(Node, columns)
+    for parent, children in links.items():
+        nodes[parent].children = tuple(map(nodes.__getitem__, children))
+    return frozen(Node, nodes)[0]
 
 
 def region_nodes(rows: Rows, sites: Sites) -> tuple[Node, ...]:
-    names = dict.fromkeys(region.name for region in sites.regions.values() if region.name)
+    regions = sites.regions.values()
+    names = dict.fromkeys(region.name for region in regions if region.name)
     if not names:
         return ()
     # Work that was set aside under no name did not happen, as far as the profile goes.
-    around = [place.regions for place in rows.columns["place"]]
-    rows = rows.where([all(each.name or each.counts for each in regions) for regions in around])
-    places, nothing = rows.columns["place"], rows.no_cost()
-    own = rows.costs_by(place.region and place.region.name for place in places)
+    rows = rows.outside([each for each in regions if not each.name and not each.counts])
+    places, count = rows.columns["place"], len(names)
     calls: Counter[str] = Counter()
-    for place, phase, count in rows.accounts():
+    for place, phase, amount in rows.accounts():
         if place.region and phase != "recompute":
-            calls[place.region.name] += count
-    parts: dict[tuple[str, str], list[Cost]] = {}
-    for (regions, phase), cost in rows.costs_by(place.regions for place in places).items():
-        for name in {region.name for region in regions}:
-            parts.setdefault((name, phase), []).append(cost)
-    whole = {key: sum(costs[1:], costs[0]) for key, costs in parts.items()}
-    count = len(names)
+            calls[place.region.name] += amount
+    # After the names come the sets of regions that rows lie in, each a part of all its names.
+    sets = dict.fromkeys(place.regions for place in places)
+    numbers: dict[object, int] = {owner: number for number, owner in enumerate((*names, *sets))}
+    links: dict[int, set[int]] = {number: set() for number in range(count)}
+    for around in sets:
+        for region in around:
+            if region.name:
+                links[numbers[region.name]].add(numbers[around])
+    _, whole = rows.costs_by((numbers[place.regions] for place in places), len(numbers), links)
+    itself = (numbers.get(place.region and place.region.name, count) for place in places)
+    own, _ = rows.costs_by(itself, count + 1, {})
     columns = {
-        **_by_phase(whole, names, nothing),
+        **whole,
         **_of_sizes([Size()] * count),
         "name": names,
         "type": repeat("region"),
         "calls": map(calls.__getitem__, names),
-        "own": filled(blanks(PhaseCosts, count), _by_phase(own, names, nothing)),
+        "own": records(PhaseCosts, own),
         "children": repeat(()),
         "memory": repeat(None),
         "output_shapes": repeat(None),
     }
-    return tuple(filled(blanks(Node, count), columns))
-
-
-def _by_phase(
-    costs: Mapping[Any, Cost], owners: Collection[Hashable], nothing: Cost
-) -> dict[str, Iterable[Any]]:
-    return {
-        phase: list(map(costs.get, zip(owners, repeat(phase)), repeat(nothing))) for phase in PHASES
-    }
+    return tuple(records(Node, columns))
 
 
 def _of_sizes(sizes: Sequence[Size]) -> dict[str, Iterable[Any]]:

@@ -43,7 +43,7 @@ def assemble(
     scopes, columns = span.columns()
     places = locate(scopes, sites, tree)
     every_row = Rows.of_snapshot(columns, places, counted)
-    rows = every_row.of_steps()
+    rows = every_row.outside([each for each in sites.regions.values() if not each.counts])
     ops = rows.ops()
     setting = environment.describe(ops, (site.module() for site in sites.modules.values()))
     held = MemoryByBranch(followed, places, tree, setting.device_type) if followed else None

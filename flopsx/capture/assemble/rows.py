@@ -3,7 +3,7 @@
 A row is an op's, a collective's, or a scope's *account*, which has its calls and all its host time.
 """
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import TYPE_CHECKING, Any
@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 from flopsx.capture.assemble.fused_layers import divide_fused_layers
 from flopsx.capture.assemble.places import Place
 from flopsx.capture.assemble.shared_time import share_time
-from flopsx.result.cost import COST_METRICS, NO_COST, Cost
+from flopsx.capture.model.sites import Region
+from flopsx.result.cost import COST_METRICS, NO_COST
 from flopsx.result.metrics import METRICS, Metric
 from flopsx.result.op import Op
 from flopsx.result.ranks import Collective, Transfer
-from flopsx.result.rollup import combine_rows, costs_by
+from flopsx.result.rollup import ByPhase, combine_rows, costs_by
 from flopsx.result.tuples import from_columns
 
 if TYPE_CHECKING:
@@ -34,8 +35,11 @@ class Rows:
         columns["place"] = list(map(places.__getitem__, given["scope"]))
         products = zip(given["macs"], given["other_flops"], strict=True)
         columns["flops"] = [2 * macs + other for macs, other in products]
-        columns["predicted_seconds"] = (None,) * len(given["scope"])
-        columns = divide_fused_layers(share_time(columns))
+        columns["predicted_seconds"] = columns["shared_seconds"] = (None,) * len(given["scope"])
+        if any(place.kernel is not None for place in places.values()):
+            columns = share_time(columns)
+        columns = divide_fused_layers(columns)
+        columns["is_account"] = [name is None for name in columns["name"]]
         return Rows(columns, counted, not _ran_on_meta(columns))
 
     def where(self, chosen: Sequence[bool]) -> "Rows":
@@ -44,16 +48,16 @@ class Rows:
         kept = {name: list(compress(column, chosen)) for name, column in self.columns.items()}
         return replace(self, columns=kept)
 
-    def of_steps(self) -> "Rows":
-        """Without the work that was set aside."""
-        around = [place.regions for place in self.columns["place"]]
-        counts = {regions: all(each.counts for each in regions) for regions in set(around)}
-        return self.where(list(map(counts.__getitem__, around)))
+    def outside(self, regions: Collection[Region]) -> "Rows":
+        if not regions:
+            return self
+        left_out = frozenset(regions)
+        return self.where([left_out.isdisjoint(place.regions) for place in self.columns["place"]])
 
     def accounts(self) -> Iterable[tuple[Place, str, int]]:
         """The place, phase and calls of each."""
         rows = zip(*(self.columns[name] for name in ("place", "phase", "calls")), strict=True)
-        return compress(rows, [name is None for name in self.columns["name"]])
+        return compress(rows, self.columns["is_account"])
 
     def ops(self) -> tuple[Op, ...]:
         rows = zip(self.columns["name"], self.columns["accuracy"], strict=True)
@@ -73,25 +77,25 @@ class Rows:
         rows = replace(rows, columns={**rows.columns, "group_size": sizes})
         return rows._records(kind, [value is not None for value in rows.columns[needed]])
 
-    def costs_by(self, owners: Iterable[Hashable]) -> dict[Any, Cost]:
-        """By (owner, phase), given an owner for each row."""
+    def costs_by(
+        self, owners: Iterable[int], count: int, links: Mapping[int, Iterable[int]]
+    ) -> tuple[ByPhase, ByPhase]:
+        """Without and with their parts, given the number of an owner for each row."""
         columns = dict(self.columns)
         # An account has the host time of its ops already.
         timed = zip(columns["name"], columns["host_seconds"], strict=True)
         columns["host_seconds"] = [seconds if name is None else 0.0 for name, seconds in timed]
         if "collective" in columns["accuracy"]:
             # A collective's bytes go between ranks, and its kernels have rows of their own.
-            for name, nothing in (("bytes", 0), ("kernel_seconds", None), ("busy_seconds", None)):
+            for name, blank in (("bytes", 0), ("kernel_seconds", None), ("busy_seconds", None)):
                 pairs = zip(columns["accuracy"], columns[name], strict=True)
-                columns[name] = [nothing if kind == "collective" else each for kind, each in pairs]
-        known = {each.name: columns[each.name] for each in COST_METRICS if self._knows(each)}
-        return costs_by(list(zip(owners, columns["phase"], strict=True)), known)
-
-    def no_cost(self) -> Cost:
+                columns[name] = [blank if kind == "collective" else each for kind, each in pairs]
         unknown: dict[str, Any] = {
             each.name: None for each in COST_METRICS if not self._knows(each)
         }
-        return replace(NO_COST, **unknown) if unknown else NO_COST
+        known = {name: column for name, column in columns.items() if name not in unknown}
+        nothing = replace(NO_COST, **unknown) if unknown else NO_COST
+        return costs_by(owners, count, known, nothing, links)
 
     def _knows(self, metric: Metric) -> bool:
         return {"counted": self.counted, "timed": self.timed}.get(metric.known, True)

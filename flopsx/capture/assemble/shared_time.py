@@ -5,19 +5,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from flopsx.result.metrics import METRICS
+from flopsx.result.metrics import CLOCKS, METRICS
 
 _TIMES = [name for name, each in METRICS.items() if each.unit == "seconds"]
-_TRUEST_FIRST = ("kernel_seconds", "device_seconds", "host_seconds")
 
 
 def share_time(given: dict[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
     """Such a kernel has a scope with its time, and below that its modules' with its counts."""
-    places = given["place"]
-    given = {**given, "shared_seconds": (None,) * len(places)}
     wholes: dict[int, list[int]] = defaultdict(list)
     parts: dict[int, list[int]] = defaultdict(list)
-    for row, place in enumerate(places):
+    for row, place in enumerate(given["place"]):
         if place.kernel is None:
             continue
         # A row that only takes time has no counts. Without ops, the parts are accounts with bytes.
@@ -40,7 +37,7 @@ def share_time(given: dict[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
                     for row, amount in zip(targets, amounts, strict=True):
                         columns[name][row] = (columns[name][row] or 0.0) + amount
         for row in rows:
-            known = (columns[name][row] for name in _TRUEST_FIRST)
+            known = (columns[name][row] for name in CLOCKS)
             columns["shared_seconds"][row] = next(each for each in known if each is not None)
     spent = {row for kernel in parts for row in wholes[kernel]}
     kept = [row for row in range(len(columns["place"])) if row not in spent]

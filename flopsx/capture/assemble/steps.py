@@ -4,7 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
 
 from flopsx.capture.assemble.places import Place
 from flopsx.capture.steps.moments import Span, Tally
@@ -23,11 +24,9 @@ _OUTSIDE_THE_MODEL = {
 }
 
 
-class _Suspect(NamedTuple):
-    cause: str
-    module: str | None = None
-    phase: str | None = None
-    region: str | None = None
+# Fields of a slow step. A step has a suspect for each module, so these are plain tuples.
+_SUSPECT = ("cause", "module", "phase", "region")
+_Suspect = tuple[str | None, ...]
 
 
 def timed_figures(
@@ -110,36 +109,36 @@ def _explained(step: Mapping[str, Any], median: float, places: Mapping[int, Plac
     plain = SlowStep(step["index"], step["seconds"], observed=step["observed"])
     if (lost := step["seconds"] - median) <= 0:
         return plain
-    losses: defaultdict[_Suspect, float] = defaultdict(float)
-    for *row, seconds in step["losses"]:
-        if suspect := _suspect(places, *row):
-            losses[suspect] += seconds
-    owners = {suspect: each for suspect, each in losses.items() if suspect.cause != "collective"}
+    owners: defaultdict[_Suspect, float] = defaultdict(float)
     # These happen within some owner's time, so they come first if they account for much of it.
-    causes = {suspect: each for suspect, each in losses.items() if suspect not in owners}
-    causes |= {_Suspect(cause): step[key] for cause, key in _OUTSIDE_THE_MODEL.items()}
+    causes: defaultdict[_Suspect, float] = defaultdict(float)
+    for scope, phase, waits, seconds in step["losses"]:
+        if suspect := _suspect(places, scope, phase, waits):
+            (causes if waits else owners)[suspect] += seconds
+    causes |= {(cause,): step[key] for cause, key in _OUTSIDE_THE_MODEL.items()}
     on_device = {}
     *row, seconds = step["device_loss"] or [math.inf]
     if seconds < 2 * lost and (suspect := _suspect(places, *row)):  # a larger one is another step's
         on_device[suspect] = min(lost, seconds)
     if step["observed"] and not step["follows_device"]:
         rest = step["host_seconds"] - sum(owners.values()) - step["loading"] - step["compiling"]
-        owners[_Suspect("outside")] = rest
+        owners["outside", None, None, None] = rest
         least = max(owners.values()) / 2
     else:
         least = lost / 2  # the host may only have been waiting for the device
     for suspects in (causes, on_device, owners):
-        for suspect in sorted(suspects, key=suspects.__getitem__)[-1:]:
-            if suspects[suspect] > max(0.0, least):
-                return replace(plain, **suspect._asdict(), lost_seconds=suspects[suspect])
+        suspect, seconds = max(reversed(suspects.items()), key=itemgetter(1), default=((), 0.0))
+        if seconds > max(0.0, least):
+            blamed: dict[str, Any] = dict(zip(_SUSPECT, suspect, strict=False))
+            return replace(plain, **blamed, lost_seconds=seconds)
     return plain
 
 
 def _suspect(places: Mapping[int, Place], scope: int, phase: int, waits: bool) -> _Suspect | None:
     place = places.get(scope)
-    if place is None or not all(each.counts for each in place.regions):
+    if place is None or (place.regions and not all(each.counts for each in place.regions)):
         return None
     module = place.branch.module
     if waits or module is not None:
-        return _Suspect("collective" if waits else "module", module, PHASES[phase])
-    return _Suspect("outside", None, PHASES[phase], place.region.name if place.region else None)
+        return "collective" if waits else "module", module, PHASES[phase], None
+    return "outside", None, PHASES[phase], place.region.name if place.region else None

@@ -2,12 +2,13 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from flopsx.capture.model.classes import for_each_class
 from flopsx.capture.model.contents import buffers_of, parameters_of
 from flopsx.capture.model.scripted import packed_tensors
 
@@ -49,10 +50,8 @@ def read_weights(module: nn.Module, seen: dict[int, Weight]) -> dict[str, Weight
             if id(parameter) not in seen:
                 seen[id(parameter)] = Weight(size_of(parameter))
             weights[name] = seen[id(parameter)]
-    if _is_from_torch_ao(type(module).__mro__):
-        weights |= _unpacked(_torch_quantized_tensors(module))
-    elif isinstance(module, torch.jit.ScriptModule):
-        weights |= _unpacked(packed_tensors(module)) | _read_mkldnn(module)
+    if read_packed := _reader_of_packed(type(module)):
+        weights |= read_packed(module)
     if "qweight" in weights or "qweight" in buffers_of(module):
         weights |= _read_integer_packed(module)
     return weights
@@ -134,9 +133,13 @@ def _read_mkldnn(module: nn.Module) -> dict[str, Weight]:
     }
 
 
-@functools.lru_cache(maxsize=256)
-def _is_from_torch_ao(bases: tuple[type, ...]) -> bool:
-    return any(base.__module__.startswith("torch.ao.nn.") for base in bases)
+@for_each_class
+def _reader_of_packed(kind: type) -> Callable[[nn.Module], dict[str, Weight]] | None:
+    if any(base.__module__.startswith("torch.ao.nn.") for base in kind.__mro__):
+        return lambda module: _unpacked(_torch_quantized_tensors(module))
+    if issubclass(kind, torch.jit.ScriptModule):
+        return lambda module: _unpacked(packed_tensors(module)) | _read_mkldnn(module)
+    return None
 
 
 def _torch_quantized_tensors(module: Any) -> Iterable[Any]:

@@ -6,7 +6,6 @@ site, so a program that makes modules as it goes does not grow the profile.
 
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
@@ -17,6 +16,7 @@ from torch import nn
 from torch.jit import ScriptModule
 
 from flopsx.capture.model import sharding
+from flopsx.capture.model.classes import for_each_class
 from flopsx.capture.model.contents import children_of
 from flopsx.capture.model.experts import active_share
 from flopsx.capture.model.parameters import Weight, read_weights
@@ -59,6 +59,7 @@ class Site:
 
     __slots__ = (
         "active_share",
+        "address",
         "attribute",
         "children",
         "holder",
@@ -72,10 +73,11 @@ class Site:
     )
 
     def __init__(
-        self, id: int, module: nn.Module, owner: "Site | None", attribute: str | None
+        self, number: int, module: nn.Module, owner: "Site | None", attribute: str | None
     ) -> None:
-        self.id = id
+        self.id = number
         self.module = weakref.ref(module)
+        self.address = id(module)
         self.type = type(module).__name__
         self.owner = owner
         self.attribute = attribute
@@ -125,9 +127,7 @@ class Sites:
         self._region_ids: dict[tuple[str, bool], int] = {}
         self._kernel_ids: dict[object, int] = {}
         self._by_address: dict[int, Site] = {}
-        self._addresses: dict[Site, int] = {}
-        self._positions: dict[tuple[Site | None, str | None, str], deque[Site]] = {}
-        self._wrapped_attributes: dict[str, str | None] = {}
+        self._positions: dict[tuple[Site | None, str | None, str], list[Site]] = {}
         self._unreadable: set[str] = set()
 
     def locked(self, function: Callable[[], _Result]) -> _Result:
@@ -186,21 +186,20 @@ class Sites:
         return site
 
     def _place(self, module: nn.Module, owner: Site | None, attribute: str | None) -> Site:
-        position = self._positions.setdefault((owner, attribute, type(module).__name__), deque())
-        for _ in range(min(len(position), _VACANCY_TRIES)):
-            position.rotate()
-            site = position[0]
+        position = self._positions.setdefault((owner, attribute, type(module).__name__), [])
+        for _ in position[:_VACANCY_TRIES]:
+            site = position.pop(0)
+            position.append(site)
             if site.module() is None:
-                site.module = weakref.ref(module)
-                if self._by_address.get(self._addresses[site]) is site:
-                    del self._by_address[self._addresses[site]]
+                if self._by_address.get(site.address) is site:
+                    del self._by_address[site.address]
+                site.module, site.address = weakref.ref(module), id(module)
                 break
         else:
             site = Site(len(self.modules) + 1, module, owner, attribute)
             self.modules[site.id] = site
-            position.appendleft(site)
-        self._by_address[id(module)] = site
-        self._addresses[site] = id(module)
+            position.append(site)
+        self._by_address[site.address] = site
         return site
 
     def _read(self, pending: list[Site]) -> None:
@@ -252,7 +251,7 @@ class Sites:
             elif held.holder != (site, attribute):
                 held.is_shared = True
         site.children = children
-        site.wrapped = children.get(self._wrapped_attribute(module) or "")
+        site.wrapped = children.get(_wrapped_attribute(type(module)))
         return new
 
     def _read_sharded(self, site: Site, module: nn.Module) -> None:
@@ -272,10 +271,7 @@ class Sites:
             self._unreadable.add(site.type)
             warn(f"the parameters of {site.type} are not counted: {error!r}")
 
-    def _wrapped_attribute(self, module: nn.Module) -> str | None:
-        kind = type(module)
-        key = f"{kind.__module__}.{kind.__qualname__}"
-        if key not in self._wrapped_attributes:
-            names = (_WRAPPERS.get(base.__name__) for base in kind.__mro__)
-            self._wrapped_attributes[key] = next(filter(None, names), None)
-        return self._wrapped_attributes[key]
+
+@for_each_class
+def _wrapped_attribute(kind: type) -> str:
+    return next(filter(None, (_WRAPPERS.get(base.__name__) for base in kind.__mro__)), "")

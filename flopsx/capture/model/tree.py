@@ -12,9 +12,19 @@ from flopsx.result.op import Shapes
 class Branch:
     """One path to a module. A shared module has one for each parent that called it."""
 
-    __slots__ = ("children", "is_removed", "module", "name", "output_shapes", "parent", "site")
+    __slots__ = (
+        "children",
+        "is_removed",
+        "module",
+        "name",
+        "number",
+        "output_shapes",
+        "parent",
+        "site",
+    )
 
-    def __init__(self, site: Site | None, name: str, parent: "Branch | None") -> None:
+    def __init__(self, number: int, site: Site | None, name: str, parent: "Branch | None") -> None:
+        self.number = number
         self.site = site
         self.name = name
         self.module = name if site else None  # as an op names it
@@ -26,7 +36,8 @@ class Branch:
 
 class Tree:
     def __init__(self, sites: Collection[Site], model: Site | None) -> None:
-        self.top = Branch(None, "total", None)
+        self.top = Branch(0, None, "total", None)
+        self.branches = [self.top]  # by number, and so parents before their children
         self._first: dict[Site, Branch] = {}
         self._holders: dict[Site, list[tuple[Site, str]]] = {}
         self._unlisted: list[Site] = []  # not yet among the holders, which few models need
@@ -62,15 +73,14 @@ class Tree:
 
     def branch_of(self, site: Site, caller: Branch) -> Branch:
         """For a shared module: its path from the caller, or from the caller's nearest ancestor."""
-        site = site.unwrapped()
-        first = self._first_branch(site)
+        first = self._first.get(site) or self._first_branch(site := site.unwrapped())
         if first.parent is caller or caller is self.top:
             return first
         if (caller, site) not in self._called:
             self._called[caller, site] = self._path_from(caller, site) or first
         return self._called[caller, site]
 
-    def bottom_up(self) -> list[Branch]:
+    def _bottom_up(self) -> list[Branch]:
         """Children before their parents, earlier siblings before later ones."""
         order = []
         pending = [self.top]
@@ -79,28 +89,28 @@ class Tree:
             pending += order[-1].children.values()
         return order[::-1]
 
-    def sizes(self) -> dict[Branch, Size]:
-        """The parameters under each branch, a tied one counted once."""
-        weights: dict[Branch, dict[object, Size]] = {}
-        sizes: dict[Branch, Size] = {}
+    def sizes(self) -> list[Size]:
+        """The parameters under each of the `branches`, a tied one counted once."""
+        weights: list[dict[object, Size]] = [{}] * len(self.branches)
+        sizes = [Size()] * len(self.branches)
         sum_of = functools.cache(_sum_of)  # layers repeat
-        for branch in self.bottom_up():
+        for branch in self._bottom_up():
             site = None if branch.is_removed else branch.site
-            found = weights[branch] = {}
+            found = weights[branch.number] = {}
             for weight in site.weights.values() if site else ():
                 found[weight] = weight.size
-            if site and not site.children and not branch.children:
-                sizes[branch] = sum_of(tuple(found.values()))
-                continue
-            for child in branch.children.values():
-                found.update(weights[child])
-            for attribute, shared in site.children.items() if site else ():
-                if attribute not in branch.children:
-                    found.update(weights.get(self._first[shared.unwrapped()], {}))
-            if site and site.active_share is not None and "experts" in branch.children:
-                experts = sizes[branch.children["experts"]].params
-                found[site] = Size(inactive=round(experts * (1 - site.active_share)))
-            sizes[branch] = sum_of(tuple(found.values()))
+            if branch.children:
+                for child in branch.children.values():
+                    found |= weights[child.number]
+            if site and site.children:
+                for attribute, shared in site.children.items():
+                    if attribute not in branch.children:
+                        found |= weights[self._first[shared.unwrapped()].number]
+                if site.active_share is not None and "experts" in branch.children:
+                    experts = sizes[branch.children["experts"].number].params
+                    found[site] = Size(inactive=round(experts * (1 - site.active_share)))
+            if found:
+                sizes[branch.number] = sum_of(*found.values())
         return sizes
 
     def removed_with_weights(self) -> list[Branch]:
@@ -123,9 +133,10 @@ class Tree:
         while (name := _join(prefix, label)) in self._names or label in parent.children:
             number = self._numbers[parent, stem] = self._numbers.get((parent, stem), 1) + 1
             label = f"{stem}#{number}"
-        branch = parent.children[label] = Branch(site, name, parent)
+        branch = parent.children[label] = Branch(len(self.branches), site, name, parent)
+        self.branches.append(branch)
         branch.is_removed = parent.is_removed
-        self._names.add(branch.name)
+        self._names.add(name)
         return branch
 
     def _grow(self, root: Site, parent: Branch, label: str, is_removed: bool = False) -> None:
@@ -198,7 +209,7 @@ class Tree:
         return branch
 
 
-def _sum_of(sizes: tuple[Size, ...]) -> Size:
+def _sum_of(*sizes: Size) -> Size:
     return Size(*map(sum, zip(*sizes, strict=True)))
 
 
