@@ -27,7 +27,7 @@ std::uint64_t SequenceLog::oldest(const Ring& ring, std::uint64_t size) const {
   return std::max({first_.load(), ring.first, size < ring.capacity ? 0 : size - ring.capacity + 1});
 }
 
-void SequenceLog::append(std::uint64_t entry, std::uint64_t sequence) {
+[[gnu::hot]] void SequenceLog::append(std::uint64_t entry, std::uint64_t sequence) {
   // Relaxed: this thread is the only writer of both.
   Ring* ring = ring_.load(std::memory_order_relaxed);
   const std::uint64_t size = size_.load(std::memory_order_relaxed);
@@ -55,7 +55,8 @@ SequenceLog::Ring& SequenceLog::grow(const Ring& old, std::uint64_t size) {
   return ring;
 }
 
-std::optional<ScopeId> SequenceLog::search(std::uint64_t sequence, Reader& reader) const {
+[[gnu::hot]] std::optional<ScopeId> SequenceLog::search(std::uint64_t sequence,
+                                                        Reader& reader) const {
   const std::uint64_t hint = reader.index_;
   for (;;) {
     // Acquire, in this order: the ring is then new enough to hold `size` entries.

@@ -90,7 +90,12 @@ void bind_recording(py::module_& module) {
              self.weights.add(address, elements, owner, above);
            })
       .def("missed_parameters", [](const Recording& self) { return self.gradients.missed(); })
-      .def("end_gradient_step", [](Recording& self) { self.gradients.end_step(); })
+      .def("end_gradient_step",
+           [](Recording& self) {
+             const auto missed = self.gradients.missed();
+             self.gradients.end_step();
+             return missed;
+           })
       .def("steps_used", [](const Recording& self,
                             std::size_t parameter) { return self.gradients.steps_used(parameter); })
       .def("optimizer_steps", [](const Recording& self) { return self.optimizer_steps.load(); })

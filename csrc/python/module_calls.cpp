@@ -19,6 +19,8 @@ struct alignas(64) KnownModule {
     return reference && reinterpret_cast<PyWeakReference*>(reference)->wr_object == module;
   }
 
+  bool is_unusual() const { return is_scripted | (outputs_to_note != 0); }
+
   PyObject* reference = nullptr;    // weak: it tells when the address has gone to another object
   KnownModule* follower = nullptr;  // called next the last time, and so most likely this time too
   ModuleEntryCache cache;
@@ -141,21 +143,24 @@ PyObject* ask(const char* method, const char* format, Arguments... arguments) {
   return !PyErr_Occurred();
 }
 
-Token enter_call(PyObject* module, bool& is_unusual) {
-  ThreadState* state = &ThreadState::current();
-  if (!runs_the_program(*state) || (!state->armed() && unobserved_calls != 0)) return 0;
+bool needs_preparing(const ThreadState& state, const KnownModule& known) {
+  return (watching_outermost && state.open_calls == 0) || has_untapped_ops() ||
+         known.cache.contexts == known.cache.kCrowd;
+}
+
+Token enter_call(ThreadState& state, KnownModule& known) {
+  known.last_call = ++call_count;
+  expect_follower(known);
+  return enter_module(state, known.site, known.cache);
+}
+
+// Null if the call is not to be observed.
+KnownModule* ready(PyObject* module) {
+  const ThreadState& state = ThreadState::current();
+  if (!runs_the_program(state) || (!state.armed() && unobserved_calls != 0)) return nullptr;
   KnownModule* known = find(module);
-  if (!known || !state->armed() || (watching_outermost && state->open_calls == 0) ||
-      has_untapped_ops() || known->cache.contexts == known->cache.kCrowd) [[unlikely]] {
-    if (!prepare(module)) return 0;
-    state = &ThreadState::current();
-    known = find(module);
-    if (!known || !state->armed()) return 0;
-  }
-  is_unusual = known->is_scripted | (known->outputs_to_note != 0);
-  known->last_call = ++call_count;
-  expect_follower(*known);
-  return enter_module(*state, known->site, known->cache);
+  if (known && state.armed() && !needs_preparing(state, *known)) return known;
+  return prepare(module) && ThreadState::current().armed() ? find(module) : nullptr;
 }
 
 // A call of TorchScript, or one of a module's first.
@@ -175,21 +180,40 @@ Token enter_call(PyObject* module, bool& is_unusual) {
   return result;
 }
 
-[[gnu::hot, gnu::flatten]] PyObject* observed_call(PyObject* function, PyObject* const* arguments,
-                                                   std::size_t count, PyObject* keywords) {
-  if ((!is_armed() && !watching_outermost) || PyVectorcall_NARGS(count) == 0) {
-    return original_call(function, arguments, count, keywords);
-  }
-  bool is_unusual = false;
-  const Token token = enter_call(arguments[0], is_unusual);
+[[gnu::noinline]] PyObject* any_call(PyObject* function, PyObject* const* arguments,
+                                     std::size_t count, PyObject* keywords) {
+  if (PyVectorcall_NARGS(count) == 0) return original_call(function, arguments, count, keywords);
+  KnownModule* known = ready(arguments[0]);
   // The listener handles its own errors. What gets here is the user's, such as KeyboardInterrupt.
-  if (token == 0 && PyErr_Occurred()) return nullptr;
-  unsigned& open_calls = token == 0 ? unobserved_calls : ThreadState::current().open_calls;
+  if (!known && PyErr_Occurred()) return nullptr;
+  const bool is_unusual = known && known->is_unusual();
+  const Token token = known ? enter_call(ThreadState::current(), *known) : 0;
+  unsigned& open_calls = known ? ThreadState::current().open_calls : unobserved_calls;
   ++open_calls;
   PyObject* result =
       (is_unusual ? unusual_call : original_call)(function, arguments, count, keywords);
   --open_calls;
   leave(token);
+  return result;
+}
+
+// As any_call(), in one straight run of code for a module that has been called before.
+[[gnu::hot, gnu::flatten]] PyObject* observed_call(PyObject* function, PyObject* const* arguments,
+                                                   std::size_t count, PyObject* keywords) {
+  if (!is_armed() && !watching_outermost) [[unlikely]] {
+    return original_call(function, arguments, count, keywords);
+  }
+  ThreadState& state = ThreadState::current();
+  KnownModule* known = PyVectorcall_NARGS(count) ? find(arguments[0]) : nullptr;
+  if (!known || !state.armed() || known->is_unusual() || needs_preparing(state, *known) ||
+      !runs_the_program(state)) [[unlikely]] {
+    return any_call(function, arguments, count, keywords);
+  }
+  const Token token = enter_call(state, *known);
+  ++state.open_calls;
+  PyObject* result = original_call(function, arguments, count, keywords);
+  --state.open_calls;
+  leave_on(state.updated(), token);
   return result;
 }
 

@@ -7,6 +7,7 @@
 
 #include "torch/memory/accelerators.h"
 #include "torch/scopes/backward_observer.h"
+#include "torch/taps/bypass.h"
 #include "torch/taps/packed_weights.h"
 #include "torch/thread_facts.h"
 
@@ -38,6 +39,7 @@ void observe(std::shared_ptr<Recording> recording, bool armed) {
   if (!recording) forget_packed_weights();
   armed = armed && recording;
   observe_backward(armed);
+  bypass_taps(!armed);
   if (control->recording && control->recording != recording) {
     control->recording->source().set_active(false);
   }

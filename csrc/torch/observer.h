@@ -33,6 +33,9 @@ class ThreadState {
     return synchronize();
   }
 
+  // As current(), on this state's own thread, without looking it up again.
+  ThreadState& updated() { return is_current() ? *this : synchronize(); }
+
   // For an allocator, which may hold a lock, and so must not be the one to link a thread.
   static ThreadState* if_observing() {
     ThreadState* state = instance_;

@@ -54,7 +54,7 @@ PENDING_PER_STREAM = 16384
 # What a hook costs the program, against the part of it that can be timed. The rest is the way into
 # it through the dispatcher, and the program's own cache misses after it. `python -m benchmarks`
 # prints how close this comes.
-_COST_OF_A_HOOK = 3.3
+_COST_OF_A_HOOK = 2.5
 
 _Result = TypeVar("_Result")
 

@@ -16,6 +16,8 @@ namespace {
 using torch::autograd::AccumulateGrad;
 using torch::autograd::Node;
 
+constexpr int kNodesAhead = 8;
+
 const std::unordered_set<Node*>* whole_graph() {
   const auto* chosen = torch::autograd::get_current_graph_task_exec_info();
   return chosen && chosen->empty() ? torch::autograd::get_current_graph_task_nodes_in_graph()
@@ -49,7 +51,16 @@ bool is_plain(Node* node) {
 
 bool is_graph_plain() {
   const auto* nodes = whole_graph();
-  return nodes && std::ranges::all_of(*nodes, is_plain);
+  if (!nodes) return false;
+  // The nodes have left the cache since they were made, so some are fetched ahead.
+  auto ahead = std::ranges::next(nodes->begin(), kNodesAhead, nodes->end());
+  return std::ranges::all_of(*nodes, [&](Node* node) {
+    if (ahead != nodes->end()) {
+      const auto* bytes = reinterpret_cast<const char*>(*ahead++);
+      for (std::size_t at = 0; at < sizeof(Node); at += 64) __builtin_prefetch(bytes + at);
+    }
+    return is_plain(node);
+  });
 }
 
 [[gnu::noinline]] const Feeder* last_feeder(const void* leaf, int task) {

@@ -69,10 +69,11 @@ void close_range(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::S
 RangeNamer range_namer = nullptr;
 
 std::optional<c10::KernelFunction> range_kernel(const c10::OperatorName& name) {
-  if (name.name == "profiler::_record_function_enter_new") {
+  using namespace std::string_view_literals;
+  if (name.name == "profiler::_record_function_enter_new"sv) {
     return c10::KernelFunction::makeFromBoxedFunction<open_range>();
   }
-  if (name.name == "profiler::_record_function_exit" && name.overload_name == "_RecordFunction") {
+  if (name.name == "profiler::_record_function_exit"sv && name.overload_name == "_RecordFunction") {
     return c10::KernelFunction::makeFromBoxedFunction<close_range>();
   }
   return std::nullopt;

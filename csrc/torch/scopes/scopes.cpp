@@ -22,6 +22,11 @@ void publish_regions(Lane& lane) {
   lane.open_regions.store(lane.stack.top().place.regions, std::memory_order_relaxed);
 }
 
+[[gnu::noinline]] bool has_fake_mode() {
+  return c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE)
+      .has_value();
+}
+
 [[gnu::noinline]] ScopeId scope_at_node(ThreadState& state) { return scope_of_current_node(state); }
 
 [[gnu::noinline]] void refill(ModuleEntryCache& cache, Recording& recording, ScopeId parent,
@@ -63,23 +68,24 @@ Token enter(ThreadState& state, Frame& frame) {
   return push(state, frame);
 }
 
-[[gnu::flatten, gnu::hot, gnu::noinline]] void leave(Token token) {
-  if (token == 0) return;
-  if (Lane* lane = ThreadState::current().lane) [[likely]] {
+[[gnu::flatten, gnu::noinline]] void leave(Token token) {
+  if (token != 0) leave_on(ThreadState::current(), token);
+}
+
+void leave_on(ThreadState& state, Token token) {
+  if (Lane* lane = state.lane) [[likely]] {
     const OwnCost::Sample sample(lane->own_cost);
     lane->stack.pop(token, next_node_number(), clock::now());
     publish_regions(*lane);
   }
 }
 
-[[gnu::hot]] bool runs_the_program(const ThreadState& state) {
+bool runs_the_program(const ThreadState& state) {
   // torch.export and make_fx call modules on fake tensors.
-  using c10::impl::TorchDispatchModeKey, c10::impl::TorchDispatchModeTLS;
-  return !state.muted && !TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::FAKE);
+  return !state.muted && !(has_dispatch_mode() && has_fake_mode());
 }
 
-[[gnu::flatten, gnu::hot]] Token enter_module(ThreadState& state, SiteNumber site,
-                                              ModuleEntryCache& cache) {
+Token enter_module(ThreadState& state, SiteNumber site, ModuleEntryCache& cache) {
   const OwnCost::Sample sample(state.lane->own_cost);
   Frame frame = continuing_frame(state);
   const bool again = frame.task != kNoTask || frame.place.phase == Phase::recompute;

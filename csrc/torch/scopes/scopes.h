@@ -19,6 +19,7 @@ Frame continuing_frame(ThreadState& state);
 // Gives the frame an account and a token where it has none, and makes it the current one.
 Token enter(ThreadState& state, Frame& frame);
 void leave(Token token);
+void leave_on(ThreadState& state, Token token);
 
 // Spares a module's repeated calls from the same place two look-ups.
 struct ModuleEntryCache {

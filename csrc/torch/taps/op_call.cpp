@@ -94,21 +94,30 @@ bool may_be_complex(const Operand* typical, Operands arguments) {
 
 }  // namespace
 
-[[gnu::hot, gnu::flatten]] bool OpCall::begin_as_usual(c10::DispatchKeySet keys, OpId op,
-                                                       bool may_use_weights) {
+[[gnu::hot, gnu::flatten]] OpCall::OpCall(const TypedTap& typed, c10::DispatchKeySet keys)
+    : OpCall(typed.tap) {
+  if (!is_wanted()) return;
+  const Recording& recording = *state_.recording();
+  if (!recording.counts_ops) [[unlikely]] {
+    if (!is_on_cpu(keys) || recording.last_in_backward.load(std::memory_order_relaxed)) {
+      stage = Stage::to_begin;
+    }
+    return;
+  }
   const OwnCost::Sample sample(state_.lane->own_cost);
   const Frame& top = state_.lane->stack.top();
-  if (!is_on_cpu(keys) || !state_.recording()->counts_ops ||
-      (top.has_child_weights & may_use_weights) || top.task != current_backward_task() ||
+  if (!is_on_cpu(keys) || (top.has_child_weights & typed.may_use_weights) ||
+      top.task != current_backward_task() ||
       (top.forward_under_grad && c10::GradMode::is_enabled())) [[unlikely]] {
-    return false;
+    stage = Stage::to_begin;
+    return;
   }
   if (top.follows_nodes) follow_current_node(state_);
-  key_.op = op;
-  take_place(state_.lane->stack.top());
+  key_.op = typed.op;
+  take_place(top);
   claim();
+  stage = Stage::counting;
   start_ = clock::now();
-  return true;
 }
 
 inline void OpCall::take_place(const Frame& frame) {
@@ -258,7 +267,10 @@ void OpCall::use(const LengthTensors& lengths) {
   if (cost.recomputed_macs) add_recomputed(table, cursor, key_, call, shaped, cost);
 }
 
-[[gnu::hot, gnu::flatten]] bool OpCall::repeat(std::uint64_t signature) {
+[[gnu::hot, gnu::flatten]] bool OpCall::repeat() {
+  if (!is_observed()) [[unlikely]] {
+    return true;
+  }
   if (captured_ || (Tap::has_any_replaced_rule.load(std::memory_order_relaxed) &&
                     tap_.has_user_formula.load(std::memory_order_relaxed))) [[unlikely]] {
     return false;
@@ -266,7 +278,7 @@ void OpCall::use(const LengthTensors& lengths) {
   Lane& lane = *state_.lane;
   const OwnCost::Sample sample(lane.own_cost, end_);
   // The overloads of an op share its number.
-  signature_ = signature ? (signature ^ reinterpret_cast<std::uintptr_t>(&tap_)) : 0;
+  signature_ = signature.value(reinterpret_cast<std::uintptr_t>(&tap_));
   Repeats::Repeat* known = state_.recording()->repeats.find(key_, signature_, lane.repeat_cursor);
   if (!known) [[unlikely]] {
     return false;

@@ -10,12 +10,12 @@
 #include "cost/rule.h"
 #include "torch/observer.h"
 #include "torch/scopes/scopes.h"
+#include "torch/taps/signature.h"
 #include "torch/taps/tap.h"
 
 namespace flopsx {
 
 class LengthTensors;
-class Survey;
 
 inline bool is_on_cpu(c10::DispatchKeySet keys) {
   constexpr c10::DispatchKeySet kCpu(c10::BackendComponent::CPUBit);
@@ -33,6 +33,8 @@ class OpCall {
  public:
   [[gnu::always_inline]] explicit OpCall(const Tap& tap)
       : tap_(tap), state_(ThreadState::current()) {}
+  // Also begins it in the usual case: on the CPU, in the frame on top. See `stage`.
+  OpCall(const TypedTap& typed, c10::DispatchKeySet keys);
   [[gnu::always_inline]] ~OpCall() {
     state_.in_claimed_op &= !claims_;
     if (frame_) [[unlikely]] {
@@ -47,16 +49,8 @@ class OpCall {
 
   // False if the op is to run without being counted.
   bool begin(c10::DispatchKeySet keys, const Survey& survey);
-  // Does that for an op with a formula, on the CPU, in the frame on top. Or else false.
-  // The last two are copies of the tap's.
-  bool begin_as_usual(c10::DispatchKeySet keys, OpId op, bool may_use_weights);
   bool has_formula() const { return claims_; }
   void note_boxed() { state_.recording()->boxed_calls.add(1); }
-  // If not, begin() would have nothing to do.
-  bool needs_more(c10::DispatchKeySet keys) const {
-    return state_.recording()->counts_ops || !is_on_cpu(keys) ||
-           state_.recording()->last_in_backward.load(std::memory_order_relaxed);
-  }
   Arena& arena() { return state_.arena; }
 
   // For a rule that names lengths. They must outlive count().
@@ -66,17 +60,24 @@ class OpCall {
   void restart() { start_ = clock::now(); }
 
   // False if the profile stopped while the op ran.
-  [[gnu::always_inline]] bool stop() {
-    end_ = clock::now();
-    return state_.is_current() && state_.epoch() == epoch_;
+  bool stop() {
+    read_clock();
+    return is_observed();
   }
 
-  // In place of count(), if a call with this signature has been counted here before. Or else false.
-  bool repeat(std::uint64_t signature);
+  // For a typed tap: read_clock(), the signature, and then count() only if it is no `repeat` of a
+  // call that has been counted here before.
+  [[gnu::always_inline]] void read_clock() { end_ = clock::now(); }
+  bool repeat();
   void count(std::span<const cost::Operand> arguments, std::span<const cost::Operand> results);
   void list();
 
+  enum class Stage : std::uint8_t { passing, to_begin, counting };
+  Stage stage = Stage::passing;
+  Signature signature;
+
  private:
+  bool is_observed() const { return state_.is_current() && state_.epoch() == epoch_; }
   bool begin_on_device(c10::Device device);
   void count_captured(const cost::Call& call, unsigned shaped, const cost::Cost& cost);
   bool begin_frame(bool uncounted, SiteNumber owner, const Survey& survey);

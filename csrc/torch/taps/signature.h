@@ -14,7 +14,7 @@ namespace flopsx {
 class Signature {
  public:
   // Zero if there is a value that it does not cover.
-  std::uint64_t value() const { return is_whole_ ? hash_ | 1 : 0; }
+  std::uint64_t value(std::uint64_t salt) const { return is_whole_ ? (hash_ ^ salt) | 1 : 0; }
 
   void add(const at::Tensor& tensor);
   void add(const at::Scalar& scalar);
@@ -57,6 +57,7 @@ class Signature {
   }
 
  private:
+  void add_other(const at::Tensor& tensor);
   void mix(std::uint64_t word) { hash_ = mix_bits(hash_ ^ word) + 0x2545F4914F6CDD1D; }
 
   std::uint64_t hash_ = 0x9E3779B97F4A7C15;

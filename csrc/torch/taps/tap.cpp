@@ -95,6 +95,11 @@ void Tap::bind(const c10::FunctionSchema& schema, const cost::Rule* wanted) {
   }
 }
 
+void* TypedTap::operator new(std::size_t bytes) {
+  static Pool& pool = *new Pool;
+  return pool.take<std::byte>(bytes);
+}
+
 void Tap::unbind() {
   rule = nullptr;
   in_place = reads_lengths = may_use_weights = false;

@@ -1,6 +1,7 @@
 // What is known about one overload of a tapped op, worked out once from its schema.
 #pragma once
 
+#include <ATen/core/boxing/OperatorKernel.h>
 #include <ATen/core/function_schema.h>
 #include <c10/core/DispatchKeySet.h>
 
@@ -48,6 +49,18 @@ struct alignas(64) Tap {
   std::array<std::uint8_t, cost::kMostLengths> lengths{};
 
   const c10::OperatorName name;
+};
+
+// What a typed tap's usual call needs of it. All of these lie together, and are never freed.
+struct TypedTap : c10::OperatorKernel {
+  explicit TypedTap(const Tap& tap) : tap(tap), op(tap.op), may_use_weights(tap.may_use_weights) {}
+
+  static void* operator new(std::size_t bytes);
+  static void operator delete(void*) {}
+
+  const Tap& tap;
+  const OpId op;
+  const bool may_use_weights;
 };
 
 // Gives the cost of an op with a user's formula, or false if it failed. Set once, by the bindings.

@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <algorithm>
+#include <list>
 #include <mutex>
 #include <unordered_map>
 #include <unordered_set>
@@ -10,6 +11,7 @@
 #include "torch/distributed/collectives.h"
 #include "torch/scopes/ranges.h"
 #include "torch/taps/attention_entry.h"
+#include "torch/taps/bypass.h"
 #include "torch/taps/cost_rows.h"
 #include "torch/taps/kernels.h"
 
@@ -20,10 +22,21 @@ using c10::DispatchKey;
 
 enum class Treatment { tapped, inner_ops, no_work };
 
+// Asks for blocks of the sizes that a registration has just freed, and so gets those same ones.
+// Left free, they would be holes in the program's heap: see install_taps().
+struct Filling {
+  c10::OperatorName name;
+  std::list<c10::impl::AnnotatedKernel> kernels{1};
+  std::array<void*, 4> rest_of_handle{};
+};
+
 struct Installed {
-  std::unique_ptr<Tap> tap;  // kept after uninstalling, for calls that are still in flight
-  std::optional<c10::RegistrationHandleRAII> registration;
+  // These two are kept after uninstalling, for calls that are still in flight.
+  std::unique_ptr<Tap> tap;
+  c10::KernelFunction kernel;
   bool typed = false;
+  std::optional<c10::RegistrationHandleRAII> registration;
+  std::unique_ptr<Filling> filling;
 };
 
 // Runs under the dispatcher's lock, so it only takes notes.
@@ -71,26 +84,30 @@ bool is_foreign(const c10::OperatorHandle& op) {
   return !name.overload_name.empty() && op.debug().find(".cpp") == std::string::npos;
 }
 
+const cost::Rule* rule_by_tag(const c10::OperatorHandle& op) {
+  static constexpr cost::Rule kPointwise{cost::per_result_element};
+  static constexpr cost::Rule kViewCopy{cost::per_result_element, {}, 0};
+  if (op.hasTag(at::Tag::pointwise)) return &kPointwise;
+  return op.hasTag(at::Tag::view_copy) ? &kViewCopy : nullptr;
+}
+
 // Generated overloads often lack the tags of the op that they were generated from.
-bool has_tag(const c10::OperatorHandle& op, at::Tag tag) {
-  if (op.hasTag(tag)) return true;
-  std::string name = op.operator_name().name;
-  if (name.ends_with('_') && !name.ends_with("__")) name.pop_back();
-  return std::ranges::any_of(std::array{"", "Tensor", "Scalar", "int"}, [&](const char* overload) {
-    const auto sibling = c10::Dispatcher::singleton().findSchema({name, overload});
-    return sibling && sibling->hasTag(tag);
-  });
+const cost::Rule* rule_by_siblings(c10::OperatorName name) {
+  if (name.name.ends_with('_') && !name.name.ends_with("__")) name.name.pop_back();
+  for (const char* overload : {"", "Tensor", "Scalar", "int"}) {
+    name.overload_name = overload;
+    const auto sibling = c10::Dispatcher::singleton().findSchema(name);
+    if (const cost::Rule* rule = sibling ? rule_by_tag(*sibling) : nullptr) return rule;
+  }
+  return nullptr;
 }
 
 const cost::Rule* rule_of(const c10::OperatorHandle& op) {
-  static constexpr cost::Rule kPointwise{cost::per_result_element};
-  static constexpr cost::Rule kViewCopy{cost::per_result_element, {}, 0};
   if (is_foreign(op)) return nullptr;
   if (const cost::Rule* rule = cost::Rules::builtin().find(op.operator_name().name)) return rule;
   if (op.operator_name().getNamespace() != "aten") return nullptr;
-  if (has_tag(op, at::Tag::pointwise)) return &kPointwise;
-  if (has_tag(op, at::Tag::view_copy)) return &kViewCopy;
-  return nullptr;
+  const cost::Rule* rule = rule_by_tag(op);
+  return rule ? rule : rule_by_siblings(op.operator_name());
 }
 
 bool mentions_tensor(const c10::Type& type) {
@@ -110,7 +127,7 @@ bool is_tapped(const c10::OperatorName& name) {
   return found != registry.installed.end() && found->second.registration;
 }
 
-Treatment treatment_of(const c10::OperatorHandle& op) {
+Treatment treatment_of(const c10::OperatorHandle& op, const cost::Rule* rule) {
   const c10::FunctionSchema& schema = op.schema();
   const std::string_view space = op.operator_name().getNamespace().value_or("");
   if (space == "profiler" || returns_view(schema) || op.hasTag(at::Tag::inplace_view)) {
@@ -123,21 +140,31 @@ Treatment treatment_of(const c10::OperatorHandle& op) {
   if (!takes_tensor || selects_backend || space == "prims") return Treatment::inner_ops;
 
   // A composite op decomposes above the tap, except on a back end that has a kernel for it.
-  const bool has_kernel =
-      std::ranges::any_of(std::array{DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::XPU,
-                                     DispatchKey::CompositeExplicitAutograd},
-                          [&](DispatchKey key) { return op.hasKernelForDispatchKey(key); });
-  const bool decomposes = op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd);
-  if (decomposes && !has_kernel) return Treatment::inner_ops;
+  const auto has_kernel = [&](DispatchKey key) { return op.hasKernelForDispatchKey(key); };
+  if (has_kernel(DispatchKey::CompositeImplicitAutograd) &&
+      std::ranges::none_of(std::array{DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::XPU,
+                                      DispatchKey::CompositeExplicitAutograd},
+                           has_kernel)) {
+    return Treatment::inner_ops;
+  }
   if (registry.user_formulas.contains(op.operator_name().name)) return Treatment::tapped;
-  const cost::Rule* rule = rule_of(op);
   return rule && !rule->formula ? Treatment::inner_ops : Treatment::tapped;
+}
+
+void make_kernel(Installed& entry) {
+  auto kernel = typed_kernel(*entry.tap);
+  entry.typed = kernel.has_value();
+  if (!kernel) kernel = collective_kernel(entry.tap->name);
+  if (!kernel) kernel = range_kernel(entry.tap->name);
+  entry.kernel = kernel ? std::move(*kernel) : boxed_kernel(*entry.tap);
 }
 
 // The op's entry if it needs a kernel and has none yet, or else null.
 Installed* prepare_tap(const c10::OperatorName& name) {
   const auto op = c10::Dispatcher::singleton().findSchema(name);
-  if (!op || (!range_kernel(name) && treatment_of(*op) != Treatment::tapped)) return nullptr;
+  if (!op) return nullptr;
+  const cost::Rule* rule = rule_of(*op);
+  if (treatment_of(*op, rule) != Treatment::tapped && !range_kernel(name)) return nullptr;
 
   Installed& entry = registry.installed[name];
   if (!entry.tap) {
@@ -145,25 +172,23 @@ Installed* prepare_tap(const c10::OperatorName& name) {
     const std::lock_guard lock(registry.pending_mutex);
     registry.seen[name] = entry.tap.get();
   }
-  entry.tap->bind(op->schema(), rule_of(*op));  // again, if the op was redefined
+  entry.tap->bind(op->schema(), rule);  // again, if the op was redefined
   entry.tap->use_user_formula(registry.user_formulas.contains(name.name));
+  if (!entry.kernel.isValid()) make_kernel(entry);
   return entry.registration ? nullptr : &entry;
 }
 
 void register_tap(Installed& entry) {
   if (entry.registration) return;
-  const c10::OperatorName& name = entry.tap->name;
-  auto kernel = typed_kernel(*entry.tap);
-  entry.typed = kernel.has_value();
-  if (!kernel) kernel = collective_kernel(name);
-  if (!kernel) kernel = range_kernel(name);
-  entry.registration.emplace(c10::Dispatcher::singleton().registerImpl(
-      name, DispatchKey::BackendSelect, kernel ? std::move(*kernel) : boxed_kernel(*entry.tap),
-      std::nullopt, nullptr, "flopsx"));
+  entry.filling.reset();
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  entry.registration.emplace(dispatcher.registerImpl(
+      entry.tap->name, DispatchKey::BackendSelect, entry.kernel, std::nullopt, nullptr, "flopsx"));
+  if (entry.typed) allow_bypass(*dispatcher.findOp(entry.tap->name), entry.kernel);
 }
 
 std::string describe_treatment(const c10::OperatorHandle& op) {
-  const Treatment treatment = treatment_of(op);
+  const Treatment treatment = treatment_of(op, rule_of(op));
   if (treatment != Treatment::tapped) {
     return treatment == Treatment::no_work ? "no work" : "inner ops";
   }
@@ -204,7 +229,12 @@ std::vector<std::string_view> install_taps() {
 void uninstall_taps() {
   registry.listener.reset();
   registry.attention_entry.reset();
-  for (auto& [name, entry] : registry.installed) entry.registration.reset();
+  forget_bypasses();
+  for (auto& [name, entry] : registry.installed) {
+    if (!entry.registration) continue;
+    entry.registration.reset();
+    entry.filling.reset(new Filling{name});
+  }
 }
 
 bool has_untapped_ops() { return any_pending.load(std::memory_order_relaxed); }
@@ -236,7 +266,7 @@ std::optional<cost::Cost> cost_by_rule(const std::string& name, const std::strin
   if (!op) return std::nullopt;
   cost::Cost cost;
   const cost::Rule* rule = rule_of(*op);
-  if (rule ? !rule->formula : treatment_of(*op) == Treatment::no_work) return cost;
+  if (rule ? !rule->formula : treatment_of(*op, rule) == Treatment::no_work) return cost;
   Tap tap(op->operator_name(), kNoOp);
   tap.bind(op->schema(), rule);
   if (!tap.rule) return std::nullopt;

@@ -2,7 +2,6 @@
 // common models run most get a kernel with their own signature. Ops of one signature share its
 // code.
 #include <ATen/Operators.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 
 #include <array>
 #include <tuple>
@@ -10,7 +9,6 @@
 #include "torch/taps/describe.h"
 #include "torch/taps/kernels.h"
 #include "torch/taps/op_call.h"
-#include "torch/taps/signature.h"
 
 namespace flopsx {
 namespace {
@@ -28,51 +26,39 @@ auto describe_all(Arena& arena, const std::tuple<Values...>& results) {
   return std::apply([&](const auto&... values) { return describe_all(arena, values...); }, results);
 }
 
+// Between two ops, the program's own code drives a tap out of the caches and the TLBs. So what it
+// costs is mostly the pages and lines that it touches, and a usual call keeps to few: this class
+// has only what depends on the signature, and it goes on through torch's own code for the op.
 template <class Result, class... Arguments>
-class TypedKernel final : public c10::OperatorKernel {
+class TypedKernel final : public TypedTap {
  public:
-  explicit TypedKernel(const Tap& tap)
-      : tap_(tap),
-        number_(tap.op),
-        may_use_weights_(tap.may_use_weights),
-        op_(c10::Dispatcher::singleton().findSchema(tap.name)->typed<Result(Arguments...)>()) {}
+  using Below = Result (*)(c10::DispatchKeySet, Arguments...);
+
+  TypedKernel(const Tap& tap, Below below) : TypedTap(tap), below_(below) {}
 
   [[gnu::always_inline]] Result operator()(c10::DispatchKeySet keys, Arguments... arguments) {
-    if (!is_armed()) return below(keys, arguments...);
-    return observed(keys, arguments...);
-  }
-
- private:
-  [[gnu::noinline, gnu::hot]] Result below(c10::DispatchKeySet keys, Arguments... arguments) {
-    return op_.redispatch(keys_below_tap(keys), std::forward<Arguments>(arguments)...);
-  }
-
-  // The program's own code fills the caches between two ops, so what a tap costs is mostly the
-  // lines that it touches. All that a usual call does not need is kept out of this function.
-  [[gnu::noinline, gnu::hot]] Result observed(c10::DispatchKeySet keys, Arguments... arguments) {
-    OpCall call(tap_);
-    const bool counted =
-        call.is_wanted() &&
-        (call.begin_as_usual(keys, number_, may_use_weights_) || begin(call, keys, arguments...));
-    Result result = below(keys, arguments...);
-    if (counted) [[likely]] {
-      Signature signature;
-      const bool goes_on = call.stop();
-      (signature.add(arguments), ...);
-      signature.add(result);
-      if (goes_on && !call.repeat(signature.value())) [[unlikely]] {
+    OpCall call(*this, keys);
+    if (call.stage == OpCall::Stage::to_begin) [[unlikely]] {
+      begin(call, keys, arguments...);
+    }
+    Result result = below_(keys_below_tap(keys), arguments...);
+    if (call.stage == OpCall::Stage::counting) [[likely]] {
+      call.read_clock();
+      (call.signature.add(arguments), ...);
+      call.signature.add(result);
+      if (!call.repeat()) [[unlikely]] {
         count(call, result, arguments...);
       }
     }
     return result;
   }
 
-  [[gnu::noinline]] bool begin(OpCall& call, c10::DispatchKeySet keys,
+ private:
+  [[gnu::noinline]] void begin(OpCall& call, c10::DispatchKeySet keys,
                                const Arguments&... arguments) const {
-    if (!call.needs_more(keys)) return false;
-    Survey survey(is_on_accelerator(keys), tap_.runs_on_source_device);
+    Survey survey(is_on_accelerator(keys), tap.runs_on_source_device);
     (survey.look(arguments), ...);
-    return call.begin(keys, survey);
+    if (call.begin(keys, survey)) call.stage = OpCall::Stage::counting;
   }
 
   [[gnu::noinline]] static void count(OpCall& call, const Result& result,
@@ -81,28 +67,43 @@ class TypedKernel final : public c10::OperatorKernel {
     call.count(describe_all(call.arena(), arguments...), describe_all(call.arena(), result));
   }
 
-  const Tap& tap_;
-  const OpId number_;
-  const bool may_use_weights_;
-  const c10::TypedOperatorHandle<Result(Arguments...)> op_;
+  const Below below_;
 };
 
+}  // namespace
+}  // namespace flopsx
+
+// What the dispatcher calls. Unless it is marked hot, each lies on a page of its own.
 template <class Result, class... Arguments>
-[[gnu::noinline]] c10::KernelFunction make(const Tap& tap, Result (*)(Arguments...)) {
+struct c10::impl::wrap_kernel_functor_unboxed_<flopsx::TypedKernel<Result, Arguments...>,
+                                               Result(c10::DispatchKeySet, Arguments...)> {
+  [[gnu::noinline, gnu::hot]] static Result call(OperatorKernel* kernel, DispatchKeySet keys,
+                                                 Arguments... arguments) {
+    return (*static_cast<flopsx::TypedKernel<Result, Arguments...>*>(kernel))(
+        keys, std::forward<Arguments>(arguments)...);
+  }
+};
+
+namespace flopsx {
+namespace {
+
+template <class Result, class... Arguments>
+[[gnu::noinline]] c10::KernelFunction make(const Tap& tap,
+                                           Result (*below)(c10::DispatchKeySet, Arguments...)) {
   using Kernel = TypedKernel<Result, Arguments...>;
-  return c10::KernelFunction::makeFromUnboxedFunctor<false, Kernel>(std::make_unique<Kernel>(tap));
+  return c10::KernelFunction::makeFromUnboxedFunctor<false, Kernel>(
+      std::make_unique<Kernel>(tap, below));
 }
 
 struct TypedOp {
-  const char* name;
-  const char* overload;
+  std::string_view name;
+  std::string_view overload;
   c10::KernelFunction (*make_kernel)(const Tap&);
 };
 
 template <class... Ops>
-constexpr std::array kTable{TypedOp{Ops::name, Ops::overload_name, [](const Tap& tap) {
-                                      return make(tap, static_cast<typename Ops::schema*>(nullptr));
-                                    }}...};
+constexpr std::array kTable{TypedOp{Ops::name, Ops::overload_name,
+                                    [](const Tap& tap) { return make(tap, &Ops::redispatch); }}...};
 
 namespace ops = at::_ops;
 

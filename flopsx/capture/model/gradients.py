@@ -89,8 +89,8 @@ class Gradients:
 
     def end_step(self) -> list[_Watched]:
         """Returns those that the policy has something to say about."""
-        misses = self._misses()
-        self._recording.end_gradient_step()
+        missed = self._recording.end_gradient_step()
+        misses = self._with_activity(missed) if missed else {}
         self._step_began = native.module_call_count()
         self._ran_earlier = {}
         for number, ran in misses.items():
@@ -151,8 +151,9 @@ class Gradients:
         return tuple(parameter for _, parameter in sorted(found))
 
     def _misses(self) -> _Misses:
-        if not (missed := self._recording.missed_parameters()):
-            return {}
+        return self._with_activity(self._recording.missed_parameters())
+
+    def _with_activity(self, missed: list[int]) -> _Misses:
         return {
             number: self._ran_earlier.get(number) or self._ran(self._watched[number])
             for number in missed
