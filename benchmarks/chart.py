@@ -18,7 +18,7 @@ def draw(results: list[dict[str, Any]], path: Path) -> None:
             [100 * max(row["slowdown"] - 1, 0) for row in rows],
             color=["#1b6fb5" if name.startswith("flopsx") else "#9aa0a6" for name in names],
         )
-        axes.bar_label(bars, [f"{row['slowdown']:.3f}×" for row in rows], padding=3, fontsize=9)
+        axes.bar_label(bars, [f"{row['slowdown']:.4g}×" for row in rows], padding=3, fontsize=9)
         axes.set_xscale("symlog", linthresh=10)
         axes.set(
             title=workload, xlabel="added time, % (linear to 10, then logarithmic)", xlim=(0, 9000)
