@@ -48,6 +48,7 @@ class Simulator:
         if kind == "cuda":
             torch.cuda._lazy_init = lambda: None  # it would start the allocator and the driver
             torch.cuda.is_initialized = lambda: True
+            torch.cuda.manual_seed_all = lambda seed: None  # the stand-in has no generators
             torch.accelerator.max_memory_allocated = lambda: 0
         else:
             torch.utils.rename_privateuse1_backend(kind)
