@@ -106,6 +106,10 @@ def test_packed_sequences(seed):
         check(EFFICIENT, scores, unmasked(at_end=kind == 2), custom_mask_type=kind, **named)
 
 
+@pytest.mark.skipif(
+    "block_table" not in str(torch.ops.aten._flash_attention_forward.default._schema),
+    reason="this torch's flash attention takes no paged cache",
+)
 def test_only_the_keys_in_use_of_a_paged_cache_are_counted_and_read():
     given = inputs((3, HEADS), (10, 16, HEADS)) | {"cum_seq_q": offsets([1, 2]), "max_k": 64}
     given["block_table"] = torch.zeros(2, 4, dtype=torch.int32)
