@@ -1,5 +1,7 @@
 """What a fused kernel costs, and who pays for it."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -130,9 +132,14 @@ def test_a_compiled_optimizer_is_the_optimizer_phase(foreach):
     model(rows()).sum().backward()
     optimizer.step()
     step = torch.compile(lambda: optimizer.step())
-    profile = observe(step, model)
-    # The momentum is scaled and added to, and then scaled and taken from the weight.
-    assert 3 * 1024 <= profile.total.optimizer.flops <= 4 * 1024
+    with config.patch(fx_graph_cache=False, post_grad_custom_post_pass=(graphs := []).append):
+        profile = observe(step, model)
+    # The momentum is scaled and added to, and then scaled and taken from the weight. Releases of
+    # torch spell that in three to five ops.
+    (graph,) = graphs
+    ops = [node for node in graph.nodes if re.search("add|mul", str(node.target))]
+    assert 3 <= len(ops) <= 5
+    assert profile.total.optimizer.flops == len(ops) * 1024
     assert profile.total.optimizer.bytes == 5 * 4096
     assert (profile.total.forward.flops, profile.total.optimizer.seconds > 0) == (0, True)
 
