@@ -75,7 +75,7 @@ def assert_consistent(profile):
     assert len({node.name for node in profile.modules}) == len(profile.modules)
 
 
-def run_python(code, *, env=None, check=True):
+def run_python(code, *, env=None, check=True, hung_after=600):
     """Runs a program in a fresh interpreter."""
     run = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code)],
@@ -83,7 +83,7 @@ def run_python(code, *, env=None, check=True):
         env={**os.environ, **(env or {})},
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=hung_after,
         check=False,
     )
     assert not check or run.returncode == 0, run.stdout + run.stderr

@@ -7,7 +7,7 @@ from tests.helpers import batch, linear, macs, observe, run_python
 
 def test_memory_stays_flat_with_changing_shapes_and_short_lived_modules(at_length):
     steps = 1_000_000 if at_length else 40_000
-    run = run_python(f"""
+    program = f"""
         import gc, mmap, torch, flopsx
         from torch import nn
         torch.set_num_threads(1)
@@ -28,7 +28,8 @@ def test_memory_stays_flat_with_changing_shapes_and_short_lived_modules(at_lengt
         profile = profiler.result()
         root = profile[""]
         print(profile.steps, root.forward.macs, root.backward.macs, len(profile.modules))
-    """)
+    """
+    run = run_python(program, hung_after=3600 if at_length else 600)
     growth, *counts = map(int, run.stdout.split())
     print(f"{steps} steps: memory grew by {growth} bytes")
     expected = 6 * 500_500 * (steps // 1000)
