@@ -12,11 +12,14 @@ import flopsx
 from tests.device.common import batch, layer, ms, observe, pause
 from tests.helpers import Calls
 
+# An op whose kernel is about as long as its real time on the host counts as waiting for the host.
+LONG = 100
+
 
 @pytest.mark.parametrize("pauses", [False, True])
 @pytest.mark.parametrize("ops_between", [0, 3, 200])
 def test_a_wait_made_in_cpp_is_nobodys_time(sim, ops_between, pauses):
-    sim.kernels_take(mm=50_000)
+    sim.kernels_take(mm=50_000, tanh=LONG)
     sim.complete_late()
     side, x = layer(sim), batch(sim)
 
@@ -33,7 +36,7 @@ def test_a_wait_made_in_cpp_is_nobodys_time(sim, ops_between, pauses):
 
     model = Calls(forward)
     own = observe(sim, lambda: model(x), model)[""].own.forward
-    assert (own.device_seconds, own.device_wait_seconds) == (ms(2 + ops_between), 0)
+    assert (own.device_seconds, own.device_wait_seconds) == (ms(LONG * (2 + ops_between)), 0)
 
 
 def test_events_are_shared_again_once_the_other_stream_is_done(sim):
@@ -63,6 +66,8 @@ def wait_from(sim, monkeypatch):
 
 @pytest.mark.parametrize("detail", ["op", "module"])
 def test_a_wait_for_a_stream_of_unseen_kernels_is_nobodys_time(sim, wait_from, detail):
+    sim.kernels_take(tanh=LONG)
+
     def forward(_, x):
         x.tanh()
         with sim.side_stream() as stream:
@@ -73,7 +78,8 @@ def test_a_wait_for_a_stream_of_unseen_kernels_is_nobodys_time(sim, wait_from, d
     model = Calls(forward)
     profile = observe(sim, lambda: model(batch(sim)), model, detail=detail)
     cost = profile[""].forward
-    assert (cost.device_seconds, cost.device_wait_seconds, profile.collectives) == (ms(2), 0, ())
+    assert (cost.device_seconds, cost.device_wait_seconds) == (ms(2 * LONG), 0)
+    assert profile.collectives == ()
 
 
 def test_fsdps_wait_goes_to_its_modules_collective(sim, wait_from, all_reduce):
@@ -94,6 +100,7 @@ def test_fsdps_wait_goes_to_its_modules_collective(sim, wait_from, all_reduce):
 
 
 def test_an_unseen_kernel_in_a_pause_is_not_waiting_for_the_host(sim):
+    sim.kernels_take(tanh=LONG)
     x = batch(sim)
     profile = observe(sim, lambda: (x.tanh(), sim.launch_unseen(9000), pause(sim, 0), x.tanh()))
     assert profile.total.forward.device_wait_seconds == 0
