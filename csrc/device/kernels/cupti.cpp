@@ -65,6 +65,10 @@ std::string Cupti::load() {
   Functions found{};
   find(found.version, "cuptiGetVersion");
   if (missing) return "this build of torch has not loaded CUPTI";
+  // NVIDIA's library needs the driver, and release 13.2 looks for one until the stack overflows.
+  const bool is_nvidias =
+      library && dlsym(library, "cuptiGetVersion") == reinterpret_cast<void*>(found.version);
+  if (is_nvidias && !dlopen("libcuda.so.1", RTLD_LAZY)) return "there is no NVIDIA driver";
   std::uint32_t version = 0;
   if (found.version(&version) != 0 || !activity::is_known_version(version)) {
     return "the records of CUPTI " + std::to_string(version) + " are not known to this flopsx";
