@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import flopsx
-from tests.helpers import ROOT
+from tests.helpers import ROOT, run_python
 
 TOOLKIT = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")
 FOLDERS = [TOOLKIT, *(each for entry in sys.path for each in Path(entry).glob("nvidia/*/include"))]
@@ -69,3 +69,18 @@ def test_without_a_gpu_asking_for_kernel_records_does_no_harm():
     assert [each.kind for each in profile.caveats] == ["no kernel records"]
     with pytest.raises(ValueError, match="timing must be one of"):
         flopsx.profile(timing="cupti")
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs NVIDIA's own CUPTI")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is loaded")
+@pytest.mark.parametrize(("error", "version"), [(34, 0), (0, 11080)], ids=["stub", "old"])
+def test_a_driver_that_cupti_cannot_use_is_named(tmp_path, error, version):
+    source = f"int cuDriverGetVersion(int* version) {{ *version = {version}; return {error}; }}"
+    command = [os.environ.get("CXX", "c++"), "-shared", "-fPIC", "-xc", "-"]
+    subprocess.run([*command, "-o", tmp_path / "libcuda.so.1"], input=source.encode(), check=True)
+    program = """
+        import torch, flopsx
+        print(flopsx.measure(torch.nn.Linear(8, 16), input_shape=(4, 8), timing="kernels").caveats)
+    """
+    folders = f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}"
+    assert "no NVIDIA driver for" in run_python(program, env={"LD_LIBRARY_PATH": folders}).stdout

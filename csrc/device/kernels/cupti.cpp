@@ -40,6 +40,14 @@ bool launches_work(std::string_view call) {
          call.starts_with("cuMemcpy") || call.starts_with("cuMemset");
 }
 
+// The newest major release of CUDA that the driver serves, or 0. It does not start the driver.
+int release_of_driver() {
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  void* ask = driver ? dlsym(driver, "cuDriverGetVersion") : nullptr;
+  int version = 0;
+  return ask && reinterpret_cast<int (*)(int*)>(ask)(&version) == 0 ? version / 1000 : 0;
+}
+
 }  // namespace
 
 Cupti& Cupti::instance() {
@@ -54,6 +62,7 @@ Cupti& Cupti::instance() {
 std::string Cupti::load() {
   // Never a second copy of the library: two would fight over the driver.
   void* library = dlopen("libcupti.so.13", RTLD_LAZY | RTLD_NOLOAD);
+  const int release = library ? 13 : 12;
   if (!library) library = dlopen("libcupti.so.12", RTLD_LAZY | RTLD_NOLOAD);
   const char* missing = nullptr;
   const auto find = [&]<class Function>(Function*& function, const char* name) {
@@ -65,10 +74,12 @@ std::string Cupti::load() {
   Functions found{};
   find(found.version, "cuptiGetVersion");
   if (missing) return "this build of torch has not loaded CUPTI";
-  // NVIDIA's library needs the driver, and release 13.2 looks for one until the stack overflows.
+  // Without a driver that it can use, NVIDIA's release 13.2 recurses until the stack overflows.
   const bool is_nvidias =
       library && dlsym(library, "cuptiGetVersion") == reinterpret_cast<void*>(found.version);
-  if (is_nvidias && !dlopen("libcuda.so.1", RTLD_LAZY)) return "there is no NVIDIA driver";
+  if (is_nvidias && release_of_driver() < release) {
+    return "there is no NVIDIA driver for CUDA " + std::to_string(release);
+  }
   std::uint32_t version = 0;
   if (found.version(&version) != 0 || !activity::is_known_version(version)) {
     return "the records of CUPTI " + std::to_string(version) + " are not known to this flopsx";
