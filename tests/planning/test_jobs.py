@@ -151,12 +151,25 @@ def test_a_saved_plan_is_judged_against_another_card(tmp_path):
         ("llama", "--peaks H900", "no card is named 'H900'"),
         ("bert", "--new-tokens 3", "BertForMaskedLM generates no text"),
         ("resnet", "--train --checkpoint", "does not support it"),
-        ("mixtral", "--dtype float32", "Use --dtype bfloat16"),
     ],
 )
 def test_what_does_not_apply_is_refused(name, options, message, tmp_path, capsys):
     assert planned(tmp_path, CONFIGS[name], options) == 2
     assert message in capsys.readouterr().err
+
+
+def test_experts_in_float32_are_planned_only_where_torch_can(tmp_path, capsys):
+    found = planned(tmp_path, CONFIGS["mixtral"], "--dtype float32")
+    rows = torch.empty(2, 16, 16, device="meta")
+    try:
+        torch._grouped_mm(rows, rows.mT)
+    except RuntimeError:
+        assert found == 2
+        assert "Use --dtype bfloat16" in capsys.readouterr().err
+    else:
+        half = planned(tmp_path, CONFIGS["mixtral"], "--dtype bfloat16")
+        assert found.total.forward.macs == half.total.forward.macs > 0
+        assert found[""].param_bytes == 2 * half[""].param_bytes
 
 
 def test_attention_stays_fused_where_a_model_makes_its_own_padding_mask(tmp_path):
