@@ -130,7 +130,7 @@ def test_generation_is_within_3_percent(seq, new, tmp_path):
     assert profile.memory.peak_bytes == within(3, peak_of(generate, model.parameters()))
 
 
-def test_ddp_and_fsdp_are_within_3_percent_of_one_rank_of_four(tmp_path):
+def test_ddp_and_fsdp_are_within_half_a_percent_of_one_rank_of_four(tmp_path):
     config = CONFIGS["llama"] | {"hidden_size": 256, "intermediate_size": 768}
     options = f"--batch {BATCH} --seq 32 --train --optimizer adamw --gpus 4"
     jobs = {"ddp": "", "fsdp": "--shard fsdp", "both": "--shard fsdp --dtype mixed --checkpoint"}
@@ -144,6 +144,8 @@ def test_ddp_and_fsdp_are_within_3_percent_of_one_rank_of_four(tmp_path):
         from torch.testing._internal.distributed.fake_pg import FakeStore
         from tests.planning.test_memory import built
 
+        # The ranks stand for GPUs. On a CPU without bfloat16, oneDNN would keep a float32 product.
+        torch.backends.mkldnn.enabled = False
         torch.distributed.init_process_group("fake", rank=0, world_size=4, store=FakeStore())
         mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (4,))
         tokens, peaks, sent = torch.zeros({BATCH}, 32, dtype=torch.long), {{}}, {{}}
@@ -166,7 +168,7 @@ def test_ddp_and_fsdp_are_within_3_percent_of_one_rank_of_four(tmp_path):
                     profiler.step()
             peaks[name] = profiler.result().memory.peak_bytes
             sent[name] = sum(row.bytes for row in profiler.result().collectives)
-        assert {peaks} == pytest.approx(peaks, rel=0.03), ({peaks}, peaks)
+        assert {peaks} == pytest.approx(peaks, rel=0.005), ({peaks}, peaks)
         sent["ddp"] = 4 * sum(each.numel() for each in model.parameters())  # the hook sends nothing
         assert {sent} == sent, ({sent}, sent)
     """)
