@@ -96,6 +96,14 @@ def test_every_phase_is_timed_across_autograds_worker_threads(sim, detail):
     assert profile.dropped_timings == 0
 
 
+@pytest.mark.parametrize("detail", ["op", "module"])
+def test_a_pass_that_begins_on_the_cpu_is_followed_to_a_device_not_seen_before(sim, detail):
+    model = layer(sim)
+    loss = model(batch(sim)).cpu().sum()
+    total = observe(sim, loss.backward, detail=detail).total
+    assert (total.forward.device_seconds, total.backward.device_seconds) == (None, ms(4))
+
+
 def test_detail_module_records_at_module_boundaries_only(sim):
     def chain(_, x):
         for _ in range(20):

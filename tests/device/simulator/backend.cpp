@@ -161,7 +161,10 @@ void run_kernel(const c10::OperatorHandle& op, c10::Stack* stack) {
   const std::string& name = op.operator_name().name;
   const auto duration = durations.find(name);
   if (output.numel() != 0) {
-    launch(output.device(), duration == durations.end() ? 0 : duration->second,
+    // A copy to the host runs on the device of its source.
+    const c10::Device device =
+        output.is_cpu() ? stack->end()[-2].toTensor().device() : output.device();
+    launch(device, duration == durations.end() ? 0 : duration->second,
            name == "aten::copy_" ? "copy" : name.c_str());
   }
   torch::jit::drop(*stack, arguments.size());
