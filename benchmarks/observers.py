@@ -35,6 +35,13 @@ def running(model: nn.Module, **options: Any) -> Iterator[Observing]:
 
 
 @contextmanager
+def with_gradient_hook(model: nn.Module) -> Iterator[Observing]:
+    """One hook makes flopsx keep autograd's callback, as DDP and accelerators do."""
+    with next(model.parameters()).register_hook(lambda _: None), running(model) as observing:
+        yield observing
+
+
+@contextmanager
 def stopped(model: nn.Module, uninstalled: bool) -> Iterator[Observing]:
     with flopsx.profile(model):
         pass
@@ -109,6 +116,7 @@ OBSERVERS: dict[str, Callable[[nn.Module], AbstractContextManager[Observing]]] =
     "control": control,
     "flopsx": running,
     "flopsx-modules": partial(running, detail="module"),
+    "flopsx-gradient-hook": with_gradient_hook,
     "flopsx-timeline": partial(running, timeline=10),
     "flopsx-memory": partial(running, memory=True),
     "flopsx-every-20": partial(running, every=PERIODS["flopsx-every-20"]),
