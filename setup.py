@@ -32,7 +32,9 @@ def find_target() -> Target | None:
     prefixes = [os.environ.get("VIRTUAL_ENV"), os.environ.get("CONDA_PREFIX")]
     others = [Path(prefix, "bin", "python") for prefix in prefixes if prefix]
     path = str(ROOT / "flopsx" / "toolchain" / "target.py")
-    script = f"import runpy; runpy.run_path({path!r}, run_name='__main__')"
+    script = (
+        f"import json, runpy, torch;print(json.dumps(runpy.run_path({path!r})['target_of'](torch)))"
+    )
     for python in [sys.executable, *filter(Path.exists, others)]:
         run = subprocess.run(
             [python, "-c", script], env=environment, capture_output=True, text=True, check=False

@@ -10,8 +10,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.observers import OBSERVERS
-from benchmarks.workloads import WORKLOADS
+from benchmarks.harness.observers import OBSERVERS
+from benchmarks.harness.workloads import WORKLOADS
 
 # The most that a slowdown may be, by observer and workload.
 LIMITS = {
@@ -95,7 +95,7 @@ def _compare(workload: str, observer: str, options: argparse.Namespace) -> dict[
         str(options.seconds * (6 if _needs_precision(workload, observer) else 1)),
     ]
     run = subprocess.run(
-        [sys.executable, "-m", "benchmarks.paired", *arguments],
+        [sys.executable, "-m", "benchmarks.harness.paired", *arguments],
         cwd=_ROOT,
         env=os.environ | _STEADY_HEAP,
         capture_output=True,
@@ -166,7 +166,7 @@ def main() -> int:
     if options.json:
         options.json.write_text(json.dumps(results, indent=1))
     if options.chart:
-        from benchmarks.chart import draw
+        from benchmarks.harness.chart import draw
 
         draw(results, options.chart)
     if options.everything:

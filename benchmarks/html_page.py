@@ -10,8 +10,8 @@ from typing import Any
 
 import flopsx
 from benchmarks.scaling import model_of
-from flopsx.reports import formats
-from flopsx.reports.view import View
+from flopsx.reports.formats import files
+from flopsx.reports.table.view import View
 
 
 def _show(what: str, action: Callable[[], object], page: Any = None) -> None:
@@ -30,7 +30,7 @@ def main(chromium: str, path: Path) -> None:
     unfolded = path.with_name("all.html")
     print("\n| HTML report of 10,000 modules | ms |\n|---|---|")
     _show("write", lambda: profile.save(path))
-    formats.write(profile, unfolded, View(min_share=0, fold=False))
+    files.write(profile, unfolded, View(min_share=0, fold=False))
     with sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=chromium, args=["--disable-quic"])
         context = browser.new_context(offline=True)

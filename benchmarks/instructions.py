@@ -15,9 +15,9 @@ from pathlib import Path
 import torch
 
 import flopsx
-from benchmarks.observers import OBSERVERS, PERIODS
+from benchmarks.harness.observers import OBSERVERS, PERIODS
+from benchmarks.harness.workloads import WORKLOADS
 from benchmarks.scaling import model_of
-from benchmarks.workloads import WORKLOADS
 
 _WORKLOADS = ("tiny-infer", "tiny-train")
 _OBSERVERS = ("control", *(name for name in OBSERVERS if name.startswith("flopsx")))

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 import flopsx
-from benchmarks.twins import twin
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.harness.twins import twin
+from benchmarks.harness.workloads import WORKLOADS, Workload
 
 # An observer that follows memory, and the same without.
 _PAIRS = {

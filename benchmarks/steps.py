@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 import flopsx
+from benchmarks.harness.workloads import WORKLOADS
 from benchmarks.scaling import model_of
-from benchmarks.workloads import WORKLOADS
 
 
 def _share_of_step(name: str, pairs: int) -> tuple[float, float]:

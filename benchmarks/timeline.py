@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 import flopsx
-from benchmarks.twins import twin
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.harness.twins import twin
+from benchmarks.harness.workloads import WORKLOADS, Workload
 
 _OBSERVERS = ("control", "flopsx", "flopsx-timeline")
 _WARM_STEPS = 25  # the ring has gone round by then

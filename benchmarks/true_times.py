@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import flopsx
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.harness.workloads import WORKLOADS, Workload
 
 _MODULES = {
     "tiny-infer": ["model.layers.8", "model.layers.8.mlp", "model.layers.8.mlp.up_proj"],

@@ -18,9 +18,9 @@ finally:
 
 if TYPE_CHECKING:
     from flopsx.capture.formulas import register_formula
+    from flopsx.capture.modules.regions import region
     from flopsx.capture.profiler import Profiler, profile, uninstall
-    from flopsx.capture.regions import region
-    from flopsx.capture.run.measure import measure
+    from flopsx.measuring.measure import measure
 
 __all__ = [
     "Cost",
@@ -39,12 +39,12 @@ __all__ = [
 
 # These need torch, which a program that only reads results should not have to import.
 _CAPTURE_NAMES = {
-    "Profiler": "profiler",
-    "measure": "run.measure",
-    "profile": "profiler",
-    "region": "regions",
-    "register_formula": "formulas",
-    "uninstall": "profiler",
+    "Profiler": "capture.profiler",
+    "measure": "measuring.measure",
+    "profile": "capture.profiler",
+    "region": "capture.modules.regions",
+    "register_formula": "capture.formulas",
+    "uninstall": "capture.profiler",
 }
 
 
@@ -53,7 +53,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'flopsx' has no attribute {name!r}")
     # All at once: torch.compile cannot trace an import, and may be the first to want `region`.
     for each, module in _CAPTURE_NAMES.items():
-        globals()[each] = getattr(import_module(f"flopsx.capture.{module}"), each)
+        globals()[each] = getattr(import_module(f"flopsx.{module}"), each)
     return globals()[name]
 
 

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from flopsx.analysis.cards import hardware_of, override, override_hardware, peaks_of
 from flopsx.analysis.prediction.modules import with_predicted_times
 from flopsx.analysis.summary import Analyzed
 from flopsx.combine import diff as diffing
+from flopsx.hardware.cards import hardware_of, override, override_hardware, peaks_of
 from flopsx.storage.files import PathLike
 
 
@@ -26,7 +26,7 @@ class Profile(Analyzed):
         A profile from the meta device gets predicted times.
         """
         if peaks == "measure":
-            from flopsx.capture.run.calibration import measure_device
+            from flopsx.calibrate.calibration import measure_device
 
             rates, hardware = measure_device(self)
         else:
@@ -40,10 +40,10 @@ class Profile(Analyzed):
         A path that ends in .html, .csv, .md, .tex, .txt, .speedscope.json or .trace.json gets
         that report instead, with the `options` of `report()`.
         """
-        from flopsx.reports import formats
-        from flopsx.reports.view import View
+        from flopsx.reports.formats import files
+        from flopsx.reports.table.view import View
 
-        formats.write(self, path, View(**options))
+        files.write(self, path, View(**options))
 
     def report(
         self,
@@ -69,13 +69,13 @@ class Profile(Analyzed):
         those that a flat table sums. `columns` chooses those beside the name, such as
         `["output_shapes", "params", "macs"]`.
         """
-        from flopsx.reports import text
-        from flopsx.reports.view import View
+        from flopsx.reports.formats import text
+        from flopsx.reports.table.view import View
 
         return text.render(self, View(by, depth, sort, name, min_share, fold, phases, columns))
 
     def _repr_html_(self) -> str:
-        from flopsx.reports import html
+        from flopsx.reports.formats import html
 
         return html.render_frame(self)
 
@@ -90,7 +90,7 @@ class Diff(diffing.DiffData[Profile]):
     """What `diff()` found. `DiffData` describes the fields."""
 
     def __str__(self) -> str:
-        from flopsx.reports import changes
+        from flopsx.reports.diff import changes
 
         return changes.render(self)
 

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "core/pool.h"
-#include "torch/scopes/backward_observer.h"
+#include "torch/backward/backward_observer.h"
 #include "torch/scopes/forks.h"
 #include "torch/scopes/scopes.h"
 #include "torch/taps/tap_registry.h"

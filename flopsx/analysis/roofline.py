@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Literal
 
-from flopsx.analysis.cards import peaks_of
+from flopsx.hardware.cards import peaks_of
 from flopsx.result.cost import PHASES, Cost
 from flopsx.result.metrics import device_seconds_of
 from flopsx.result.node import Node

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from flopsx.analysis.finding import Finding
-from flopsx.analysis.findings import findings
+from flopsx.analysis.findings.finding import Finding
+from flopsx.analysis.findings.ranking import findings
 from flopsx.analysis.prediction.capacity import fits
 from flopsx.analysis.prediction.step import Prediction, predict
 from flopsx.analysis.roofline import Bound, Roofline

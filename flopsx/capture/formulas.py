@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from flopsx.capture.compile.uncompiled import never_compiled
 from flopsx.capture.native import native
-from flopsx.capture.uncompiled import never_compiled
 from flopsx.capture.warning import warn
 from flopsx.result.cost import Cost
 

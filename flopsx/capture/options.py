@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from flopsx.capture.model.gradients import Policy
+from flopsx.capture.modules.gradients import Policy
 
 Detail = Literal["op", "module"]
 Timing = Literal["auto", "events", "kernels"]

@@ -7,17 +7,17 @@ import torch
 from torch import nn
 
 from flopsx.capture import session
-from flopsx.capture.model.gradients import Policy
-from flopsx.capture.native import native
-from flopsx.capture.options import LOG_EVERY, Detail, Logger, Options, Timing
-from flopsx.capture.steps.live import LiveLog
-from flopsx.capture.uncompiled import (
+from flopsx.capture.compile.uncompiled import (
     breaks_graphs,
     is_tracing_whole_graph,
     never_compiled,
     runs_while_tracing,
 )
+from flopsx.capture.modules.gradients import Policy
+from flopsx.capture.native import native
+from flopsx.capture.options import LOG_EVERY, Detail, Logger, Options, Timing
 from flopsx.capture.warning import warn
+from flopsx.capture.windows.live import LiveLog
 from flopsx.facade import Profile
 
 

@@ -9,41 +9,41 @@ from typing import TypeVar
 
 from torch import nn
 
-from flopsx.capture.accelerator import accelerator_type
 from flopsx.capture.assemble.caveats import device_fault
 from flopsx.capture.assemble.profile import assemble
+from flopsx.capture.compile.compiled_graphs import CompiledGraphs
+from flopsx.capture.compile.compiler import Compiler
+from flopsx.capture.device.accelerator import accelerator_type
+from flopsx.capture.device.graph_replays import GraphReplays
+from flopsx.capture.device.kernel_records import KernelRecords
+from flopsx.capture.device.stream_waits import StreamWaits
+from flopsx.capture.distributed.fsdp import Fsdp
+from flopsx.capture.distributed.rank import Ranks
+from flopsx.capture.distributed.waits import Waits
 from flopsx.capture.formulas import adopt_torch_formulas, tap_new_ops
 from flopsx.capture.memory.allocations import Allocations
-from flopsx.capture.model.child_weights import declare_weights
-from flopsx.capture.model.gradients import Gradients
-from flopsx.capture.model.sites import Site, Sites
-from flopsx.capture.model.tree import Tree
+from flopsx.capture.modules.checkpoints import Checkpoints
+from flopsx.capture.modules.child_weights import declare_weights
+from flopsx.capture.modules.gradients import Gradients
+from flopsx.capture.modules.module_calls import ModuleCalls
+from flopsx.capture.modules.ranges import Ranges
+from flopsx.capture.modules.sites import Site, Sites
+from flopsx.capture.modules.tree import Tree
 from flopsx.capture.native import native
 from flopsx.capture.options import Options
-from flopsx.capture.probes.checkpoints import Checkpoints
-from flopsx.capture.probes.collector import Collector
-from flopsx.capture.probes.compiled_graphs import CompiledGraphs
-from flopsx.capture.probes.compiler import Compiler
-from flopsx.capture.probes.fsdp import Fsdp
-from flopsx.capture.probes.generation import Generating
-from flopsx.capture.probes.graph_replays import GraphReplays
-from flopsx.capture.probes.kernel_records import KernelRecords
-from flopsx.capture.probes.loading import Loading
-from flopsx.capture.probes.module_calls import ModuleCalls
-from flopsx.capture.probes.probe import Probe
-from flopsx.capture.probes.ranges import Ranges
-from flopsx.capture.probes.rank import Ranks
-from flopsx.capture.probes.stream_waits import StreamWaits
-from flopsx.capture.probes.waits import Waits
-from flopsx.capture.steps.asides import UNNAMED, Asides
+from flopsx.capture.probe.base import Probe
 from flopsx.capture.steps.clock import StepClock
-from flopsx.capture.steps.deferred import deferred
-from flopsx.capture.steps.live import live_figures, peak_bytes
-from flopsx.capture.steps.model_calls import CalledAfterOptimizer
-from flopsx.capture.steps.moments import Moment, Reader, Span, Tally, on_grid
+from flopsx.capture.steps.excluded import UNNAMED, Asides
+from flopsx.capture.steps.sources.garbage import Collector
+from flopsx.capture.steps.sources.generation import Generating
+from flopsx.capture.steps.sources.loading import Loading
+from flopsx.capture.steps.sources.model_calls import CalledAfterOptimizer
 from flopsx.capture.steps.whole_run import WholeRun
 from flopsx.capture.timeline.recorder import Recorder
 from flopsx.capture.warning import Problems
+from flopsx.capture.windows.deferred import deferred
+from flopsx.capture.windows.live import live_figures, peak_bytes
+from flopsx.capture.windows.snapshots import Moment, Reader, Span, Tally, on_grid
 from flopsx.facade import Profile
 from flopsx.result.caveat import Caveat, Kind
 

@@ -4,8 +4,8 @@ import sys
 import warnings
 from collections.abc import Iterator
 
-from flopsx.reports.units import printable
 from flopsx.result.caveat import Caveat
+from flopsx.units import printable
 
 
 def warn(*lines: str) -> None:

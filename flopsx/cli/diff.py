@@ -4,11 +4,11 @@ import argparse
 import re
 
 from flopsx.cli.options import at_least
-from flopsx.cli.output import show, tell
 from flopsx.combine.diff import METRICS, UNITS, is_empty
 from flopsx.facade import Diff, diff, load
-from flopsx.reports import changes
-from flopsx.reports.columns import COLUMNS
+from flopsx.reports.diff import changes
+from flopsx.reports.formats.console import show, tell
+from flopsx.reports.table.columns import COLUMNS
 
 # A limit that names no metric leaves out the other times, whose noise is unknown.
 _GUARDED = [each for each in METRICS if each == "time" or COLUMNS[each].unit != "seconds"]

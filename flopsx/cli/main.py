@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from flopsx.cli.imports import library_path
+from flopsx.launch.imports import library_path
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

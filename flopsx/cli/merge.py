@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterator, Sequence
 
 from flopsx.cli.options import add_report_options, checked_view
-from flopsx.cli.output import tell
 from flopsx.cli.report import deliver
 from flopsx.facade import merge
+from flopsx.reports.formats.console import tell
 
 # Where a bar cannot be drawn, as in a log, a line is printed after so many files.
 _FILES_A_LINE = 128

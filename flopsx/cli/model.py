@@ -5,11 +5,11 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
+from flopsx import units
 from flopsx.cli.options import add_report_options, at_least, checked_view
-from flopsx.cli.output import tell
 from flopsx.cli.report import deliver
 from flopsx.planning.request import MIXED, OPTIMIZERS, USUAL_RANK, Request, check
-from flopsx.reports import units
+from flopsx.reports.formats.console import tell
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,10 +4,10 @@ import argparse
 import os
 from collections.abc import Callable, Sequence
 
-from flopsx.analysis.cards import override
-from flopsx.reports.columns import COLUMNS, SORT_KEYS
-from flopsx.reports.formats import REPORTS, renderer_for
-from flopsx.reports.view import GROUPINGS, View
+from flopsx.hardware.cards import override
+from flopsx.reports.formats.files import REPORTS, renderer_for
+from flopsx.reports.table.columns import COLUMNS, SORT_KEYS
+from flopsx.reports.table.view import GROUPINGS, View
 from flopsx.result.cost import PHASES
 from flopsx.storage.files import check_writable
 

@@ -5,11 +5,12 @@ import os
 from collections.abc import Sequence
 
 from flopsx.cli.options import add_report_options, checked_view
-from flopsx.cli.output import show, tell
 from flopsx.facade import Profile, load
-from flopsx.reports import formats, text
-from flopsx.reports.side_by_side import compare
-from flopsx.reports.view import View
+from flopsx.launch.run import with_peaks
+from flopsx.reports.formats import files, text
+from flopsx.reports.formats.console import show, tell
+from flopsx.reports.table.side_by_side import compare
+from flopsx.reports.table.view import View
 
 _MOST_PROFILES = 64
 
@@ -46,13 +47,13 @@ def _deliver_several(paths: Sequence[str], options: argparse.Namespace, view: Vi
             "`flopsx merge` combines the ranks of a job"
         )
     for path in options.output:
-        if not path.lower().endswith(tuple(formats.SIDE_BY_SIDE)):
-            endings = ", ".join(formats.SIDE_BY_SIDE)
+        if not path.lower().endswith(tuple(files.SIDE_BY_SIDE)):
+            endings = ", ".join(files.SIDE_BY_SIDE)
             raise ValueError(f"{path}: a table of several profiles must end in {endings}")
     loaded = (with_peaks(load(path), options.peaks) for path in paths)
     profiles = dict(zip(_labels(paths), loaded, strict=True))
     for path in options.output:
-        formats.write_several(profiles, path, view)
+        files.write_several(profiles, path, view)
         tell(f"wrote {path}")
     if not options.output:
         show(text.render_several(compare(profiles, view)))
@@ -73,13 +74,7 @@ def deliver(
 ) -> None:
     profile = with_peaks(profile, options.peaks)
     for path in options.output:
-        formats.write(profile, path, view)
+        files.write(profile, path, view)
         tell(f"wrote {path}")
     if always_show or not options.output:
         show(text.render(profile, view))
-
-
-def with_peaks(profile: Profile, peaks: str | None) -> Profile:
-    if peaks == "measure":
-        tell("measuring this machine's peaks")
-    return profile if peaks is None else profile.with_peaks(peaks)

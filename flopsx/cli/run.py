@@ -1,29 +1,16 @@
 """Run a Python program, and profile its models."""
 
 import argparse
-import atexit
 import contextlib
 import os
 import sys
-import tempfile
 import threading
-import time
-from typing import TYPE_CHECKING, Literal
 
-import flopsx
-from flopsx.cli import signals
-from flopsx.cli.imports import AfterImport, OwnImports, library_path, put_torch_first
 from flopsx.cli.options import add_report_options, at_least, checked_view
-from flopsx.cli.output import complain, show, tell
-from flopsx.cli.program import run_program
-from flopsx.cli.report import with_peaks
-from flopsx.cli.rewriting import Rewriter
-from flopsx.facade import Profile
-from flopsx.reports import formats, text
-from flopsx.reports.view import View
-
-if TYPE_CHECKING:
-    from flopsx.capture.steps.finder import StepFinder
+from flopsx.launch.imports import library_path
+from flopsx.launch.program import run_program
+from flopsx.launch.run import ProfiledRun
+from flopsx.reports.formats.console import complain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -88,7 +75,7 @@ def execute(options: argparse.Namespace) -> int:
         return complain(error)
     finally:
         sys.path = path
-    run = _Run(options, view)
+    run = ProfiledRun(options, view)
     run.arm()
     try:
         run_program(program[0], program[1:], options.is_module)
@@ -99,157 +86,3 @@ def execute(options: argparse.Namespace) -> int:
         run.note_error(error)
         raise
     return 0
-
-
-class _Run:
-    """Starts a profile within the program, and delivers it however the program ends."""
-
-    def __init__(self, options: argparse.Namespace, view: View) -> None:
-        self._options = options
-        self._view = view
-        self._paths = [os.path.abspath(path) for path in options.output]  # it may change folder
-        self._process = os.getpid()
-        self._finder: StepFinder | None = None
-        self._problem = "the program did not import torch"
-        self._stage: Literal["running", "ending", "done"] = "running"
-        self._pending_signal: int | None = None
-        self._ending = threading.RLock()
-        self._imports = OwnImports()
-        self._began = time.perf_counter()
-        self._rewriter = Rewriter(self._rewrite, options.save_every)
-        self._saving = threading.RLock()
-        self._complaints: set[str] = set()
-
-    def arm(self) -> None:
-        signals.StandIn(self._on_signal, self._rewriter.ask if self._paths else None).install()
-        if self._paths:
-            self._rewriter.start()
-        self._imports.install()
-        # At exit, since the program's threads may still be at work when its main script is done.
-        atexit.register(self.end)
-        # Programs set variables such as OMP_NUM_THREADS first, so torch must not be imported early.
-        AfterImport("torch", self._start).install()
-        put_torch_first()
-
-    def _start(self) -> None:
-        options = self._options
-        if os.getpid() != self._process:
-            return
-        try:
-            with self._imports.preferred():
-                from flopsx.capture.steps.finder import StepFinder
-
-                # The program may use these, and their imports too must find the libraries.
-                for name in flopsx.__all__:
-                    getattr(flopsx, name)
-                self._finder = StepFinder(
-                    detail=options.detail,
-                    skip=options.skip,
-                    every=options.every,
-                    steps=options.steps,
-                    step_on=options.step_on,
-                    timing=options.timing,
-                    on_done=self._save_early,
-                    memory=options.memory,
-                    timeline=options.timeline or 3 * any(map(formats.is_trace, options.output)),
-                ).start(time.perf_counter() - self._began)
-                self._finder.after_step = self._rewriter.write_if_due
-        except Exception as error:
-            self._problem = f"profiling could not start: {error}"
-            tell(f"{self._problem}. The program goes on without it.")
-        # Handlers run last to first, and this must come before the one that abandons the session.
-        atexit.register(self.end)
-
-    def note_error(self, error: RuntimeError) -> None:
-        if self._finder is not None and os.getpid() == self._process:
-            with self._imports.preferred():
-                self._finder.note_error(error)
-
-    def _save_early(self) -> None:
-        """The program may go on for days, and then be killed."""
-        if self._finder is not None:
-            with self._imports.preferred():
-                self._save(self._judged(self._finder.finish(), may_measure=False))
-
-    def _rewrite(self) -> None:
-        if self._finder is None or self._stage != "running" or os.getpid() != self._process:
-            return
-        try:
-            with self._imports.preferred():
-                self._finder.so_far(self._save_so_far)
-        except Exception as error:
-            if (
-                complaint := f"the files could not be written anew: {error}"
-            ) not in self._complaints:
-                self._complaints.add(complaint)
-                tell(complaint)
-
-    def _save_so_far(self, profile: Profile) -> None:
-        profile = self._judged(profile, may_measure=False)
-        with self._saving:
-            for path in self._paths_of(profile) if self._stage == "running" else ():
-                formats.write(profile, path, self._view)
-
-    def _on_signal(self, number: int) -> None:
-        self._pending_signal = number
-        if self._stage == "done" or os.getpid() != self._process:
-            signals.die(number)
-        self.end()
-
-    def end(self) -> None:
-        if os.getpid() != self._process:
-            return
-        # A main thread that comes back from native code waits here for the thread that stood in.
-        with self._ending:
-            if self._stage != "running":
-                return
-            self._stage = "ending"
-            try:
-                with self._imports.preferred():
-                    self._deliver()
-            except Exception as error:
-                tell(f"the report could not be made: {error!r}")
-            finally:
-                self._stage = "done"
-                if self._pending_signal is not None:
-                    signals.die(self._pending_signal)
-
-    def _deliver(self) -> None:
-        if self._finder is None:
-            tell(f"there is no profile: {self._problem}")
-            return
-        with signals.ignoring_interrupts():  # a second Ctrl-C loses nothing
-            profile = self._judged(self._finder.finish(), may_measure=False)
-            written = self._save(profile)
-        if self._options.peaks == "measure" and self._pending_signal is None:
-            profile = self._judged(profile, may_measure=True)
-            written = self._save(profile)
-        if not self._options.quiet and not (profile.rank and profile.rank.number):
-            # The program may have closed the stream, or a signal may have come while it printed.
-            with contextlib.suppress(OSError, ValueError, RuntimeError):
-                sys.stdout.flush()
-                show(text.render(profile, self._view), sys.__stdout__)
-        for path in written:
-            tell(f"wrote {path}")
-
-    def _judged(self, profile: Profile, may_measure: bool) -> Profile:
-        peaks = self._options.peaks
-        return profile if peaks == "measure" and not may_measure else with_peaks(profile, peaks)
-
-    def _paths_of(self, profile: Profile) -> list[str]:
-        rank = profile.rank
-        return [formats.path_of_rank(each, rank.number) if rank else each for each in self._paths]
-
-    def _save(self, profile: Profile) -> list[str]:
-        written = []
-        for path in self._paths_of(profile):
-            try:
-                with self._saving:
-                    formats.write(profile, path, self._view)
-                written.append(path)
-            except OSError as error:
-                handle, spare = tempfile.mkstemp(prefix="flopsx-", suffix=".json")
-                os.close(handle)
-                profile.save(spare)
-                tell(f"could not write {path} ({error.strerror}), so the profile is in {spare}")
-        return written

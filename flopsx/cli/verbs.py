@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import flopsx
+from flopsx import units
 from flopsx.cli import diff, merge, model, report, run
-from flopsx.cli.output import complain
-from flopsx.reports import units
+from flopsx.reports.formats.console import complain
 
 _VERBS = {"run": run, "report": report, "diff": diff, "merge": merge, "model": model}
 

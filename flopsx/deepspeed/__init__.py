@@ -3,16 +3,16 @@
 DeepSpeed is never imported, and need not be installed.
 """
 
-from flopsx.deepspeed.engine import attach
-from flopsx.deepspeed.loop import from_config
-from flopsx.deepspeed.model_profile import get_model_profile
-from flopsx.deepspeed.profiler import (
+from flopsx.integrations.deepspeed.engine import attach
+from flopsx.integrations.deepspeed.loop import from_config
+from flopsx.integrations.deepspeed.model_profile import get_model_profile
+from flopsx.integrations.deepspeed.profiler import (
     FlopsProfiler,
     get_module_duration,
     get_module_flops,
     get_module_macs,
 )
-from flopsx.deepspeed.units import (
+from flopsx.integrations.deepspeed.units import (
     DEFAULT_PRECISION,
     bytes_to_string,
     duration_to_string,

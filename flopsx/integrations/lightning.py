@@ -4,7 +4,7 @@ import sys
 from importlib.util import find_spec
 from typing import Any
 
-from flopsx.capture.steps.asides import EVALUATION, SAVING
+from flopsx.capture.steps.excluded import EVALUATION, SAVING
 from flopsx.integrations.training import ProfilingCallback
 
 # Lightning comes under two names, and a trainer only takes the callbacks of its own.

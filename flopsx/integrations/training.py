@@ -9,20 +9,20 @@ from typing import Any, Literal
 
 from torch import nn
 
-from flopsx.analysis.cards import override
+from flopsx.capture.compile.uncompiled import passes_through
 from flopsx.capture.memory.allocations import is_out_of_memory
 from flopsx.capture.options import LOG_EVERY, Logger, Options, Timing, check_count
-from flopsx.capture.probes.aside_calls import SAVERS, AsideCalls, Place
-from flopsx.capture.probes.patches import Method, Patch, Patches
+from flopsx.capture.probe.patches import Method, Patch, Patches
 from flopsx.capture.profiler import Profiler, cut_short, session_of
-from flopsx.capture.steps.asides import UNNAMED, Evaluations
 from flopsx.capture.steps.batches import Batches
-from flopsx.capture.steps.live import LiveLog
-from flopsx.capture.steps.moments import Reader
-from flopsx.capture.uncompiled import passes_through
+from flopsx.capture.steps.excluded import UNNAMED, Evaluations
+from flopsx.capture.steps.sources.excluded_calls import SAVERS, AsideCalls, Place
 from flopsx.capture.warning import warn
+from flopsx.capture.windows.live import LiveLog
+from flopsx.capture.windows.snapshots import Reader
 from flopsx.facade import Profile
-from flopsx.reports.formats import path_of_rank
+from flopsx.hardware.cards import override
+from flopsx.reports.formats.files import path_of_rank
 from flopsx.storage.files import PathLike
 
 _FILES = ("flopsx.json", "flopsx.html", "flopsx.txt")

@@ -5,9 +5,9 @@ from typing import Any
 
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback, TrainerCallback
 
-from flopsx.capture.probes.aside_calls import TRANSFORMERS
-from flopsx.capture.probes.patches import Method, Patch
-from flopsx.capture.uncompiled import passes_through
+from flopsx.capture.compile.uncompiled import passes_through
+from flopsx.capture.probe.patches import Method, Patch
+from flopsx.capture.steps.sources.excluded_calls import TRANSFORMERS
 from flopsx.capture.warning import warn
 from flopsx.integrations.training import ProfilingCallback
 

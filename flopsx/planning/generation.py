@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from flopsx.capture.modules.regions import region
 from flopsx.capture.profiler import Profiler
-from flopsx.capture.regions import region
 from flopsx.facade import Profile
+from flopsx.planning.device_emulation import stand_in
 from flopsx.planning.request import Request
-from flopsx.planning.stand_in import stand_in
 from flopsx.result.cost import PHASES, PhaseCosts, total_cost
 from flopsx.result.memory import Memory
 from flopsx.result.node import Node

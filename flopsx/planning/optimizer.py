@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flopsx.capture.run.efficiencies import adamw_step
+from flopsx.calibrate.efficiencies import adamw_step
 
 
 class Fused(torch.optim.Optimizer):

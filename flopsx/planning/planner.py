@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from flopsx.analysis.cards import hardware_of
-from flopsx.capture.run.calibration import default_device
+from flopsx.calibrate.calibration import default_device
 from flopsx.facade import Profile
+from flopsx.hardware.cards import hardware_of
 from flopsx.planning import configs
 from flopsx.planning.generation import generate
 from flopsx.planning.memo import remembered_kernels

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from flopsx.reports.units import plural
+from flopsx.units import plural
 
 MIXED = {"mixed": "bfloat16", "mixed-float16": "float16"}
 OPTIMIZERS = {"adamw": "AdamW", "sgd": "SGD"}

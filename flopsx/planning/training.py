@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from flopsx.capture.modules.contents import tensors_in
 from flopsx.capture.profiler import Profiler
-from flopsx.capture.run.inputs import tensors_in
 from flopsx.facade import Profile
 from flopsx.planning.adapters import add_adapters
+from flopsx.planning.device_emulation import stand_in
 from flopsx.planning.optimizer import Fused
-from flopsx.planning.parallel import parallel_for
 from flopsx.planning.request import Request
-from flopsx.planning.stand_in import stand_in
+from flopsx.planning.strategies.data_parallel import parallel_for
 
 
 def run_step(

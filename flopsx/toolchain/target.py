@@ -2,15 +2,13 @@
 
 None of the torch interfaces that the extension uses is stable, and a mismatch can be silent. So the
 name holds a digest of everything that must agree, and no other file is ever loaded.
-
-Run as a script, this prints the target of the interpreter that runs it.
 """
 
 import hashlib
-import json
 import os
 import sysconfig
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 
@@ -24,11 +22,9 @@ class Target(NamedTuple):
     sanitizers: str  # for flopsx's own tests
 
 
-def current_target() -> Target:
-    import torch
-
+def target_of(torch: ModuleType) -> Target:
     return Target(
-        torch_root=str(Path(torch.__file__).parent),
+        torch_root=str(Path(str(torch.__file__)).parent),
         torch_version=str(torch.__version__),
         torch_commit=str(torch.version.git_version),
         cxx11_abi=bool(torch.compiled_with_cxx11_abi()),
@@ -56,7 +52,3 @@ def binary_name(target: Target) -> str:
     for path in source_files():
         digest.update(path.read_bytes())
     return f"_native-{digest.hexdigest()[:16]}.so"
-
-
-if __name__ == "__main__":
-    print(json.dumps(current_target()))

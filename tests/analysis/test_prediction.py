@@ -166,7 +166,7 @@ def test_a_doubtful_name_is_refused(typed, message):
 
 
 def test_each_figure_of_a_card_names_its_source_or_has_none():
-    table = json.loads((ROOT / "flopsx/analysis/cards.json").read_text())
+    table = json.loads((ROOT / "flopsx/hardware/cards.json").read_text())
     for card in table["cards"]:
         figures = {"memory", "link"} | ({"network", "products", "attention"} & set(card))
         assert {card[each]["source"] for each in figures} <= {None, *table["sources"]}

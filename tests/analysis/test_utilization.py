@@ -112,7 +112,7 @@ def test_bad_peaks_are_refused(peaks, message):
 
 
 def test_every_card_has_a_source_and_is_found_by_each_name():
-    table = json.loads((ROOT / "flopsx/analysis/cards.json").read_text())
+    table = json.loads((ROOT / "flopsx/hardware/cards.json").read_text())
     profile = small()
     for card in table["cards"]:
         assert card["sources"]

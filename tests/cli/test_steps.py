@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import flopsx
-from flopsx.capture.steps.finder import StepFinder
+from flopsx.capture.steps.sources.finder import StepFinder
 from tests.helpers import Calls, assert_consistent, linear
 
 

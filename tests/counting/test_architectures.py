@@ -168,7 +168,7 @@ def test_generate_shows_prefill_and_decode_apart():
 
 
 def test_llama_3_70b_without_its_weights():
-    from benchmarks.large_model import llama_3_70b, training_step
+    from benchmarks.harness.large_model import llama_3_70b, training_step
 
     profile = training_step(llama_3_70b(), tokens=8192)
     weights = 80 * (2 * 8192 * (8192 + 1024) + 3 * 8192 * 28672) + 8192 * 128256

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import flopsx
-from flopsx.capture.model.scripted import hidden_kernels
+from flopsx.capture.modules.scripted import hidden_kernels
 from tests.helpers import needs_torchscript, observe, run_python
 
 X = torch.ones(4, 4)

@@ -1,6 +1,6 @@
 import pytest
 
-from flopsx.deepspeed.config import Config, read_config
+from flopsx.integrations.deepspeed.config import Config, read_config
 
 TEXT = """// für two ranks
 {

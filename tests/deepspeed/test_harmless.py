@@ -77,7 +77,7 @@ def test_micro_batches_are_counted_even_if_only_the_last_has_a_step(capsys, peri
 
 def interrupted(run, count):
     """Presses Ctrl-C at the count-th new line of the drop-in. False if it has fewer."""
-    folder, seen = str(Path(flopsx.deepspeed.__file__).parent), set()
+    folder, seen = str(Path(flopsx.integrations.deepspeed.__file__).parent), set()
 
     def trace(frame, event, _):
         code = frame.f_code

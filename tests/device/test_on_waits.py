@@ -57,7 +57,7 @@ def test_events_are_shared_again_once_the_other_stream_is_done(sim):
 def wait_from(sim, monkeypatch):
     """Gives a function that calls Stream.wait_event() from a module of the given name."""
     monkeypatch.setattr(torch.cuda.Stream, "wait_event", lambda _, stream: sim.wait_for(stream))
-    monkeypatch.setattr("flopsx.capture.probes.stream_waits._is_current", lambda _: True)
+    monkeypatch.setattr("flopsx.capture.device.stream_waits._is_current", lambda _: True)
     call = lambda stream: streams.wait_event(streams, stream)  # noqa: E731, F821
     return lambda name: types.FunctionType(
         call.__code__, {"__name__": name, "streams": torch.cuda.Stream}
@@ -108,7 +108,7 @@ def test_an_unseen_kernel_in_a_pause_is_not_waiting_for_the_host(sim):
 
 @pytest.mark.parametrize("timing", ["events", "kernels"])
 def test_work_that_names_no_device_is_timed_on_the_one_in_use(sim, monkeypatch, timing):
-    monkeypatch.setattr("flopsx.capture.accelerator.accelerator_type", lambda: sim.kind)
+    monkeypatch.setattr("flopsx.capture.device.accelerator.accelerator_type", lambda: sim.kind)
     batch(sim, 1).tanh()
     contexts = sim.count("contexts on 0")
     declared = flopsx.region("first", macs=1)(lambda: sim.launch_unseen(7, device=1))

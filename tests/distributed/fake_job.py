@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import flopsx
-from benchmarks.large_model import llama_3_70b
+from benchmarks.harness.large_model import llama_3_70b
 
 TOKENS = 8192
 META = torch.device("meta")

@@ -12,7 +12,7 @@ import pytest
 
 import flopsx
 from flopsx.cli.main import main
-from flopsx.reports.formats import path_of_rank
+from flopsx.reports.formats.files import path_of_rank
 from flopsx.result.caveat import Caveat
 from flopsx.result.cost import Cost, PhaseCosts
 from flopsx.result.environment import Environment

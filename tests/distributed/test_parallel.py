@@ -3,8 +3,8 @@
 import pytest
 
 import flopsx
-from flopsx.reports import html
-from flopsx.reports.view import View
+from flopsx.reports.formats import html
+from flopsx.reports.table.view import View
 from tests.distributed.launch import launch
 from tests.distributed.stack import (
     BLOCK_PARAMS,

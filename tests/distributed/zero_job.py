@@ -88,7 +88,7 @@ def with_evaluations():
 def with_a_scripted_clock():
     """Each of the engine's calls takes one second."""
     clock = types.SimpleNamespace(perf_counter=itertools.count().__next__)
-    with mock.patch("flopsx.deepspeed.engine.time", clock):
+    with mock.patch("flopsx.integrations.deepspeed.engine.time", clock):
         return attached(make_engine(sound, 2))
 
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
 import flopsx
-from benchmarks.decoder import Decoder
+from benchmarks.harness.decoder import Decoder
 from tests.compiled.common import assert_like_eager, fused, own_macs, trained
 from tests.helpers import Calls, macs, observe
 

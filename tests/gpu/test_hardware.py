@@ -164,7 +164,7 @@ def test_torch_profiler_has_its_data_before_during_and_after_kernel_records(devi
 @pytest.mark.parametrize("workload", ["compute-bound", "launch-bound"])
 def test_the_gpu_benchmark_runs(device, workload):
     # It forks, which this process cannot do once it has used the GPU.
-    command = [sys.executable, "-m", "benchmarks.paired", workload, "flopsx", device, "0"]
+    command = [sys.executable, "-m", "benchmarks.harness.paired", workload, "flopsx", device, "0"]
     run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     figures = json.loads(run.stdout)

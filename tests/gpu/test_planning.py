@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import flopsx
-from benchmarks.decoder import Decoder
+from benchmarks.harness.decoder import Decoder
 from tests.memory.allocator import recorded_peak, storage_bytes, torch_profiler
 
 JOBS = ["decoder", "encoder", "convolutions", "perceptron", "generation"]

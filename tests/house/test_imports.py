@@ -11,23 +11,28 @@ from tests.helpers import ROOT
 PACKAGE = ROOT / "flopsx"
 # Each layer may use those on earlier lines.
 LAYERS = [
-    {"version", "toolchain"},
+    {"version", "toolchain", "units"},
     {"result"},
     {"storage"},
+    {"hardware"},
     {"combine", "analysis"},
     {"reports"},
     {"facade"},
     {"torch"},
     {"capture"},
+    {"calibrate"},
+    {"measuring"},
     {"planning"},
-    {"deepspeed", "integrations"},
+    {"integrations"},
+    {"deepspeed"},
     {"__init__"},
+    {"launch"},
     {"cli"},
     {"__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 # with_peaks("measure") runs a device.
-WAY_BACK = ("flopsx.facade", "flopsx.capture.run.calibration")
+WAY_BACK = ("flopsx.facade", "flopsx.calibrate.calibration")
 
 NATIVE = {
     "core": set(),
@@ -70,7 +75,7 @@ def layer_of(module):
 
 def test_an_import_inside_a_function_is_seen():
     source = "def f():\n    from flopsx.reports import text"
-    assert list(imports_in(source)) == ["flopsx.reports.text"]
+    assert list(imports_in(source)) == ["flopsx.reports.formats.text"]
 
 
 def test_every_module_has_its_layer():
@@ -85,8 +90,7 @@ def test_python_imports_run_one_way():
         if layer_of(used) != layer_of(user)
         and LEVEL.get(layer_of(used), -1) >= LEVEL[layer_of(user)]
     ]
-    # Run as a script, it asks the torch that is installed what to build for.
-    assert upward == [("flopsx.toolchain.target", "torch")]
+    assert upward == []
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -46,8 +46,8 @@ ATTRIBUTES = [
     ("fsdp.py", f"{FSDP}._flat_param:FlatParamHandle.unshard"),
     ("fsdp.py", f"{FSDP}._exec_order_utils:_ExecOrderData.record_pre_forward"),
     ("loading.py", "torch.utils.data.dataloader:_BaseDataLoaderIter"),
-    ("aside_calls.py", "torch.serialization:_save"),
-    ("aside_calls.py", "torch.distributed.checkpoint.state_dict_saver:_save_state_dict"),
+    ("excluded_calls.py", "torch.serialization:_save"),
+    ("excluded_calls.py", "torch.distributed.checkpoint.state_dict_saver:_save_state_dict"),
     ("rank.py", "torch.distributed.pipelining.stage:_PipelineStageBase.forward_one_chunk"),
 ]
 # Attributes of instances, each with a class whose source sets or declares it.

@@ -7,9 +7,10 @@ import sys
 import time
 
 import pytest
+import torch
 
 from flopsx.toolchain import binary, compiler, seal
-from flopsx.toolchain.target import binary_name, current_target
+from flopsx.toolchain.target import binary_name, target_of
 from tests.helpers import ROOT
 
 FAKE_CMAKE = """#!/bin/sh
@@ -30,7 +31,7 @@ def other_torch(tmp_path, monkeypatch):
     monkeypatch.setenv("FLOPSX_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.delenv("FLOPSX_BUILD_DIR", raising=False)
-    return current_target()._replace(torch_version="9.9.9")
+    return target_of(torch)._replace(torch_version="9.9.9")
 
 
 def start_rank(target):
@@ -44,7 +45,7 @@ print(find_or_build({target!r}).read_text().split()[0])
 
 
 def test_every_part_of_the_target_changes_the_binarys_name():
-    target = current_target()
+    target = target_of(torch)
     changes = {"torch_version": "9", "torch_commit": "f", "cxx11_abi": False, "python_abi": "x"}
     others = [target._replace(**{field: value}) for field, value in changes.items()]
     assert len({binary_name(each) for each in (target, *others)}) == 5

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from flopsx.reports import formats
-from flopsx.reports.view import View
+from flopsx.reports.formats import files
+from flopsx.reports.table.view import View
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
@@ -50,7 +50,7 @@ def show(tabs, tmp_path):
         if in_notebook:
             path.write_text(profile._repr_html_().encode("ascii", "xmlcharrefreplace").decode())
         elif view:
-            formats.write(profile, path, View(**view))
+            files.write(profile, path, View(**view))
         else:
             profile.save(path)
         page = tab(phone)

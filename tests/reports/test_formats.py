@@ -6,8 +6,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 import flopsx
-from flopsx.reports.selection import select
-from flopsx.reports.view import View
+from flopsx.reports.table.selection import select
+from flopsx.reports.table.view import View
 from tests.result.samples import AWKWARD, FORMAT_1, awkwardly_named, retimed
 
 

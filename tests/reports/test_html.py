@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 import flopsx
-from flopsx.analysis.finding import Finding
+from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.op_groups import like_ops
-from flopsx.reports.columns import COLUMNS
-from flopsx.reports.selection import select
-from flopsx.reports.view import GROUPINGS, View
+from flopsx.reports.table.columns import COLUMNS
+from flopsx.reports.table.selection import select
+from flopsx.reports.table.view import GROUPINGS, View
 from flopsx.result.steps import SlowStep, StepTimes, Stretch
 from tests.helpers import Calls, batch, linear
 from tests.result.samples import AWKWARD, FORMAT_1, awkwardly_named, retimed

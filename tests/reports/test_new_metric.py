@@ -20,8 +20,8 @@ FIELDS = "".join(
 )
 PROGRAM = """
 import flopsx
-from flopsx.reports import formats
-from flopsx.reports.view import View
+from flopsx.reports.formats import files
+from flopsx.reports.table.view import View
 from flopsx.result.cost import Cost, PhaseCosts, total_cost
 from flopsx.result.op import Op
 
@@ -46,13 +46,13 @@ def profile(**metrics):
 having = profile(trial_peak=[111, 777, 333], trial_seconds=[0.001, 0.002, 0.004])
 clocked = profile(trial_clock=[7, 7, 7])
 for name, each in {"has": having, "lacks": profile(), "clock": clocked}.items():
-    for suffix in formats.REPORTS.keys() - {".trace.json"}:
+    for suffix in files.REPORTS.keys() - {".trace.json"}:
         each.save(name + suffix)
     for by in ("module", "class", "op", "shape"):
-        formats.write(each, f"{name}.{by}.txt", View(by))
+        files.write(each, f"{name}.{by}.txt", View(by))
     open(f"{name}.diff.txt", "w", encoding="utf-8").write(str(flopsx.diff(each, each)))
 having.save("unfolded.html", fold=False)
-formats.write(having, "sorted.csv", View("module", sort="trial_peak"))
+files.write(having, "sorted.csv", View("module", sort="trial_peak"))
 """
 
 

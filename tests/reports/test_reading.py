@@ -13,8 +13,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import flopsx
-from flopsx.reports import units
-from flopsx.reports.view import GROUPINGS
+from flopsx import units
+from flopsx.reports.table.view import GROUPINGS
 from tests.helpers import ROOT, Calls, batch, linear, observe, train
 from tests.result.samples import FORMAT_1, retimed
 

@@ -4,7 +4,8 @@ from rich.cells import cell_len
 from torch import nn
 
 import flopsx
-from flopsx.reports import terminal, units
+from flopsx import units
+from flopsx.reports.formats import terminal
 from tests.helpers import batch, linear, observe, run_python, train
 from tests.result.samples import FORMAT_1
 
@@ -74,7 +75,9 @@ def test_units_keep_three_digits():
 
 
 def test_results_and_reports_do_not_import_torch():
-    run = run_python("import sys, flopsx, flopsx.reports.text; print('torch' in sys.modules)")
+    run = run_python(
+        "import sys, flopsx, flopsx.reports.formats.text; print('torch' in sys.modules)"
+    )
     assert run.stdout == "False\n"
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 import flopsx
-from flopsx.analysis.finding import Finding
+from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.utilization import Usage
 from flopsx.combine.diff import Change, Figures
 from flopsx.result.ceilings import Peaks

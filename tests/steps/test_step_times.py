@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import flopsx
-from flopsx.reports.steps import step_lines
+from flopsx.reports.summary.steps import step_lines
 from flopsx.result.ranks import Collective, Rank
 from flopsx.result.steps import SlowStep
 from tests.helpers import batch, linear

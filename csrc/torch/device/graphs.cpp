@@ -1,6 +1,6 @@
 #include "torch/device/graphs.h"
 
-#include "torch/thread_facts.h"
+#include "torch/thread/facts.h"
 
 namespace flopsx {
 

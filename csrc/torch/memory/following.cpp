@@ -4,11 +4,11 @@
 #include <c10/core/GradMode.h>
 #include <pthread.h>
 
+#include "torch/backward/backward_observer.h"
 #include "torch/memory/accelerators.h"
 #include "torch/memory/allocators.h"
-#include "torch/scopes/backward_observer.h"
 #include "torch/scopes/scopes.h"
-#include "torch/thread_facts.h"
+#include "torch/thread/facts.h"
 
 namespace flopsx::memory {
 namespace {

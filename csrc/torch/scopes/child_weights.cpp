@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "torch/taps/describe.h"
+#include "torch/taps/operands/describe.h"
 
 namespace flopsx {
 namespace {

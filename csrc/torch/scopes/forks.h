@@ -3,7 +3,7 @@
 
 #include <c10/util/ThreadLocalDebugInfo.h>
 
-#include "torch/observer.h"
+#include "torch/thread/state.h"
 
 namespace flopsx {
 

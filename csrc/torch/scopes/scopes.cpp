@@ -2,9 +2,9 @@
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
+#include "torch/backward/backward_observer.h"
 #include "torch/device/graphs.h"
-#include "torch/scopes/backward_observer.h"
-#include "torch/thread_facts.h"
+#include "torch/thread/facts.h"
 
 namespace flopsx {
 namespace {

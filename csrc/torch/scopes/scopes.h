@@ -6,7 +6,7 @@
 
 #include "cost/rule.h"
 #include "recording/scope_stack.h"
-#include "torch/observer.h"
+#include "torch/thread/state.h"
 
 namespace flopsx {
 

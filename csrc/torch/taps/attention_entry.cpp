@@ -16,8 +16,8 @@
 
 #include <limits>
 
-#include "torch/observer.h"
-#include "torch/thread_facts.h"
+#include "torch/thread/facts.h"
+#include "torch/thread/state.h"
 
 namespace flopsx {
 namespace {

@@ -1,9 +1,9 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "torch/taps/describe.h"
 #include "torch/taps/kernels.h"
-#include "torch/taps/lengths.h"
 #include "torch/taps/op_call.h"
+#include "torch/taps/operands/describe.h"
+#include "torch/taps/operands/lengths.h"
 
 namespace flopsx {
 namespace {

@@ -5,16 +5,16 @@
 
 #include <algorithm>
 
+#include "torch/backward/backward_observer.h"
 #include "torch/device/graphs.h"
-#include "torch/scopes/backward_observer.h"
 #include "torch/scopes/child_weights.h"
 #include "torch/scopes/forks.h"
 #include "torch/scopes/scopes.h"
 #include "torch/taps/attention_entry.h"
 #include "torch/taps/cost_rows.h"
-#include "torch/taps/describe.h"
-#include "torch/taps/lengths.h"
-#include "torch/thread_facts.h"
+#include "torch/taps/operands/describe.h"
+#include "torch/taps/operands/lengths.h"
+#include "torch/thread/facts.h"
 
 namespace flopsx {
 namespace {

@@ -8,10 +8,10 @@
 #include <span>
 
 #include "cost/rule.h"
-#include "torch/observer.h"
 #include "torch/scopes/scopes.h"
-#include "torch/taps/signature.h"
+#include "torch/taps/operands/signature.h"
 #include "torch/taps/tap.h"
+#include "torch/thread/state.h"
 
 namespace flopsx {
 

@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "torch/distributed/collectives.h"
+#include "torch/collectives/collectives.h"
 #include "torch/scopes/ranges.h"
 #include "torch/taps/attention_entry.h"
 #include "torch/taps/bypass.h"

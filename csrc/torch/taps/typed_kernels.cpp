@@ -6,9 +6,9 @@
 #include <array>
 #include <tuple>
 
-#include "torch/taps/describe.h"
 #include "torch/taps/kernels.h"
 #include "torch/taps/op_call.h"
+#include "torch/taps/operands/describe.h"
 
 namespace flopsx {
 namespace {

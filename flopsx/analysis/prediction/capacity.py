@@ -1,6 +1,6 @@
 """Whether a job's memory fits a device's."""
 
-from flopsx.analysis.cards import hardware_of
+from flopsx.hardware.cards import hardware_of
 from flopsx.result.profile import ProfileData
 
 _RUNTIME_BYTES = 10**9  # the context, kernels' code and libraries' workspaces

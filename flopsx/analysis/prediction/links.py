@@ -1,6 +1,6 @@
 """How long a collective takes on the links between devices."""
 
-from flopsx.analysis.prediction.kernels import UnknownPeakError
+from flopsx.analysis.prediction.op_times import UnknownPeakError
 from flopsx.result.ceilings import Hardware
 from flopsx.result.ranks import Collective
 

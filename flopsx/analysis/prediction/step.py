@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from flopsx.analysis.cards import hardware_of
-from flopsx.analysis.prediction.kernels import Kernels, UnknownPeakError
 from flopsx.analysis.prediction.links import can_overlap, collective_seconds
+from flopsx.analysis.prediction.op_times import Kernels, UnknownPeakError
 from flopsx.analysis.roofline import Roofline
+from flopsx.hardware.cards import hardware_of
 from flopsx.result.ceilings import Hardware
 from flopsx.result.op import Op
 from flopsx.result.profile import ProfileData

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from flopsx.capture.model.sites import Sites
-from flopsx.capture.model.tree import Tree
+from flopsx.capture.modules.sites import Sites
+from flopsx.capture.modules.tree import Tree
 from flopsx.capture.steps.clock import StepClock
 from flopsx.result.caveat import HIDDEN_WORK, Caveat, Kind
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from flopsx.capture.model.contents import parameters_of
+from flopsx.capture.modules.contents import parameters_of
 from flopsx.result.environment import Environment
 from flopsx.result.op import Op
 from flopsx.version import __version__

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from flopsx.capture.assemble.shared_time import account_beside, grid_of, split
-from flopsx.capture.model.tree import Branch
+from flopsx.capture.modules.tree import Branch
 from flopsx.result.metrics import CLOCKS, METRICS
 from flopsx.result.op import Shapes
 

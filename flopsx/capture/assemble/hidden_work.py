@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from torch import nn
 
 from flopsx.capture.assemble.rows import Rows
-from flopsx.capture.model.sites import Site, Sites
-from flopsx.capture.model.tree import Branch, Tree
+from flopsx.capture.modules.sites import Site, Sites
+from flopsx.capture.modules.tree import Branch, Tree
 from flopsx.result.caveat import HIDDEN_WORK, Caveat, Kind
 
 _NO_PRODUCTS = Kind(

@@ -8,8 +8,8 @@ from functools import cache
 from flopsx.capture.assemble.places import Place
 from flopsx.capture.memory.allocations import Followed
 from flopsx.capture.memory.ledger import ASIDE, REFUSAL, STEPS, Device, Mark, Owner, Samples
-from flopsx.capture.model.sites import Site
-from flopsx.capture.model.tree import Branch, Tree
+from flopsx.capture.modules.sites import Site
+from flopsx.capture.modules.tree import Branch, Tree
 from flopsx.result.caveat import Caveat, Kind
 from flopsx.result.cost import PHASES
 from flopsx.result.memory import KINDS, Growth, Memory, NodeMemory, OutOfMemory, describe_bytes

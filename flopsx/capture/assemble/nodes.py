@@ -8,9 +8,9 @@ from typing import Any
 
 from flopsx.capture.assemble.memory import MemoryByBranch
 from flopsx.capture.assemble.rows import Rows
-from flopsx.capture.model.parameters import Size
-from flopsx.capture.model.sites import Sites
-from flopsx.capture.model.tree import Tree
+from flopsx.capture.modules.parameters import Size
+from flopsx.capture.modules.sites import Sites
+from flopsx.capture.modules.tree import Tree
 from flopsx.result.bulk import drafts, frozen, records
 from flopsx.result.cost import PhaseCosts
 from flopsx.result.node import Node

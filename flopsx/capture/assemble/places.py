@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from flopsx.capture.model.sites import Region, Sites
-from flopsx.capture.model.tree import Branch, Tree
+from flopsx.capture.modules.sites import Region, Sites
+from flopsx.capture.modules.tree import Branch, Tree
 
 if TYPE_CHECKING:
     from flopsx.capture._native import Columns

@@ -12,11 +12,11 @@ from flopsx.capture.assemble.places import locate
 from flopsx.capture.assemble.rows import Rows
 from flopsx.capture.assemble.steps import timed_figures
 from flopsx.capture.memory.allocations import Followed
-from flopsx.capture.model.gradients import Gradients
-from flopsx.capture.model.sites import Sites
-from flopsx.capture.model.tree import Tree
+from flopsx.capture.modules.gradients import Gradients
+from flopsx.capture.modules.sites import Sites
+from flopsx.capture.modules.tree import Tree
 from flopsx.capture.steps.clock import StepClock
-from flopsx.capture.steps.moments import Span
+from flopsx.capture.windows.snapshots import Span
 from flopsx.facade import Profile
 from flopsx.result.caveat import Caveat
 from flopsx.result.profile import notes_of

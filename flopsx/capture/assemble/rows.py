@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from flopsx.capture.assemble.fused_layers import divide_fused_layers
 from flopsx.capture.assemble.places import Place
 from flopsx.capture.assemble.shared_time import share_time
-from flopsx.capture.model.sites import Region
+from flopsx.capture.modules.sites import Region
 from flopsx.result.cost import COST_METRICS, NO_COST
 from flopsx.result.metrics import METRICS, Metric
 from flopsx.result.op import Op

@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from flopsx.capture.assemble.places import Place
-from flopsx.capture.steps.moments import Span, Tally
+from flopsx.capture.windows.snapshots import Span, Tally
 from flopsx.result.cost import PHASES
 from flopsx.result.metrics import device_seconds_of
 from flopsx.result.node import Node

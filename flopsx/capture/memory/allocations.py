@@ -8,14 +8,14 @@ import torch
 from torch import nn
 from torch.optim.optimizer import Optimizer
 
+from flopsx.capture.compile.uncompiled import never_compiled, passes_through
+from flopsx.capture.distributed.fsdp import AFTER_GATHERING, REDUCING
 from flopsx.capture.memory import slot
 from flopsx.capture.memory.holdings import Holder, Holdings, Routine
 from flopsx.capture.memory.ledger import ASIDE, REFUSAL, STEPS, Summary, interface, summary_of
-from flopsx.capture.model.sites import Site, Sites
-from flopsx.capture.probes.fsdp import AFTER_GATHERING, REDUCING
-from flopsx.capture.probes.patches import Method, Patch
-from flopsx.capture.probes.probe import Probe
-from flopsx.capture.uncompiled import never_compiled, passes_through
+from flopsx.capture.modules.sites import Site, Sites
+from flopsx.capture.probe.base import Probe
+from flopsx.capture.probe.patches import Method, Patch
 from flopsx.capture.warning import Problems
 from flopsx.result.caveat import Caveat, Kind
 

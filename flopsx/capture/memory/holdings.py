@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer
 
 from flopsx.capture.memory.ledger import Follower
-from flopsx.capture.model.contents import buffers_of, parameters_of
-from flopsx.capture.model.sites import Site
+from flopsx.capture.modules.contents import buffers_of, parameters_of
+from flopsx.capture.modules.sites import Site
 from flopsx.result.memory import KINDS
 
 _PARAMETERS, _BUFFERS, _GRADIENTS, _OPTIMIZER = map(

@@ -5,9 +5,9 @@ They refuse to start while it is taken. So flopsx leaves it, and then listens be
 
 from typing import Any
 
+from flopsx.capture.compile.uncompiled import passes_through
 from flopsx.capture.memory.ledger import interface
-from flopsx.capture.probes.patches import Method, Patch, Patches
-from flopsx.capture.uncompiled import passes_through
+from flopsx.capture.probe.patches import Method, Patch, Patches
 
 
 @passes_through

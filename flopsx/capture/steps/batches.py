@@ -1,5 +1,6 @@
 """The samples and tokens of a step, from the inputs of its models. What is ambiguous is None."""
 
+import contextlib
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,13 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from flopsx.capture.modules.contents import parameters_of
 from flopsx.capture.native import native
-from flopsx.capture.run.inputs import takes_tokens
 
 Work = tuple[int | None, int | None]  # samples and tokens
 
 _UNKNOWN: Work = (None, None)
 _MOST_CALLS = 4096  # in one step
+_EMBEDDINGS = ("Embedding", "EmbeddingBag")
 _INTEGERS = (torch.int64, torch.int32)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -174,3 +176,22 @@ def _total(figures: list[int | None]) -> int | None:
 def _agreed(figures: Iterable[int | None]) -> int | None:
     known = set(figures) - {None}
     return known.pop() if len(known) == 1 else None
+
+
+def takes_tokens(model: Any) -> bool:
+    if input_name := getattr(model, "main_input_name", None):
+        return bool(input_name == "input_ids")
+    if isinstance(model, torch.fx.GraphModule):  # an exported one remembers its example
+        example = next(
+            (node.meta.get("val") for node in model.graph.find_nodes(op="placeholder")), None
+        )
+        if isinstance(example, torch.Tensor):
+            return example.dtype in (torch.int32, torch.int64)
+    if isinstance(model, torch.jit.ScriptModule) and not any(True for _ in model.children()):
+        with contextlib.suppress(AttributeError, IndexError):  # a frozen one has only its graph
+            uses = list(model.graph.inputs())[1].uses()
+            if any(use.user.kind().startswith("aten::embedding") for use in uses):
+                return True
+    first = next((module for module in model.modules() if parameters_of(module)), None)
+    scripted_as = getattr(first, "original_name", None)
+    return isinstance(first, nn.Embedding | nn.EmbeddingBag) or scripted_as in _EMBEDDINGS

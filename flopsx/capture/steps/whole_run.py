@@ -2,9 +2,9 @@
 
 import time
 
-from flopsx.capture.steps.asides import EVALUATION, SAVING, Asides
+from flopsx.capture.compile.uncompiled import never_compiled
 from flopsx.capture.steps.clock import StepClock
-from flopsx.capture.uncompiled import never_compiled
+from flopsx.capture.steps.excluded import EVALUATION, SAVING, Asides
 from flopsx.result.steps import RunTimes
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flopsx.capture.assemble.places import locate
-from flopsx.capture.model.sites import Sites
-from flopsx.capture.model.tree import Tree
+from flopsx.capture.modules.sites import Sites
+from flopsx.capture.modules.tree import Tree
 from flopsx.capture.native import native
 from flopsx.capture.timeline import tracks
 from flopsx.capture.timeline.paths import Key, Paths

@@ -1,0 +1,1 @@
+"""The workloads, observers and paired timing that the benchmarks share."""

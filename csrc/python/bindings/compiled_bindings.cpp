@@ -1,0 +1,178 @@
+#include "python/bindings/compiled_bindings.h"
+
+#include <c10/core/ScalarType.h>
+#include <pybind11/stl.h>
+
+#include <string>
+#include <tuple>
+
+#include "python/values.h"
+#include "torch/compiled/generated_code.h"
+#include "torch/device/guard_events.h"
+#include "torch/taps/tap_registry.h"
+
+namespace py = pybind11;
+
+namespace flopsx {
+namespace {
+
+using cost::Operand;
+
+at::ScalarType dtype_named(const std::string& name) { return c10::getStringToDtypeMap().at(name); }
+
+std::span<const Operand> operands_from(py::handle values, Arena& arena);
+
+// A tensor is (dtype name, sizes).
+void fill(Operand& operand, py::handle value, Arena& arena) {
+  if (py::isinstance<py::tuple>(value)) {
+    const auto [name, sizes] = value.cast<std::pair<std::string, std::vector<std::int64_t>>>();
+    const at::ScalarType dtype = dtype_named(name);
+    operand.kind = Operand::Kind::tensor;
+    operand.dtype = static_cast<std::uint8_t>(dtype);
+    operand.floating = c10::isFloatingType(dtype);
+    operand.is_mask = dtype == at::kBool;
+    operand.two_per_byte = dtype == at::ScalarType::Float4_e2m1fn_x2;
+    operand.dims = arena.copy(sizes.data(), sizes.size());
+    operand.rank = static_cast<std::uint32_t>(sizes.size());
+    operand.numel = static_cast<std::uint64_t>(cost::product(operand.sizes()));
+    operand.bytes = operand.numel * c10::elementSize(dtype);
+  } else if (py::isinstance<py::list>(value)) {
+    const auto items = operands_from(value, arena);
+    operand.kind = Operand::Kind::list;
+    operand.items = items.data();
+    operand.rank = static_cast<std::uint32_t>(items.size());
+  } else if (py::isinstance<py::int_>(value)) {
+    const bool is_flag = py::isinstance<py::bool_>(value);
+    operand.kind = is_flag ? Operand::Kind::boolean : Operand::Kind::integer;
+    operand.integer = value.cast<std::int64_t>();
+  } else if (py::isinstance<py::float_>(value)) {
+    operand.kind = Operand::Kind::real;
+    operand.real = value.cast<double>();
+  } else if (py::isinstance<py::str>(value)) {
+    const auto text = value.cast<std::string>();
+    operand.kind = Operand::Kind::text;
+    operand.text = arena.copy(text.data(), text.size());
+    operand.rank = static_cast<std::uint32_t>(text.size());
+  } else if (!value.is_none()) {
+    operand.kind = Operand::Kind::other;
+  }
+}
+
+std::span<const Operand> operands_from(py::handle values, Arena& arena) {
+  const std::size_t count = py::len(values);
+  Operand* operands = arena.take<Operand>(count);
+  std::size_t index = 0;
+  for (const py::handle value : values) fill(*new (operands + index++) Operand, value, arena);
+  return {operands, count};
+}
+
+py::object arithmetic_of(const std::string& name, const std::string& overload,
+                         const py::list& arguments, const py::list& results) {
+  static Arena& arena = *new Arena;  // guarded by the GIL
+  arena.reset();
+  const auto given = operands_from(arguments, arena);
+  const auto cost = cost_by_rule(name, overload, given, operands_from(results, arena));
+  if (!cost) return py::none();
+  const auto number = [](Count count) { return py::reinterpret_steal<py::int_>(to_python(count)); };
+  return py::make_tuple(number(cost->macs), number(cost->other_flops + 2 * cost->macs),
+                        number(cost->recomputed_macs),
+                        number(cost->recomputed_flops + 2 * cost->recomputed_macs));
+}
+
+// Scope, phase, dtype, whether all of it is counted, slot.
+using ShareFields = std::tuple<ScopeId, int, std::optional<std::string>, bool, std::size_t>;
+
+void add_stop(Route& route, ScopeId scope, int phase, const std::string& name, bool is_fused,
+              const std::string& device_type, const std::vector<ShareFields>& shares) {
+  Table& table = route.recording->table;
+  const bool counts_ops = route.recording->counts_ops;
+  Route::Stop stop{.account = nullptr,
+                   .is_fused = is_fused,
+                   .key = {scope, static_cast<Phase>(phase)},
+                   .shares = {}};
+  stop.account = &table.row(stop.key);
+  const std::uint8_t device = stop.key.device = device_type_named(device_type);
+  for (const auto& [its_scope, its_phase, dtype, counted, slot] : shares) {
+    Key key{its_scope, static_cast<Phase>(its_phase)};
+    if (counts_ops) {
+      key.op = op_id(name);
+      key.accuracy = counted ? Accuracy::exact : Accuracy::uncounted;
+      key.dtype = dtype ? static_cast<std::uint8_t>(dtype_named(*dtype)) : kNoDtype;
+      key.device = device;
+    } else if (!is_fused || shares.size() == 1) {
+      continue;
+    }
+    stop.shares.push_back({key, &table.row(key), slot});
+    route.slots = std::max(route.slots, slot + 1);
+  }
+  if (is_fused && counts_ops) {
+    const Key whole{scope, stop.key.phase, op_id(name), Accuracy::exact, kNoDtype, device};
+    stop.key = shares.size() == 1 ? stop.shares[0].key : whole;
+    stop.kernel = &table.row(stop.key);
+  }
+  route.stops.push_back(std::move(stop));
+}
+
+ShareCosts share_costs(const py::list& triples) {
+  ShareCosts costs;
+  for (const py::handle triple : triples) {
+    if (!cost_from_python(triple.ptr(), costs.by_slot.emplace_back())) {
+      throw py::error_already_set();
+    }
+  }
+  return costs;
+}
+
+// It runs before every generated call, so it does without pybind11.
+PyObject* mark(PyObject*, PyObject* number) {
+  GeneratedRun::mark(PyLong_AsUnsignedLongLongMask(number));
+  Py_RETURN_NONE;
+}
+
+PyMethodDef mark_methods[] = {{"mark", mark, METH_O, nullptr}, {}};
+
+}  // namespace
+
+void bind_compiled(py::module_& module) {
+  py::class_<ShareCosts, std::shared_ptr<ShareCosts>>(module, "ShareCosts", py::module_local())
+      .def(py::init(&share_costs));
+  py::class_<Route>(module, "Route", py::module_local())
+      .def(py::init<std::shared_ptr<Recording>, std::uint64_t, ScopeId>())
+      .def("scope",
+           [](Route& self, ScopeId parent, SiteNumber site, bool is_module) {
+             const auto kind = is_module ? Site::Kind::module : Site::Kind::region;
+             return self.recording->scopes.child(parent, {kind, site});
+           })
+      .def("add_stop", add_stop)
+      .def("add_calls",
+           [](Route& self, ScopeId scope, int phase, std::uint64_t count) {
+             const Key key{scope, static_cast<Phase>(phase)};
+             self.module_calls.push_back({key, &self.recording->table.row(key), count});
+           })
+      .def("add_partition",
+           [](Route& self, std::size_t begin, std::size_t end) {
+             self.partitions.push_back({begin, std::min(end, self.stops.size())});
+           })
+      .def("add_leaf",
+           [](Route& self, std::uintptr_t address, ScopeId scope) {
+             if (!self.leaves) self.leaves = std::make_shared<Route::Leaves>();
+             self.leaves->emplace(address, scope);
+           })
+      .def("run", [](Route& self, std::shared_ptr<ShareCosts> costs, py::handle call,
+                     py::handle graph, py::handle inputs) {
+        if (costs->by_slot.size() < self.slots) throw py::value_error("too few costs");
+        GeneratedRun run(self, std::move(costs));
+        return call(graph, inputs);
+      });
+  module.def("observed_place", []() -> std::optional<std::pair<ScopeId, int>> {
+    const auto place = observed_place();
+    if (!place) return std::nullopt;
+    return std::pair(place->scope, static_cast<int>(place->phase));
+  });
+  module.def("count_generated_replay", GeneratedRun::count_replay);
+  module.def("arithmetic_of", arithmetic_of);
+  module.attr("STOP_BITS") = kStopBits;
+  if (PyModule_AddFunctions(module.ptr(), mark_methods) != 0) throw py::error_already_set();
+}
+
+}  // namespace flopsx

@@ -1,0 +1,48 @@
+#include "python/bindings/device_bindings.h"
+
+#include <pybind11/stl.h>
+
+#include "device/kernels/cupti.h"
+#include "torch/collectives/collectives.h"
+#include "torch/control/observe.h"
+#include "torch/device/graphs.h"
+#include "torch/device/guard_events.h"
+#include "torch/device/stream_waits.h"
+#include "torch/taps/tap_registry.h"
+
+namespace py = pybind11;
+
+namespace flopsx {
+
+void bind_device(py::module_& module) {
+  py::class_<CapturedGraph, std::shared_ptr<CapturedGraph>>(module, "CapturedGraph",
+                                                            py::module_local())
+      .def("end", end_capture);
+  module.def("begin_capture", begin_capture);
+  module.def("enter_replay", [](const std::string& name, CapturedGraph* graph) {
+    return enter_replay(op_id(name), graph);
+  });
+  module.def("distrust_capture_modes", distrust_capture_modes);
+  module.def("hold_reads", hold_reads, py::call_guard<py::gil_scoped_release>());
+
+  module.def("enter_stream_wait", enter_stream_wait);
+  module.def("enter_wait_in_scope", enter_wait_in_scope);
+  module.def("enter_broadcasts", enter_broadcasts);
+  module.def("enter_coalesced", enter_coalesced);
+
+  module.def("source_status", [](const Recording& recording) {
+    const SourceStatus status = recording.source().status();
+    return std::tuple(status.has_kernel_records, status.gave_way, status.records, status.lost,
+                      status.invalid);
+  });
+  module.def("give_way", [](Recording& recording, const std::string& reason) {
+    recording.source().give_way(reason);
+    // Each thread then takes its timer anew.
+    const ThreadState& state = ThreadState::current();
+    if (state.recording() == &recording && state.armed()) observe(state.shared_recording(), true);
+  });
+  module.def("lent_record_buffers", [] { return Cupti::instance().lent_buffers(); });
+  module.def("recall_record_buffers", [] { Cupti::instance().recall_buffers(); });
+}
+
+}  // namespace flopsx

@@ -1,0 +1,98 @@
+#include "python/bindings/memory_bindings.h"
+
+#include <pybind11/stl.h>
+
+#include "torch/memory/accelerators.h"
+#include "torch/memory/following.h"
+#include "torch/memory/holdings.h"
+
+namespace py = pybind11;
+
+namespace flopsx {
+namespace {
+
+using namespace memory;
+
+// The list keeps the tensors alive. Returns the pairs of holders that turn out to share one.
+std::vector<std::pair<Holder, Holder>> hold_all(Follower& self, int use, const py::list& pairs) {
+  static PyObject* const address = PyUnicode_InternFromString("_cdata");
+  std::vector<std::pair<Holder, c10::TensorImpl*>> tensors;
+  for (const py::handle each : pairs) {
+    const auto pair = py::reinterpret_borrow<py::tuple>(each);
+    const auto tensor = pair[1].attr(py::handle(address)).cast<std::uintptr_t>();
+    tensors.emplace_back(pair[0].cast<Holder>(), reinterpret_cast<c10::TensorImpl*>(tensor));
+  }
+  return self.locked([&](Ledger& ledger) {
+    std::vector<std::pair<Holder, Holder>> shared;
+    for (const auto& [holder, tensor] : tensors) {
+      const Holder first = use == kParameters
+                               ? hold_parameter(ledger, *tensor, holder)
+                               : hold(ledger, *tensor, holder, static_cast<Use>(use));
+      if (first != holder) shared.emplace_back(first, holder);
+    }
+    return shared;
+  });
+}
+
+std::string name_of(DeviceId id) {
+  return c10::Device(static_cast<c10::DeviceType>(id.type), id.index).str();
+}
+
+// flopsx/capture/memory/ledger.py names the fields.
+py::tuple summary_of(Follower& self) {
+  const Summary summary = self.locked([](Ledger& ledger) { return ledger.summary(); });
+  py::list devices, owners, samples;
+  for (const DeviceSummary& device : summary.devices) {
+    py::list marks;
+    for (const auto& [time, bytes, reserved, origin] : device.marks) {
+      marks.append(py::make_tuple(time, bytes, reserved, origin.scope,
+                                  static_cast<int>(origin.phase), origin.use != kBefore));
+    }
+    const Trend& trend = device.trend;
+    devices.append(
+        py::make_tuple(name_of(device.id), device.has_spoken, device.refused, marks,
+                       py::make_tuple(trend.last_step - trend.first_step, trend.ends, trend.highs,
+                                      trend.falls, trend.last - trend.first),
+                       device.optimizer_peak));
+  }
+  for (const Owner& owner : summary.owners) {
+    owners.append(py::make_tuple(name_of(owner.device), owner.holder, owner.scope, owner.saved,
+                                 owner.after_last_step - owner.after_first_step));
+  }
+  for (const auto* series : {&summary.activations, &summary.gradients, &summary.optimizer}) {
+    samples.append(py::make_tuple(series->kept(), series->largest()));
+  }
+  return py::make_tuple(devices, owners, samples, self.has_gaps.load());
+}
+
+}  // namespace
+
+void bind_memory(py::module_& module) {
+  py::module_ memory = module.def_submodule("memory");
+  py::class_<Follower>(memory, "Follower", py::module_local())
+      .def(py::init())
+      .def("start", &Follower::start)
+      .def("stop", &Follower::stop)
+      .def("hold", hold_all)
+      .def("summary", summary_of)
+      .def("turnover",
+           [](Follower& self) {
+             return self.locked([](Ledger& ledger) { return ledger.turnover(); });
+           })
+      .def("drop_unheld",
+           [](Follower& self) { self.locked([](Ledger& ledger) { ledger.drop_unheld(); }); })
+      .def("count_for",
+           [](Follower& self, std::optional<int> moment) {
+             self.locked([&](Ledger& ledger) {
+               ledger.count_for(moment ? std::optional(Moment(*moment)) : std::nullopt);
+             });
+           })
+      .def("end_step", [](Follower& self, std::int64_t index) {
+        self.locked([&](Ledger& ledger) { ledger.end_step(index); });
+      });
+  memory.def("listen_on_this_thread", listen_on_this_thread);
+  memory.def("leave_slot", leave_slot);
+  memory.def("is_in_any_slot", is_in_any_slot);
+}
+
+}  // namespace flopsx

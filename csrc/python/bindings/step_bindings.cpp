@@ -1,0 +1,153 @@
+#include "python/bindings/step_bindings.h"
+
+#include <pybind11/stl.h>
+
+#include <cmath>
+
+#include "python/values.h"
+#include "recording/snapshot.h"
+#include "recording/steps/step_log.h"
+#include "torch/compiled/generated_code.h"
+#include "torch/device/guard_events.h"
+#include "torch/thread/facts.h"
+#include "torch/thread/state.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace flopsx {
+namespace {
+
+using Reading = StepLog::Reading;
+using Work = std::optional<double>;
+
+// Gains and losses below this share of a step are left out.
+constexpr double kLeastShare = 1e-4;
+
+StepFacts facts_of(std::uint64_t index, double seconds, bool observed, double loading,
+                   double compiling, Work samples, Work tokens) {
+  return {index, seconds, seconds, loading, 0, compiling, samples, tokens, observed};
+}
+
+// A region around the whole loop has time that no push or pop has charged yet.
+void charge_open_scopes() {
+  Lane* lane = ThreadState::current().lane;
+  if (lane && !lane->stack.empty())
+    lane->stack.relocate(next_node_number(), clock::now(), [](Frame&) {});
+}
+
+py::tuple loss_to_python(const Key& key, double seconds) {
+  return py::make_tuple(key.scope, static_cast<int>(key.phase),
+                        key.accuracy == Accuracy::collective, seconds);
+}
+
+// All but `seconds` are differences from the usual step.
+py::dict slow_step(const Step& step, const Reading& reading) {
+  const Step& usual = reading.usual;
+  py::list losses;
+  for (std::size_t row = 0; row < step.ticks.size(); ++row) {
+    const double usual_ticks = row < usual.ticks.size() ? usual.ticks[row] : 0;
+    const double seconds = (step.ticks[row] - usual_ticks) * reading.seconds_per_tick;
+    if (std::abs(seconds) > kLeastShare * step.seconds)
+      losses.append(loss_to_python(reading.keys[row], seconds));
+  }
+  const auto& on_device = step.device_loss;
+  return py::dict(
+      "index"_a = step.index, "seconds"_a = step.seconds, "observed"_a = step.observed,
+      "follows_device"_a = step.follows_device,
+      "host_seconds"_a = step.host_seconds - usual.host_seconds,
+      "loading"_a = step.loading - usual.loading,
+      "collecting"_a = step.collecting - usual.collecting,
+      "compiling"_a = step.compiling - usual.compiling, "losses"_a = losses,
+      "device_loss"_a =
+          on_device ? py::object(loss_to_python(on_device->key, on_device->seconds)) : py::none());
+}
+
+py::dict figures(const Reading& reading) {
+  const StepStatistics& all = reading.statistics;
+  py::list histogram, series;
+  for (std::size_t bucket = 0; bucket < all.histogram.size(); ++bucket) {
+    if (all.histogram[bucket]) histogram.append(py::make_tuple(bucket, all.histogram[bucket]));
+  }
+  for (const auto& [first, steps, sum, min, max] : all.series) {
+    series.append(py::make_tuple(first, steps, sum / static_cast<double>(steps), min, max));
+  }
+  const auto rate = [](StepStatistics::Rate each) {
+    return each.seconds > 0 ? Work(each.work / each.seconds) : Work();
+  };
+  return py::dict("count"_a = all.count, "mean"_a = all.mean, "squares"_a = all.squares,
+                  "on_device"_a = all.on_device, "samples_per_second"_a = rate(all.samples),
+                  "tokens_per_second"_a = rate(all.tokens), "histogram"_a = histogram,
+                  "series"_a = series);
+}
+
+// Its shapes point into the recording.
+struct KeptSnapshot {
+  std::shared_ptr<Recording> recording;
+  Snapshot snapshot;
+};
+
+}  // namespace
+
+void bind_steps(py::module_& module) {
+  py::class_<Reading>(module, "StepReading", py::module_local())
+      .def("figures", figures)
+      .def("slowest", [](const Reading& self) {
+        py::list steps;
+        for (const Step& step : self.statistics.slowest) steps.append(slow_step(step, self));
+        return steps;
+      });
+
+  py::class_<StepFacts>(module, "StepFacts", py::module_local()).def(py::init(&facts_of));
+
+  // The GIL keeps threads apart, so only a wait lets go of it.
+  py::class_<StepLog>(module, "StepLog", py::module_local())
+      .def(py::init(
+          [](std::shared_ptr<Recording> recording, std::uint64_t skip, bool shares_first_event) {
+            return std::make_unique<StepLog>(std::move(recording), guard_events(), skip,
+                                             shares_first_event);
+          }))
+      .def("expect_device",
+           [](StepLog& self, const std::string& type) {
+             self.laps().expect(device_type_named(type));
+           })
+      .def("resume", &StepLog::resume)
+      .def("pause", &StepLog::pause)
+      .def("restart", &StepLog::restart)
+      .def("on_collection",
+           [](StepLog& self, py::handle phase, py::handle) {
+             self.note_collection(PyUnicode_CompareWithASCIIString(py::str(phase).ptr(), "start") ==
+                                  0);
+           })
+      .def("end_step",
+           [](StepLog& self, std::uint64_t index, double seconds, bool observed, double loading,
+              double compiling, Work samples, Work tokens) {
+             if (observed) charge_open_scopes();
+             self.end_step(facts_of(index, seconds, observed, loading, compiling, samples, tokens));
+           })
+      .def("garbage_seconds", &StepLog::garbage_seconds)
+      .def("add", &StepLog::add)
+      .def("wait_for_device",
+           [](StepLog& self) {
+             const RecordedEvent last = self.laps().last_pending();
+             if (!last.event) return;
+             const py::gil_scoped_release released;
+             self.laps().wait_for(last);
+           })
+      .def("read", &StepLog::read);
+
+  py::class_<KeptSnapshot>(module, "Snapshot", py::module_local())
+      .def(py::init([](const std::shared_ptr<Recording>& recording) {
+        Route::settle_all();
+        return KeptSnapshot{recording, Snapshot(*recording)};
+      }))
+      .def("columns", [](const KeptSnapshot& self) {
+        PyObject* columns = to_python(self.snapshot);
+        if (!columns) throw py::error_already_set();
+        return py::reinterpret_steal<py::object>(columns);
+      });
+
+  module.def("is_in_module", [] { return ThreadState::current().open_calls > 0; });
+}
+
+}  // namespace flopsx

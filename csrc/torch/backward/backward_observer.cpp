@@ -1,0 +1,280 @@
+#include "torch/backward/backward_observer.h"
+
+#include <ATen/record_function.h>
+#include <c10/core/GradMode.h>
+#include <pthread.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <limits>
+#include <mutex>
+
+#include "torch/backward/plain_graphs.h"
+#include "torch/compiled/generated_code.h"
+#include "torch/memory/holdings.h"
+#include "torch/scopes/scopes.h"
+#include "torch/thread/facts.h"
+
+namespace flopsx {
+namespace {
+
+// AccumulateGrad has this in place of a number, so that it runs right after the node that feeds it.
+constexpr std::uint64_t kUnnumbered = std::numeric_limits<std::uint64_t>::max();
+
+// The scope whose forward made a node. Leaves that thread's lane in `state.forward_lane`.
+ScopeId origin_of(ThreadState& state, std::uint64_t thread, std::uint64_t sequence) {
+  Recording& recording = *state.recording();
+  if (!state.forward_lane || state.forward_lane->thread.load() != thread) [[unlikely]] {
+    state.forward_lane = recording.lane_of(thread);
+    state.log_reader = {};
+  }
+  if (state.forward_lane) {
+    if (const auto scope = state.forward_lane->log.find(sequence, state.log_reader)) return *scope;
+  } else if (!recording.has_reused_lanes()) {
+    return kOutside;
+  }
+  recording.forgotten_nodes.add(1);
+  return kOutside;
+}
+
+Frame node_frame(ThreadState& state, int task, std::uint64_t thread, std::uint64_t sequence) {
+  Recording& recording = *state.recording();
+  ScopeStack& stack = state.lane->stack;
+
+  // Relaxed: only decides whether the time since this thread's last node was idle.
+  if (recording.last_in_backward.load(std::memory_order_relaxed) != state.lane) {
+    if (recording.last_in_backward.exchange(state.lane, std::memory_order_relaxed)) {
+      recording.has_backward_threads = true;
+    }
+    stack.skip_idle_time(clock::now());
+  }
+
+  Frame frame;
+  frame.task = task;
+  frame.in_engine = true;
+  frame.spans_device = !recording.counts_ops;
+  frame.place.phase = Phase::backward;
+  frame.place.regions = stack.top().place.regions;
+  if (sequence == kUnnumbered) {
+    frame.place.scope =
+        scope_of_compiled_leaf(recording, task).value_or(stack.trailing_scope(task));
+    return frame;
+  }
+  const ScopeId origin = origin_of(state, thread, sequence);
+  if (state.forward_lane) {
+    if (!stack.is_in_task(task)) state.forward_lane->log.settle();
+    // A worker has no frames of its own: it acts for the thread that made the graph.
+    if (stack.empty()) {
+      frame.place.regions = state.forward_lane->open_regions.load(std::memory_order_relaxed);
+    }
+  }
+  frame.place.scope = recording.scopes.during(origin, frame.place.regions);
+  return frame;
+}
+
+// Whether a later node of this pass has the current node's scope, and so can close its device span.
+[[gnu::noinline]] bool scope_continues(ThreadState& state) {
+  const auto node = torch::autograd::get_current_node();
+  if (!node || node->sequence_nr() == kUnnumbered) return false;
+  const ScopeId origin = origin_of(state, node->thread_id(), node->sequence_nr());
+  for (std::size_t index = 0; index < node->num_outputs(); ++index) {
+    const auto& next = node->next_edge(index).function;
+    if (!next || !node->task_should_compute_output(index)) continue;
+    if (next->device() != node->device()) continue;  // another thread runs that one
+    if (next->sequence_nr() == kUnnumbered) return true;
+    if (origin_of(state, next->thread_id(), next->sequence_nr()) == origin) return true;
+  }
+  return false;
+}
+
+// What autograd spends on a node in order to call any callback: at best, a range and its name.
+const Tick range_ticks = [] {
+  Tick best = std::numeric_limits<Tick>::max();
+  for (int attempt = 0; attempt < 50; ++attempt) {
+    const Tick start = clock::now();
+    {
+      at::StepCallbacks callbacks(0, at::RecordScope::BACKWARD_FUNCTION);
+      callbacks.callbacks_.push_back({nullptr, nullptr});
+      at::RecordFunction(std::move(callbacks)).before(std::string("TransposeBackward0"));
+    }
+    best = std::min(best, clock::between(start, clock::now()));
+  }
+  return best;
+}();
+
+Token token_of(const at::RecordFunction& range) { return reinterpret_cast<std::uintptr_t>(&range); }
+
+std::unique_ptr<at::ObserverContext> on_node_start(const at::RecordFunction& node);
+void on_node_end(const at::RecordFunction& node, at::ObserverContext*);
+
+// It is global, since a thread-local callback misses Python threads. Autograd spends 3% of a
+// dispatch-bound step on any callback, even an empty one, so a pass that needs none suspends it.
+class Callback {
+ public:
+  void want(bool on) {
+    const std::lock_guard lock(mutex);
+    wanted_ = on;
+    is_inherited &= !on;
+    update();
+  }
+
+  void suspend_for(int task) {
+    const std::lock_guard lock(mutex);
+    suspended_for_ = task;
+    update();
+  }
+
+  int suspended_for() const { return suspended_for_.load(std::memory_order_relaxed); }
+
+  std::mutex mutex;
+  // In a forked child it stays in. Removing it takes a lock of torch's, which a thread of the
+  // parent may have held, as each does to copy the callbacks after a change.
+  bool is_inherited = false;
+
+ private:
+  void update() {
+    const bool on = wanted_ && suspended_for_ == kNoTask;
+    if (on && !handle_) {
+      handle_ = at::addGlobalCallback(at::RecordFunctionCallback(on_node_start, on_node_end)
+                                          .scopes({at::RecordScope::BACKWARD_FUNCTION}));
+    } else if (!on && handle_ && !is_inherited) {
+      at::removeCallback(std::exchange(handle_, 0));
+    }
+  }
+
+  bool wanted_ = false;
+  std::atomic<int> suspended_for_{kNoTask};
+  at::CallbackHandle handle_ = 0;
+};
+
+Callback* const callback = [] {
+  const auto before = [] {
+    callback->mutex.lock();
+    at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);  // so the child need not copy them
+  };
+  const auto in_child = [] {
+    callback->is_inherited = true;
+    callback->mutex.unlock();
+  };
+  pthread_atfork(before, [] { callback->mutex.unlock(); }, in_child);
+  return new Callback;
+}();
+
+// The engine keeps it with a pass, so it ends even if that one fails.
+struct PassByTaps {
+  ~PassByTaps() { end(); }
+
+  void end() {
+    leave(std::exchange(frame, 0));
+    if (callback->suspended_for() == task) callback->suspend_for(kNoTask);
+  }
+
+  int task;
+  Token frame;
+};
+
+// One frame then stands for all the nodes, and each tap moves it to the scope of its own.
+[[gnu::noinline]] bool leave_pass_to_taps(ThreadState& state, Frame frame) {
+  Recording& recording = *state.recording();
+  if (!frame.forward_under_grad || recording.has_backward_threads ||
+      recording.device_status.device_type() != 0 || state.lane->stack.top().task > kNoTask ||
+      !is_graph_plain()) {
+    return false;
+  }
+  note_all_leaves(state);
+  frame.follows_nodes = true;
+  const auto pass = std::make_shared<PassByTaps>(frame.task, enter(state, frame));
+  torch::autograd::Engine::get_default_engine().queue_callback([pass] { pass->end(); });
+  callback->suspend_for(frame.task);
+  return true;
+}
+
+[[gnu::flatten]] std::unique_ptr<at::ObserverContext> on_node_start(
+    const at::RecordFunction& node) {
+  ThreadState& state = ThreadState::current();
+  if (!state.armed() || state.muted) return nullptr;
+  OwnCost::Sample sample(state.lane->own_cost, 0, range_ticks);
+  const auto sequence = static_cast<std::uint64_t>(node.seqNr());
+  if (sequence == kUnnumbered) {
+    state.recording()->gradients.note_gradient(accumulating_leaf(), state.lane->gradient_cursor);
+  }
+  Frame frame = node_frame(state, current_backward_task(), node.forwardThreadId(), sequence);
+  // Under create_graph, grad mode is on for all of backward and tells nothing.
+  frame.forward_under_grad = !c10::GradMode::is_enabled();
+  if (frame.task > state.newest_task) [[unlikely]] {
+    state.newest_task = frame.task;
+    const Tick start = clock::now();
+    const bool is_left = leave_pass_to_taps(state, frame);
+    sample.leave_out(start);
+    if (is_left) return nullptr;
+  }
+  frame.token = token_of(node);
+  frame.account = state.lane->stack.trailing_account(frame);
+  enter(state, frame);
+  return nullptr;
+}
+
+[[gnu::flatten]] void on_node_end(const at::RecordFunction& node, at::ObserverContext*) {
+  ThreadState& state = ThreadState::current();
+  if (!state.lane) return;
+  const OwnCost::Sample sample(state.lane->own_cost);
+  if (node.seqNr() == -1 && memory::Follower::is_following()) {
+    memory::note_gradient_of(reinterpret_cast<c10::TensorImpl*>(accumulating_leaf()));
+  }
+  const bool keep_spans = state.lane->timer().has_open_span() && scope_continues(state);
+  state.lane->stack.pop(token_of(node), next_node_number(), clock::now(), keep_spans);
+}
+
+}  // namespace
+
+void observe_backward(bool on) { callback->want(on); }
+
+[[gnu::hot]] int current_backward_task() { return torch::autograd::get_current_graph_task_id(); }
+
+std::uintptr_t accumulating_leaf() {
+  using torch::autograd::AccumulateGrad;
+  const auto node = torch::autograd::get_current_node();
+  if (!node || typeid(*node) != typeid(AccumulateGrad)) return 0;
+  const at::Tensor& leaf = static_cast<const AccumulateGrad&>(*node).variable;
+  return reinterpret_cast<std::uintptr_t>(leaf.unsafeGetTensorImpl());
+}
+
+ScopeId scope_of_current_node(ThreadState& state) {
+  const Frame& top = state.lane->stack.top();
+  const auto node = torch::autograd::get_current_node();
+  if (!node) return top.place.scope;
+  std::uint64_t thread = node->thread_id(), sequence = node->sequence_nr();
+  if (sequence == kUnnumbered) {
+    const Feeder* feeder = last_feeder(node.get(), top.task);
+    if (!feeder) return top.place.scope;
+    thread = feeder->thread;
+    sequence = feeder->sequence;
+  }
+  return state.recording()->scopes.during(origin_of(state, thread, sequence), top.place.regions);
+}
+
+[[gnu::hot, gnu::flatten, gnu::noinline]] void follow_current_node(ThreadState& state) {
+  ScopeStack& stack = state.lane->stack;
+  const ScopeId scope = scope_of_current_node(state);
+  if (scope == stack.top().place.scope) return;
+  Row& account = state.recording()->table.row({scope, Phase::backward}, state.lane->account_cursor);
+  stack.move_top(scope, account, next_node_number(), clock::now());
+}
+
+void notice_pass(ThreadState& state, int task) {
+  if (const int other = callback->suspended_for(); other != kNoTask && other != task) {
+    callback->suspend_for(kNoTask);
+    note_all_leaves(state);
+  }
+}
+
+[[gnu::noinline]] Frame frame_between_nodes(ThreadState& state, int task) {
+  notice_pass(state, task);
+  const auto node = torch::autograd::get_current_node();
+  if (!node) return node_frame(state, task, 0, kUnnumbered);
+  return node_frame(state, task, node->thread_id(), node->sequence_nr());
+}
+
+}  // namespace flopsx

@@ -1,0 +1,28 @@
+// Follows autograd's nodes, through a RecordFunction callback or else from the taps.
+#pragma once
+
+#include "recording/scope_stack.h"
+#include "torch/thread/state.h"
+
+namespace flopsx {
+
+void observe_backward(bool on);
+
+// The backward pass that is running on this thread, or kNoTask.
+int current_backward_task();
+
+// The address of the tensor whose gradient this thread is accumulating, or 0.
+std::uintptr_t accumulating_leaf();
+
+// For a frame on top that `follows_nodes`: where it belongs now, and moving it there.
+ScopeId scope_of_current_node(ThreadState& state);
+void follow_current_node(ThreadState& state);
+
+// If this pass has begun beside one that needed no callback, makes up for its unseen nodes.
+void notice_pass(ThreadState& state, int task);
+
+// The frame for work that the engine does around a node: summing a bias gradient, accumulating
+// gradients, running hooks.
+Frame frame_between_nodes(ThreadState& state, int task);
+
+}  // namespace flopsx

@@ -1,0 +1,205 @@
+#include "torch/compiled/generated_code.h"
+
+#include <atomic>
+#include <unordered_set>
+#include <utility>
+
+#include "torch/backward/backward_observer.h"
+#include "torch/device/graphs.h"
+#include "torch/thread/facts.h"
+
+namespace flopsx {
+namespace {
+
+constinit thread_local GeneratedRun* current_run = nullptr;
+
+struct LastBackward {
+  const Recording* recording = nullptr;
+  int task = kNoTask;
+  std::shared_ptr<const Route::Leaves> leaves;
+};
+
+thread_local LastBackward last_backward;
+std::atomic<bool> has_run_backward{false};  // spares eager programs the thread-local
+
+bool is_observed(const ThreadState& state) {
+  return state.armed() && !state.muted && !state.in_claimed_op;
+}
+
+std::unordered_set<Route*>& tallying() {
+  static auto& routes = *new std::unordered_set<Route*>;
+  return routes;
+}
+
+// Under detail="module" a share is its scope's account, where the bytes serve to share the time.
+void add_share(Row& row, const Key& key, const cost::Cost& cost, std::uint64_t times) {
+  row.bytes.add(cost.bytes * times);
+  if (key.op == kNoOp) return;
+  row.calls.add(times);
+  row.macs.add(cost.macs * times);
+  row.other_flops.add(cost.other_flops * times);
+}
+
+}  // namespace
+
+std::optional<ScopeId> scope_of_compiled_leaf(const Recording& recording, int task) {
+  // Relaxed: the thread that has something to find is the one that set it.
+  if (!has_run_backward.load(std::memory_order_relaxed)) return std::nullopt;
+  const LastBackward& last = last_backward;
+  if (last.task != task || last.recording != &recording) return std::nullopt;
+  const auto found = last.leaves->find(accumulating_leaf());
+  return found == last.leaves->end() ? std::nullopt : std::optional(found->second);
+}
+
+std::optional<Place> observed_place() {
+  ThreadState& state = ThreadState::current();
+  if (!is_observed(state)) return std::nullopt;
+  return continuing_frame(state).place;
+}
+
+Route::~Route() {
+  settle();
+  tallying().erase(this);
+}
+
+void Route::settle_all() {
+  for (Route* route : tallying()) route->settle();
+}
+
+void Route::change_costs(const std::shared_ptr<const ShareCosts>& costs) {
+  costs_ ? settle() : void(tallying().insert(this));
+  costs_ = costs;
+}
+
+void Route::settle() {
+  if (const std::uint64_t runs = std::exchange(runs_, 0)) {
+    for (const ModuleCalls& each : module_calls) each.account->calls.add(each.count * runs);
+  }
+  for (Stop& stop : stops) {
+    const std::uint64_t times = std::exchange(stop.tally, 0);
+    if (times == 0) continue;
+    for (const auto& [key, row, slot] : stop.shares)
+      add_share(*row, key, costs_->by_slot[slot], times);
+  }
+}
+
+GeneratedRun::GeneratedRun(Route& route, std::shared_ptr<const ShareCosts> costs)
+    : route_(route), costs_(std::move(costs)), outer_(std::exchange(current_run, nullptr)) {
+  ThreadState& state = ThreadState::current();
+  if (state.recording() != route.recording.get() || !state.lane) return;
+  current_run = this;
+  frame_.token = state.lane->stack.new_token();
+  is_observed_ = is_observed(state);
+  if (!is_observed_) return;
+  const Frame around = continuing_frame(state);
+  frame_.place = around.place;
+  frame_.task = around.task;
+  if (route.leaves) {
+    last_backward = {route.recording.get(), frame_.task, route.leaves};
+    has_run_backward.store(true, std::memory_order_relaxed);
+  }
+  if (!state.lane->capture.is_capturing()) [[likely]] {
+    route.tally_at(costs_);
+    ++route.runs_;
+  } else if (Table* table = capturing_table(state)) {
+    for (const auto& each : route.module_calls) table->row(each.key).calls.add(each.count);
+  }
+}
+
+GeneratedRun::~GeneratedRun() {
+  end_stop();
+  current_run = outer_;
+}
+
+void GeneratedRun::mark(std::uint64_t number) {
+  GeneratedRun* run = current_run;
+  if (run && run->route_.code == number >> kStopBits) {
+    run->move_to(number & ((1 << kStopBits) - 1));
+  }
+}
+
+bool GeneratedRun::count_replay() {
+  GeneratedRun* run = current_run;
+  if (!run || !run->is_observed_ || run->in_stop_) return false;
+  Route& route = run->route_;
+  // Either all of the code was captured, and none of it runs, or a partition has been announced.
+  const std::size_t which = route.partitions.size() == 1 && run->index_ == std::size_t(-1)
+                                ? 0
+                                : run->index_ - route.stops.size();
+  if (which >= route.partitions.size()) return false;
+  route.tally_at(run->costs_);
+  const auto [begin, end] = route.partitions[which];
+  for (std::size_t index = begin; index < end; ++index) ++route.stops[index].tally;
+  return true;
+}
+
+[[gnu::noinline]] void GeneratedRun::end_stop() {
+  if (std::exchange(in_stop_, false)) leave(frame_.token);
+}
+
+[[gnu::flatten]] void GeneratedRun::move_to(std::size_t index) {
+  ThreadState& state = ThreadState::current();
+  index_ = index;
+  if (index >= route_.stops.size() || state.recording() != route_.recording.get() ||
+      !is_observed(state)) [[unlikely]] {
+    return end_stop();
+  }
+  const OwnCost::Sample sample(state.lane->own_cost);
+  ScopeStack& stack = state.lane->stack;
+  Route::Stop& stop = route_.stops[index];
+  const bool may_be_captured = stack.open_capture() || (stop.is_fused && stop.key.device != 0);
+  if (may_be_captured && state.lane->capture.is_capturing()) [[unlikely]] {
+    return capture(state, stop);
+  }
+  if (!is_observed_) return end_stop();
+
+  // The rows take their time when the stop ends, and by then they are in the cache.
+  __builtin_prefetch(stop.account, 1);
+  __builtin_prefetch(&stop + 1, 1);
+  if (stop.is_fused) {
+    __builtin_prefetch(stop.kernel, 1);
+    route_.tally_at(costs_);
+    ++stop.tally;
+  }
+  if (in_stop_ && !stop.kernel && !frame_.opaque_op && stop.account == frame_.account) return;
+  frame_.place.scope = stop.key.scope;
+  frame_.place.phase = stop.key.phase;
+  frame_.account = stop.account;
+  frame_.opaque_op = stop.kernel;
+  frame_.spans_device = stop.kernel || !route_.recording->counts_ops;
+  if (std::exchange(in_stop_, true)) {
+    stack.replace(frame_, next_node_number(), clock::now());
+  } else {
+    stack.push(frame_, next_node_number(), clock::now());
+  }
+}
+
+// The stop's work is counted at each replay. Its scopes are moved to where the capture is, since a
+// route that was made in a skipped step could not know.
+void GeneratedRun::capture(ThreadState& state, const Route::Stop& stop) {
+  end_stop();
+  Table* table = capturing_table(state);
+  if (!table) return;
+  Frame frame = continuing_frame(state);
+  const auto moved = [&, onto = frame.place.scope](Key key) {
+    key.scope = route_.recording->scopes.graft(key.scope, route_.base, onto);
+    return key;
+  };
+  const Key key = moved(stop.key);
+  frame.token = frame_.token;
+  frame.place.scope = key.scope;
+  frame.place.phase = key.phase;
+  frame.account = is_observed_ ? stop.account : nullptr;
+  frame.opaque_op = stop.kernel ? &table->row(key) : nullptr;
+  frame.in_engine = frame.forward_under_grad = false;
+  if (stop.is_fused) {
+    for (const Route::Share& share : stop.shares) {
+      add_share(table->row(moved(share.key)), share.key, costs_->by_slot[share.slot], 1);
+    }
+  }
+  frame_.account = nullptr;
+  in_stop_ = true;
+  state.lane->stack.push(frame, next_node_number(), clock::now());
+}
+
+}  // namespace flopsx

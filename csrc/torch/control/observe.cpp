@@ -1,0 +1,23 @@
+#include "torch/control/observe.h"
+
+#include "torch/backward/backward_observer.h"
+#include "torch/taps/bypass.h"
+#include "torch/taps/operands/packed_weights.h"
+#include "torch/thread/state.h"
+
+namespace flopsx {
+
+void observe(std::shared_ptr<Recording> recording, bool armed) {
+  flush_thread();
+  if (!recording) forget_packed_weights();
+  armed = armed && recording;
+  observe_backward(armed);
+  bypass_taps(!armed);
+  Recording* previous = published_recording();
+  if (previous && previous != recording.get()) previous->source().set_active(false);
+  if (recording) recording->source().set_active(armed);
+  publish_recording(std::move(recording), armed);
+  ThreadState::current();
+}
+
+}  // namespace flopsx

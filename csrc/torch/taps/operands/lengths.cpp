@@ -1,0 +1,252 @@
+#include "torch/taps/operands/lengths.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/core/InferenceMode.h>
+#include <pthread.h>
+
+#include <deque>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "torch/device/guard_events.h"
+#include "torch/taps/cost_rows.h"
+
+namespace flopsx {
+namespace {
+
+// For each device. A call that finds no room gets its upper bound.
+constexpr std::size_t kMostWaitingCalls = 2048;
+constexpr std::size_t kStagingWords = std::size_t{1} << 18;  // of 8 bytes
+
+bool can_be_lengths(const at::Tensor& tensor) {
+  return !tensor.key_set().has(c10::DispatchKey::Python) && !tensor.is_nested() &&
+         tensor.layout() == at::kStrided && tensor.dim() == 1 && !tensor.is_meta() &&
+         (tensor.scalar_type() == at::kInt || tensor.scalar_type() == at::kLong);
+}
+
+void widen(const at::Tensor& tensor, std::int64_t* values) {
+  const auto from = [&](const auto* data) {
+    for (std::int64_t at = 0; at < tensor.numel(); ++at) values[at] = data[at * tensor.stride(0)];
+  };
+  tensor.scalar_type() == at::kInt ? from(tensor.const_data_ptr<std::int32_t>())
+                                   : from(tensor.const_data_ptr<std::int64_t>());
+}
+
+// All that is needed to apply a rule after its call has returned.
+class WaitingCall {
+ public:
+  WaitingCall(std::weak_ptr<Recording> recording, const Key& key, const cost::Rule& rule,
+              const cost::Call& call, Count bytes, const cost::Lengths& on_host)
+      : recording_(std::move(recording)), key_(key), rule_(rule), bytes_(bytes) {
+    for (std::uint8_t index = 0; index < operands_.size(); ++index) {
+      binding_[index] = index;
+      operands_[index] = call[index];
+      if (call[index].is_tensor()) {
+        sizes_[index].assign(call[index].sizes().begin(), call[index].sizes().end());
+        operands_[index].dims = sizes_[index].data();
+      } else if (call[index].rank != 0) {
+        throw cost::Uncountable("a list or a text would not outlive the call");
+      }
+    }
+    for (std::size_t index = 0; index < values_.size(); ++index) {
+      values_[index].assign(on_host[index].begin(), on_host[index].end());
+    }
+  }
+
+  // Only the first time.
+  void count(bool arrived) {
+    const std::shared_ptr<Recording> recording = std::exchange(recording_, {}).lock();
+    if (!recording) return;
+    cost::Lengths lengths;
+    for (std::size_t index = 0; arrived && index < lengths.size(); ++index) {
+      if (staged[index].defined()) {
+        values_[index].resize(staged[index].numel());
+        widen(staged[index], values_[index].data());
+      }
+      lengths[index] = values_[index];
+    }
+    const cost::Call call{operands_,    {},    binding_,
+                          rule_.factor, false, arrived ? &lengths : nullptr};
+    cost::Cost cost{.bytes = bytes_};
+    if (!apply_rule(rule_, call, cost)) return;  // it took these operands once already
+    if (cost.lacks_lengths) key_.accuracy = Accuracy::upper_bound;
+    Table::Cursor cursor;
+    add_cost(shaped_row(recording->table, cursor, key_, call, rule_.shaped), cost);
+    if (cost.recomputed_macs) {
+      add_recomputed(recording->table, cursor, key_, call, rule_.shaped, cost);
+    }
+  }
+
+  LengthTensors::Tensors staged;
+  std::size_t first_word = 0;
+  Event event = nullptr;
+
+ private:
+  std::weak_ptr<Recording> recording_;
+  Key key_;
+  const cost::Rule& rule_;
+  Count bytes_;
+  cost::Binding binding_;
+  std::array<cost::Operand, cost::kMostOperands> operands_;
+  std::array<std::vector<std::int64_t>, cost::kMostOperands> sizes_;
+  std::array<std::vector<std::int64_t>, cost::kMostLengths> values_;
+};
+
+// One device's waiting calls, oldest first, and the ring of pinned memory that their lengths go to.
+class WaitingRoom {
+ public:
+  explicit WaitingRoom(DeviceId device) : device_(device) {}
+
+  bool admit(std::unique_ptr<WaitingCall> call, const LengthTensors::Tensors& tensors) {
+    EventDevice& events = guard_events();
+    const StreamId stream = events.current_stream(device_);
+    if (events.is_capturing(stream)) return false;
+    events.read_safely(device_, [&] {
+      count_arrived(/*wait=*/false);
+      // Pinning memory, like reading an event, can break another thread's capture.
+      if (!staging_.defined()) {
+        staging_ = at::empty({kStagingWords}, at::dtype(at::kLong).pinned_memory(true));
+      }
+    });
+    // Self-attention gives one tensor for its queries and its keys.
+    const auto is_repeated = [&](std::size_t index) {
+      return index != 0 && tensors[index].is_same(tensors[index - 1]);
+    };
+    std::size_t words = 0;
+    for (std::size_t index = 0; index < tensors.size(); ++index) {
+      if (tensors[index].defined() && !is_repeated(index)) words += words_of(tensors[index]);
+    }
+    const std::optional<std::size_t> start = room_for(words);
+    if (!start) return false;
+
+    call->first_word = next_word_ = *start;
+    for (std::size_t index = 0; index < tensors.size(); ++index) {
+      if (!tensors[index].defined()) continue;
+      call->staged[index] = is_repeated(index) ? call->staged[index - 1] : stage(tensors[index]);
+    }
+    events.record(call->event, stream);
+    calls_.push_back(std::move(call));
+    return true;
+  }
+
+  void count_all() {
+    if (calls_.empty()) return;
+    guard_events().read_safely(device_, [&] { count_arrived(/*wait=*/true); });
+    // Any that are left stay in line, because their copies have yet to land.
+    for (const auto& call : calls_) call->count(/*arrived=*/false);
+  }
+
+  // After a device error.
+  void give_up() {
+    for (const auto& call : calls_) call->count(/*arrived=*/false);
+    calls_.clear();
+  }
+
+ private:
+  static std::size_t words_of(const at::Tensor& tensor) { return (tensor.nbytes() + 7) / 8; }
+
+  std::optional<std::size_t> room_for(std::size_t words) const {
+    if (!staging_.defined() || calls_.size() == kMostWaitingCalls) return std::nullopt;
+    if (calls_.empty())
+      return words <= kStagingWords ? std::optional<std::size_t>(0) : std::nullopt;
+    const std::size_t oldest = calls_.front()->first_word;
+    if (next_word_ > oldest && next_word_ + words <= kStagingWords) return next_word_;
+    const std::size_t start = next_word_ > oldest ? 0 : next_word_;
+    return start + words <= oldest ? std::optional(start) : std::nullopt;
+  }
+
+  at::Tensor stage(const at::Tensor& tensor) {
+    const std::size_t words = words_of(tensor);
+    const at::Tensor target = staging_.narrow(0, next_word_, words)
+                                  .view(tensor.scalar_type())
+                                  .narrow(0, 0, tensor.numel());
+    next_word_ += words;
+    return target.copy_(tensor, /*non_blocking=*/true);
+  }
+
+  void count_arrived(bool wait) {
+    EventDevice& events = guard_events();
+    for (; !calls_.empty(); calls_.pop_front()) {
+      WaitingCall& call = *calls_.front();
+      if (!events.is_ready(call.event, device_)) {
+        if (!wait) return;
+        events.wait_for(call.event, device_);
+      }
+      call.count(/*arrived=*/true);
+      events.return_to_pool({&call.event, 1}, device_);
+    }
+  }
+
+  const DeviceId device_;
+  at::Tensor staging_;
+  std::size_t next_word_ = 0;
+  std::deque<std::unique_ptr<WaitingCall>> calls_;
+};
+
+struct WaitingRooms {
+  std::mutex mutex;
+  std::map<std::uint64_t, WaitingRoom> by_device;
+  std::weak_ptr<Recording> failed;  // which does not try again
+};
+
+// Never destroyed, and replaced in a forked child, which must not touch the device.
+WaitingRooms* waiting = [] {
+  pthread_atfork(nullptr, nullptr, [] { waiting = new WaitingRooms; });
+  return new WaitingRooms;
+}();
+
+}  // namespace
+
+LengthTensors::LengthTensors(const Tap& tap, c10::ArrayRef<c10::IValue> arguments, Arena& arena) {
+  for (std::size_t index = 0; index < values_.size(); ++index) {
+    const std::size_t position = tap.lengths[index];
+    if (position >= arguments.size() || !arguments[position].isTensor()) continue;
+    const at::Tensor& tensor = arguments[position].toTensor();
+    if (!tensor.defined()) continue;
+    if (!can_be_lengths(tensor)) {
+      readable_ = false;
+    } else if (tensor.is_cpu()) {
+      std::int64_t* values = arena.take<std::int64_t>(tensor.numel());
+      widen(tensor, values);
+      values_[index] = {values, static_cast<std::size_t>(tensor.numel())};
+    } else if (tensor.numel() != 0) {
+      readable_ &= device_.value_or(tensor.device()) == tensor.device();
+      device_ = tensor.device();
+      on_device_[index] = tensor;
+    }
+  }
+}
+
+void LengthTensors::count_later(std::shared_ptr<Recording> recording, const Key& key,
+                                const cost::Rule& rule, const cost::Call& call, Count bytes,
+                                cost::Cost& cost) const {
+  // On the meta device the shapes are all there is. Elsewhere a buffer may be partly filled.
+  cost.upper_bound |= key.device != static_cast<std::uint8_t>(c10::kMeta);
+  if (!readable_ || !device_) return;
+  const DeviceId device{static_cast<std::uint8_t>(device_->type()), device_->index()};
+  const c10::InferenceMode outside_autograd;
+  const std::lock_guard lock(waiting->mutex);
+  if (waiting->failed.lock() == recording) return;
+  WaitingRoom& room = waiting->by_device.try_emplace(device.pack(), device).first->second;
+  try {
+    auto later = std::make_unique<WaitingCall>(recording, key, rule, call, bytes, values_);
+    if (room.admit(std::move(later), on_device_)) cost = {};
+  } catch (const std::exception&) {
+    waiting->failed = recording;
+    room.give_up();
+  }
+}
+
+void count_waiting_calls() {
+  const std::lock_guard lock(waiting->mutex);
+  for (auto& [device, room] : waiting->by_device) {
+    try {
+      room.count_all();
+    } catch (const std::exception&) {
+      room.give_up();
+    }
+  }
+}
+
+}  // namespace flopsx

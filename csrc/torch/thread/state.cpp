@@ -1,0 +1,105 @@
+#include "torch/thread/state.h"
+
+#include <ATen/record_function.h>
+#include <pthread.h>
+
+#include <mutex>
+
+#include "torch/memory/accelerators.h"
+#include "torch/thread/facts.h"
+
+namespace flopsx {
+namespace {
+
+struct Control {
+  std::mutex mutex;
+  std::shared_ptr<Recording> recording;
+  Tick changed = 0;
+};
+
+// Never destroyed: other threads may still run ops while the process exits.
+Control* control = new Control;
+
+void advance_epoch(bool armed) { observer_epoch = (observer_epoch | 1) + 1 + armed; }
+
+}  // namespace
+
+std::atomic<std::uint32_t> observer_epoch{0};
+constinit thread_local ThreadState* ThreadState::instance_ = nullptr;
+
+void flush_thread() {
+  if (Lane* lane = ThreadState::current().lane) lane->stack.flush(clock::now());
+}
+
+void publish_recording(std::shared_ptr<Recording> recording, bool armed) {
+  const std::lock_guard lock(control->mutex);
+  control->recording.swap(recording);
+  control->changed = clock::now();
+  advance_epoch(armed);
+}
+
+Recording* published_recording() { return control->recording.get(); }
+
+ThreadState& ThreadState::synchronize() {
+  // A key's destructor, unlike a thread_local's, runs again if a later destructor runs an op.
+  static const pthread_key_t exit_key = [] {
+    pthread_key_t key{};
+    pthread_key_create(&key, on_thread_exit);
+    pthread_atfork(nullptr, nullptr, on_fork);
+    return key;
+  }();
+  if (!instance_) {
+    instance_ = new ThreadState;
+    pthread_setspecific(exit_key, instance_);
+  }
+  ThreadState& state = *instance_;
+
+  std::unique_lock lock(control->mutex);
+  state.epoch_ = observer_epoch;
+  std::shared_ptr<Recording> recording = control->recording;
+  const Tick changed = control->changed;
+  lock.unlock();
+
+  // A region that is open when a profile stops may still be so when it starts again.
+  const bool keeps_frames = !recording && state.lane && !state.lane->stack.empty();
+  if (recording != state.recording_ && !keeps_frames) {
+    state.leave();
+    state.recording_ = std::move(recording);
+    if (state.recording_)
+      state.lane = &state.recording_->join(at::RecordFunction::currentThreadId());
+  }
+  if (Lane* lane = state.lane) {
+    lane->stack.use(state.recording_->source().timer_for(lane->index));
+    state.armed() ? lane->stack.resume(changed) : lane->stack.pause();
+  }
+  memory::listen_on_this_thread();
+  return state;
+}
+
+void ThreadState::leave() {
+  if (!lane) return;
+  lane->stack.pause();
+  lane->stack.join_capture(nullptr);
+  lane->log.enter(kOutside, next_node_number());
+  recording_->leave(*lane);
+  lane = nullptr;
+  forward_lane = nullptr;
+}
+
+void ThreadState::on_thread_exit(void* pointer) {
+  const std::unique_ptr<ThreadState> state(static_cast<ThreadState*>(pointer));
+  // A forked child may still have its parent's state under the key.
+  if (state.get() != instance_) return;
+  instance_ = nullptr;
+  state->leave();
+}
+
+// The child starts out unobserved. Another thread may have held any lock of the parent's recording,
+// so all of it is left as it is.
+void ThreadState::on_fork() {
+  control = new Control;
+  instance_ = nullptr;
+  advance_epoch(false);
+}
+
+}  // namespace flopsx

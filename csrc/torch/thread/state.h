@@ -1,0 +1,81 @@
+// Which recording is running, and each thread's link to it.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+
+#include "core/arena.h"
+#include "recording/recording.h"
+
+namespace flopsx {
+
+// Makes `recording`, or none, the one that every thread links to at its next op or module call.
+void publish_recording(std::shared_ptr<Recording> recording, bool armed);
+
+// The recording that was published last. The caller must hold the GIL.
+Recording* published_recording();
+
+// Charges the time that the calling thread has spent so far in the scopes that it is still in.
+void flush_thread();
+
+// Changes with each call of publish_recording(), and is odd while armed.
+extern std::atomic<std::uint32_t> observer_epoch;
+
+// Relaxed: a thread that sees a new epoch takes the lock before it reads what changed.
+inline bool is_armed() { return observer_epoch.load(std::memory_order_relaxed) & 1; }
+
+class ThreadState {
+ public:
+  [[gnu::always_inline]] static ThreadState& current() {
+    ThreadState* state = instance_;
+    if (state && state->is_current()) [[likely]] {
+      return *state;
+    }
+    return synchronize();
+  }
+
+  // As current(), on this state's own thread, without looking it up again.
+  ThreadState& updated() { return is_current() ? *this : synchronize(); }
+
+  // For an allocator, which may hold a lock, and so must not be the one to link a thread.
+  static ThreadState* if_observing() {
+    ThreadState* state = instance_;
+    return state && state->is_current() && state->armed() ? state : nullptr;
+  }
+
+  bool is_current() const { return epoch_ == observer_epoch.load(std::memory_order_relaxed); }
+  std::uint32_t epoch() const { return epoch_; }
+  bool armed() const { return epoch_ & 1; }
+
+  // Null, with `lane`, while no recording is attached, unless the last one left frames open.
+  Recording* recording() const { return recording_.get(); }
+  std::shared_ptr<Recording> shared_recording() const { return recording_; }
+  Lane* lane = nullptr;
+
+  bool in_claimed_op = false;  // an op with a formula is running, and speaks for the ops inside it
+  bool has_inherited = false;  // its scope is that of the thread that forked its work
+  unsigned muted = 0;
+  unsigned open_calls = 0;  // of modules
+
+  // The lane that made the last backward node, and the place in its log.
+  const Lane* forward_lane = nullptr;
+  SequenceLog::Reader log_reader;
+  int newest_task = kNoTask;
+
+  Arena arena;
+
+ private:
+  [[gnu::noinline, gnu::cold]] static ThreadState& synchronize();
+  static void on_thread_exit(void* state);
+  static void on_fork();
+  void leave();
+
+  static constinit thread_local ThreadState* instance_;
+  std::uint32_t epoch_ = 0;
+
+  // Shared, so that a recording outlives the ops that are in flight when it stops.
+  std::shared_ptr<Recording> recording_;
+};
+
+}  // namespace flopsx

@@ -1,1 +1,0 @@
-"""One file for each family of causes that a finding can name."""

@@ -1,0 +1,64 @@
+"""Attention that is written out as products and a softmax."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from flopsx.analysis.findings.evidence import Evidence, slowest
+from flopsx.analysis.findings.finding import Finding
+from flopsx.analysis.findings.remedies import matrix_sizes
+from flopsx.analysis.op_groups import grouped, seconds_of
+from flopsx.result.op import Op
+
+_LEAST_SHARE = 0.2
+_BATCHED = ("aten::bmm", "aten::baddbmm")
+# What scaled_dot_product_attention calls where it has no fused kernel.
+_FALLBACK = "aten::_safe_softmax"
+_ON_SCORES = re.compile(r"softmax|masked_fill|where|bernoulli|dropout|::(mul|div|add)_?$")
+
+
+def unfused_ops(evidence: Evidence, ops: Sequence[Op]) -> list[Op]:
+    """Empty unless they are worth a finding."""
+    by_module = grouped(ops, lambda op: op.module).values()
+    found = [op for group in by_module for op in _on_scores(group)]
+    return found if seconds_of(found) >= _LEAST_SHARE * evidence.wall else []
+
+
+def _on_scores(ops: Sequence[Op]) -> list[Op]:
+    softmax = next((op for op in ops if op.name in ("aten::_softmax", _FALLBACK)), None)
+    if softmax is None:
+        return []
+    batched = [op for op in ops if op.name in _BATCHED]
+    sizes = list(filter(None, (matrix_sizes(op) for op in batched if op.phase != "backward")))
+    # The result of one product, the scores, is the first operand of another.
+    if not {(rows, columns) for rows, _, columns in sizes} & {each[:2] for each in sizes}:
+        return []
+    # The same ops also work on queries and keys, which are smaller.
+    least = softmax.bytes / (softmax.calls or 1) / 4
+    large = (op for op in ops if op.bytes >= least * op.calls)
+    return batched + [op for op in large if _ON_SCORES.search(op.name)]
+
+
+def unfused(evidence: Evidence, ops: Sequence[Op]) -> Iterator[Finding]:
+    if not ops:
+        return
+    kind = evidence.type_of(ops)
+    names = {op.name for op in ops}
+    if _FALLBACK not in names:
+        remedy = "Use scaled_dot_product_attention, which does not store the scores."
+        if kind == "MultiheadAttention":
+            remedy = "Pass need_weights=False, so that it need not store the scores."
+    elif "aten::bernoulli_" in names and ops[0].device == "cpu":
+        remedy = "On a CPU, scaled_dot_product_attention is fused only with dropout_p=0."
+    else:
+        remedy = (
+            "scaled_dot_product_attention found no fused kernel: see whether its mask, dtype or "
+            "shapes rule them out."
+        )
+    module, places = evidence.places(ops)
+    main = slowest(ops, lambda op: op.name)
+    text = (
+        f"Unfused attention takes {evidence.time(seconds_of(ops))}, {places}, and {main[0].name} "
+        f"has the largest part. {remedy}"
+    )
+    share = min(1.0, seconds_of(ops) / evidence.wall)
+    yield Finding("attention", share, text, module, main[0].name, type=kind)

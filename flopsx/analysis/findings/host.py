@@ -1,0 +1,125 @@
+"""Time within the model in which no op does useful work: slow Python, or calls that are small."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
+
+from flopsx.analysis.findings.compiling import RECOMPILE_TIME
+from flopsx.analysis.findings.evidence import Evidence, describe_seconds
+from flopsx.analysis.findings.finding import Finding
+from flopsx.analysis.findings.remedies import NOT_COMPILED, for_small_calls
+from flopsx.analysis.op_groups import grouped, module_of
+from flopsx.result.cost import PHASES, by_phase
+from flopsx.result.names import block_pattern, where
+from flopsx.result.node import Node
+
+_LEAST_OVERHEAD = 0.4
+_LEAST_PYTHON = 0.2
+# Far more than calling a module or an op takes, even on a slow and busy host.
+_SLOW_CALL_SECONDS = 300e-6
+_AROUND_COMPILING = 0.05
+_READS = ("aten::_local_scalar_dense", "aten::nonzero", "aten::masked_select", "aten::equal")
+
+
+class _Code(NamedTuple):
+    """A module's own time outside ops, and the calls of modules and ops that it went into."""
+
+    seconds: float
+    calls: int
+
+
+def slow_python(evidence: Evidence) -> Iterator[Finding]:
+    """By class, since the modules of a class share their code."""
+    if evidence.profile.total.forward.flops is None:
+        return
+    least = _LEAST_PYTHON * evidence.wall
+    for kind, members in _by(evidence.profile.modules, lambda node: node.type).items():
+        code = {node.name: _own_code(evidence, node) for node in members}
+        nodes = [node for node in members if code[node.name].seconds > 0]
+        # On a busy machine some modules are always interrupted, so one alone must be large.
+        if not _is_slow(code.values()):
+            alone = (node for node in nodes if code[node.name].seconds >= least)
+            nodes = [node for node in alone if _is_slow([code[node.name]])]
+        lost = {
+            node.name: min(code[node.name].seconds, evidence.roofline.host_seconds(node))
+            for node in nodes
+        }
+        seconds = sum(lost.values())
+        # A collection runs in whichever module happens to allocate.
+        if seconds - evidence.garbage_seconds >= least:
+            module = _worst(nodes, lost)
+            place = f"in {len(nodes):,} modules, most of all " * (len(nodes) > 1) + where(module)
+            if len({block_pattern(node.name) for node in nodes}) == 1:
+                place = where(module)
+            text = (
+                f"{kind}'s own code takes {evidence.time(seconds)} outside any op, {place}. "
+                "Look there and in its hooks for Python loops, NumPy, I/O and waits, or for a "
+                "kernel that bypasses the dispatcher."
+            )
+            yield Finding("host", min(1.0, seconds / evidence.wall), text, module, type=kind)
+
+
+def is_from_compiling(evidence: Evidence, finding: Finding) -> bool:
+    """Dynamo's work before and after a compilation looks like slow code in the compiled module."""
+    profile = evidence.profile
+    seconds = sum(each.count or 0 for each in profile.caveats if each.kind == RECOMPILE_TIME) / 1e3
+    if profile.run and any(finding.module == model.name for model in profile.total.children):
+        seconds += _AROUND_COMPILING * profile.run.compiling
+    return finding.share * evidence.wall < seconds
+
+
+def _own_code(evidence: Evidence, node: Node) -> _Code:
+    ops = evidence.ops_in.get(node.name, ())
+    seconds = sum(cost.host_seconds or 0.0 for cost in by_phase(node.own))
+    seconds -= sum(op.host_seconds or 0.0 for op in ops)
+    seconds -= sum(evidence.waits_in.get((node.name, phase), 0.0) for phase in PHASES)
+    calls = node.calls + sum(child.calls for child in node.children) + sum(op.calls for op in ops)
+    return _Code(seconds, calls)
+
+
+def _is_slow(code: Collection[_Code]) -> bool:
+    return sum(each.seconds - each.calls * _SLOW_CALL_SECONDS for each in code) > 0
+
+
+def small_calls(evidence: Evidence, slow: Iterable[Finding]) -> Iterator[Finding]:
+    """`slow` is what `slow_python()` has explained."""
+    explained = {each.type for each in slow}
+    nodes = [node for node in evidence.profile.modules if node.type not in explained]
+    lost = {node.name: evidence.roofline.host_seconds(node) for node in nodes}
+    seconds = sum(lost.values())
+    if seconds - evidence.garbage_seconds < _LEAST_OVERHEAD * evidence.wall:
+        return
+    module = _worst(nodes, lost)
+    ops = [op for node in nodes for op in evidence.ops_in.get(node.name, ())]
+    subject = "Waiting for the host takes" if evidence.on_device else "Python and dispatch take"
+    text = f"{subject} {evidence.time(seconds)} within the model, most of all {where(module)}."
+    if calls := sum(op.calls for op in ops):
+        each = describe_seconds(sum(op.seconds or 0.0 for op in ops) / calls)
+        unit = " a step" if evidence.profile.steps > 1 else ""
+        text += f" It makes {calls / evidence.steps:,.0f} op calls{unit}, of {each} on average."
+    reads = grouped((op for op in ops if op.name in _READS), lambda op: block_pattern(op.module))
+    if evidence.on_device and reads:
+        most = max(reads.values(), key=lambda group: sum(op.calls for op in group))
+        text += (
+            f" {most[0].name} {where(module_of(most))} reads a value back, as item() does, which "
+            "empties the device's queue: keep the value on the device."
+        )
+    if max(nodes, key=lambda node: lost[node.name]).type in NOT_COMPILED:
+        text += " A recurrent layer makes these calls for each position: use larger batches."
+    else:
+        text += f" {for_small_calls(evidence)}"
+    yield Finding("host", min(1.0, seconds / evidence.wall), text, module)
+
+
+def _by(nodes: Iterable[Node], key: Callable[[Node], str]) -> dict[str, list[Node]]:
+    groups: dict[str, list[Node]] = {}
+    for node in nodes:
+        groups.setdefault(key(node), []).append(node)
+    return groups
+
+
+def _worst(nodes: Iterable[Node], lost: dict[str, float]) -> str:
+    """The module, or the pattern of numbered blocks, that loses the most."""
+    places = _by(nodes, lambda node: block_pattern(node.name) or "")
+    place = max(places, key=lambda each: sum(lost[node.name] for node in places[each]))
+    most = max((node.name for node in places[place]), key=lost.__getitem__)
+    return most if lost[most] >= 0.9 * sum(lost[node.name] for node in places[place]) else place

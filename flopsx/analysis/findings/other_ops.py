@@ -1,0 +1,80 @@
+"""Ops that are no products, and take much of the time: in one place, by op, or by class."""
+
+from collections.abc import Iterator, Sequence
+
+from flopsx.analysis.findings.evidence import Evidence, percent, slowest
+from flopsx.analysis.findings.finding import Finding
+from flopsx.analysis.findings.remedies import for_other_ops
+from flopsx.analysis.op_groups import grouped, seconds_of
+from flopsx.result.names import block_pattern
+from flopsx.result.op import Op
+
+_MOST = 3
+_LEAST_IN_ONE_PLACE = 0.1
+_LEAST_SPREAD = 0.15
+_LEAST_BY_CLASS_ALONE = 0.25
+# An op is named in place of a class if it has this much of the class's time.
+_STANDS_FOR_CLASS = 0.75
+
+
+def other_ops(evidence: Evidence, given: Sequence[Op]) -> Iterator[Finding]:
+    """No op is in two findings."""
+    left = [op for op in given if not op.macs]
+    for _ in range(_MOST):
+        by_op = slowest(left, lambda op: op.name)
+        by_class = slowest(left, lambda op: evidence.types.get(op.module))
+        if seconds_of(by_op) < _STANDS_FOR_CLASS * seconds_of(by_class):
+            ops = by_class
+        else:
+            place = slowest(by_op, lambda op: block_pattern(op.module))
+            ops = place if seconds_of(place) >= 0.9 * seconds_of(by_op) else by_op
+        if seconds_of(ops) < _LEAST_IN_ONE_PLACE * evidence.wall:
+            return
+        if finding := _finding(evidence, ops):
+            yield finding
+        taken = set(map(id, ops))
+        left = [op for op in left if id(op) not in taken]
+
+
+def _finding(evidence: Evidence, ops: Sequence[Op]) -> Finding | None:
+    seconds = seconds_of(ops)
+    by_name = sorted(grouped(ops, lambda op: op.name).values(), key=seconds_of, reverse=True)
+    name = by_name[0][0].name
+    module, places = evidence.places(ops)
+    in_one_place = len({block_pattern(op.module) for op in ops}) == 1
+    is_single = in_one_place and len(by_name) == 1
+    if not is_single and seconds < _LEAST_SPREAD * evidence.wall:
+        return None
+
+    kind, share = "slowest" if in_one_place else "spread", seconds / evidence.wall
+    places = f"{'' if in_one_place else ','} {places}"
+    if len(by_name) > 1:
+        parts = (f"{each[0].name} {seconds_of(each) / evidence.wall:.0%}" for each in by_name[:3])
+        text = f"Ops other than products take {evidence.time(seconds)}{places}: {', '.join(parts)}."
+    else:
+        text = f"{name} takes {evidence.time(seconds)}{places}."
+        least = [evidence.roofline.least_seconds(op) for op in ops]
+        if None not in least and (reach := sum(filter(None, least)) / seconds):
+            text += f" It reaches {percent(reach)} of its roofline."
+            if is_single and reach < 0.5:
+                kind, share = "roofline", share * (1 - reach)
+    text += f" {for_other_ops(evidence, ops)}"
+    return Finding(kind, min(1.0, share), text, module, name, type=evidence.type_of(ops))
+
+
+def classes_without_weights(evidence: Evidence) -> Iterator[Finding]:
+    """All that can be said under detail="module", which has no ops."""
+    leaves = [node for node in evidence.profile.modules if not node.params and not node.children]
+    by_type: dict[str, list[tuple[float, str]]] = {}
+    for node in leaves if evidence.profile.total.forward.flops is None else ():
+        by_type.setdefault(node.type, []).append((node.all_phases.seconds or 0.0, node.name))
+    for kind, times in by_type.items():
+        seconds = sum(each for each, _ in times)
+        if seconds >= _LEAST_BY_CLASS_ALONE * evidence.wall:
+            text = (
+                f"{kind}, which has no parameters, takes {evidence.time(seconds)} in "
+                f'{len(times):,} module{"s" * (len(times) > 1)}. Profile with detail="op" to see '
+                "which ops those are."
+            )
+            name = "spread" if len(times) > 1 else "slowest"
+            yield Finding(name, min(1.0, seconds / evidence.wall), text, max(times)[1], type=kind)

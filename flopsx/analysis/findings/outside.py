@@ -1,0 +1,70 @@
+"""Time outside the models and the optimizer: what it was, or that it is unknown."""
+
+from collections.abc import Iterator
+
+from flopsx.analysis.findings.evidence import Evidence
+from flopsx.analysis.findings.finding import Finding
+from flopsx.result.metrics import device_seconds_of
+
+_LEAST_OUTSIDE = 0.2
+_LEAST_GARBAGE = 0.1
+_OF_GENERATE = ("prefill", "decode")
+
+
+def garbage(evidence: Evidence) -> Iterator[Finding]:
+    if (seconds := evidence.garbage_seconds) >= _LEAST_GARBAGE * evidence.wall:
+        text = (
+            f"Python's garbage collection takes {evidence.time(seconds)}. Call gc.freeze() once "
+            "the model and the data are set up, and gc.collect() less often."
+        )
+        yield Finding("garbage collection", min(1.0, seconds / evidence.wall), text)
+
+
+def outside(evidence: Evidence) -> Iterator[Finding]:
+    """What is left after the waits for data and other ranks, which have findings of their own."""
+    profile, least = evidence.profile, _LEAST_OUTSIDE * evidence.wall
+    if not any(node.calls for node in profile.modules):
+        return
+    left = _seconds_outside(evidence) - evidence.garbage_seconds
+    if (run := profile.run) and run.data:
+        left -= evidence.wall * run.data / (run.training + run.data)
+
+    # A region may lie within a module. Those outside share what the total has as its own.
+    own = profile.total.own
+    room = (own.all_phases.host_seconds or 0.0) - (own.optimizer.host_seconds or 0.0)
+    times = ((node.own.all_phases.host_seconds or 0.0, node.name) for node in profile.regions)
+    for seconds, name in sorted(times, reverse=True):
+        if seconds <= room * 1.001 and min(seconds, left) >= least:
+            room -= seconds
+            seconds = min(seconds, left)
+            left -= seconds
+            text = (
+                f"The region {name} takes {evidence.time(seconds)} outside the model. Shorten it, "
+                "run it less often, or move it to another thread."
+            )
+            if profile.generation and name in _OF_GENERATE:
+                text = (
+                    f"generate() itself takes {evidence.time(seconds)} outside the model, in "
+                    f"{name}. That is its sampling, logits processors, stopping criteria and "
+                    "streamer: use fewer of those, or a larger batch."
+                )
+            yield Finding("outside", seconds / evidence.wall, text, region=name)
+
+    ops = (op for op in evidence.ops_in.get(None, ()) if op.phase != "optimizer")
+    left -= sum(op.seconds or 0.0 for op in ops)
+    if left >= least:
+        text = (
+            f"{evidence.time(left)} passes outside the model and the optimizer, and its cause is "
+            "unknown: the program was idle, or in code of its own. Put flopsx.region() around a "
+            "suspect to time it."
+        )
+        yield Finding("outside", left / evidence.wall, text)
+
+
+def _seconds_outside(evidence: Evidence) -> float:
+    total = evidence.profile.total
+    inside = sum((model.all_phases for model in total.children), total.own.optimizer)
+    # While the host waits outside the model for a busy device, nothing is lost.
+    seconds = evidence.wall - max(inside.host_seconds or 0.0, device_seconds_of(inside) or 0.0)
+    phases = ("forward", "backward", "recompute")
+    return seconds - sum(evidence.waits_in.get((None, phase), 0.0) for phase in phases)

@@ -1,0 +1,66 @@
+"""What to fix first."""
+
+import math
+from collections.abc import Iterator
+
+from flopsx.analysis.findings import attention, host, other_ops, outside, products, ranks, training
+from flopsx.analysis.findings.compiling import recompiling
+from flopsx.analysis.findings.evidence import Evidence
+from flopsx.analysis.findings.finding import Finding
+from flopsx.analysis.findings.memory import memory_findings
+from flopsx.analysis.findings.precision import precision
+from flopsx.analysis.findings.steps import step_findings
+from flopsx.analysis.roofline import Roofline
+from flopsx.result.profile import ProfileData
+
+# What costs no time comes after any finding with this much of the time at stake.
+_LARGE_SHARE = 0.25
+_SAVES_MEMORY = ("checkpoint", "logits", "optimizer state")
+
+
+def findings(profile: ProfileData, roofline: Roofline, wall: float | None) -> tuple[Finding, ...]:
+    evidence = Evidence(profile, roofline, wall)
+    found = [*training.recompute(evidence), *precision(evidence)]
+    if again := recompiling(profile, evidence.wall):
+        found.append(Finding("recompile", *again))
+    if evidence.wall:
+        found += _about_time(evidence)
+        found += products.dominant(evidence, tuple(found))
+    found += step_findings(profile)
+    found += [*training.unused(evidence), *memory_findings(profile, evidence.wall)]
+
+    ran_out = any(each.kind == "out of memory" for each in found)
+    never_learns = any(not each.steps_used for each in profile.unused_parameters)
+
+    def urgency(finding: Finding) -> tuple[float, float]:
+        if ran_out and finding.kind in ("out of memory", "growth", *_SAVES_MEMORY):
+            return math.inf, finding.share + (finding.kind == "out of memory")
+        if finding.kind in _SAVES_MEMORY:
+            return min(finding.share, _LARGE_SHARE), finding.share
+        if finding.kind == "recompile":  # the other shares are of a time that leaves compiling out
+            return finding.share / max(1 - finding.share, 1e-9), 0
+        if finding.kind == "unused" and never_learns:
+            return _LARGE_SHARE, 1
+        return finding.share, 0
+
+    return tuple(sorted(found, key=urgency, reverse=True))
+
+
+def _about_time(evidence: Evidence) -> Iterator[Finding]:
+    slow_code = list(host.slow_python(evidence))
+    small_calls = list(host.small_calls(evidence, slow_code))
+    yield from (each for each in slow_code if not host.is_from_compiling(evidence, each))
+    yield from small_calls
+    ops = [op for op in evidence.ops if op.seconds]
+    # On a device, the ops around slow code look host-bound for that reason alone.
+    if small_calls or (slow_code and evidence.on_device):
+        ops = [op for op in ops if op.module is None or evidence.roofline.bound(op) != "host"]
+    on_scores = attention.unfused_ops(evidence, ops)
+    yield from attention.unfused(evidence, on_scores)
+    named = set(map(id, on_scores))
+    ops = [op for op in ops if id(op) not in named]
+    yield from (*products.products(evidence, ops), *other_ops.other_ops(evidence, ops))
+    yield from other_ops.classes_without_weights(evidence)
+    yield from training.optimizer(evidence)
+    yield from (*outside.garbage(evidence), *outside.outside(evidence))
+    yield from (*ranks.stragglers(evidence), *ranks.communication(evidence))

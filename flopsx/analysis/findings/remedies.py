@@ -1,0 +1,120 @@
+"""What to change about an op, as far as its name, its shapes and its neighbours tell."""
+
+import re
+from collections.abc import Sequence
+
+from flopsx.analysis.findings.evidence import Evidence
+from flopsx.analysis.op_groups import grouped, seconds_of
+from flopsx.result.op import Op
+
+NOT_COMPILED = ("RNN", "GRU", "LSTM")  # torch.compile leaves them as they are
+_MATRIX_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::_scaled_mm")
+
+# By a pattern in the op's name. The first match counts.
+_BY_NAME = {
+    r"^region::": "{it} is the cost that this region declares: tune that kernel, or call it less.",
+    r"^inductor::": "{it} is a fused kernel already: give it less data, or a narrower dtype.",
+    r"^(?!aten::)": "{it} is a custom op: tune its kernel, or call it less often.",
+    r"bernoulli|dropout": "Dropout draws a mask for each call: use less of it, or set p=0. "
+    "For inference, call eval().",
+    r"::(normal|uniform|rand|multinomial|exponential)": "Draw fewer random numbers, or reuse them.",
+    r"embedding.*dense_backward": "{it} writes a gradient for the whole table: use sparse=True "
+    "with an optimizer that takes it, or freeze the table.",
+    r"log_softmax|nll_loss": "A loss over many classes passes over the logits several times: "
+    "fuse it with the head, or compute it only where there are labels.",
+    r"::(copy_|clone|_to_copy|repeat$|roll|flip|constant_pad)": "These are copies: look for "
+    "contiguous(), repeat(), reshape() after a transpose, and changes of dtype or device.",
+    r"::(cat|stack)$": "Each call copies all its inputs: join once, or write into a tensor that "
+    "is allocated beforehand, as a static cache does.",
+    r"::(fill_|zero_|select_backward|slice_backward)": "{it} fills whole tensors, as the backward "
+    "of each slice does: use split() or unbind() in place of many slices, and reuse buffers.",
+    r"sort|topk|unique|median|kthvalue": "Sort less: fewer elements, or topk() with a small k.",
+    r"linalg|cholesky|svd|triangular_solve": "Factorize less often or smaller matrices, or reuse "
+    "the result.",
+    r"index|gather|scatter|embedding|nonzero|masked_select": "{it} reads or writes scattered "
+    "places: move whole rows, and use slices where the indices are regular.",
+    r"pool2d|upsample.*2d": "If the model is not in channels_last, try that, or else a lower "
+    "resolution.",
+}
+# The part of a group's time that an op needs, to speak for all of it.
+_LEAST_MAIN = 0.3
+# Matrix units take operands whose rows are multiples of 16 bytes.
+_ALIGNMENT = {"tf32": 4, "float16": 8, "bfloat16": 8, "float8": 16, "int8": 16}
+_TILE = 64
+
+
+def matrix_sizes(op: Op) -> tuple[int, int, int] | None:
+    """The rows, the inner size and the columns, if it is a product of matrices."""
+    operands = [shape for shape in op.shapes or () if len(shape) >= 2]
+    if op.name not in _MATRIX_PRODUCTS or len(operands) < 2:
+        return None
+    rows, inner = operands[-2][-2:]
+    return rows, inner, operands[-1][-1]
+
+
+def for_small_calls(evidence: Evidence) -> str:
+    ways = ["larger batches"]
+    if not evidence.is_compiled:
+        ways.append("torch.compile" + " with a static cache" * bool(evidence.profile.generation))
+    ways += ["CUDA graphs"] * (evidence.profile.environment.device_type == "cuda")
+    *others, last = ways
+    return f"Use {', '.join(others)} or {last}." if others else f"Use {last}, or fewer ops."
+
+
+def for_other_ops(evidence: Evidence, ops: Sequence[Op]) -> str:
+    """For ops that are no products."""
+    if evidence.type_of(ops) in NOT_COMPILED:
+        return "A recurrent layer runs these for each position: use shorter sequences."
+    if evidence.roofline.ops_bound(ops) == "host":
+        return f"The calls are too small. {for_small_calls(evidence)}"
+    by_name = sorted(grouped(ops, lambda op: op.name).values(), key=seconds_of, reverse=True)
+    for main in by_name:
+        name = main[0].name
+        if seconds_of(main) < _LEAST_MAIN * seconds_of(ops):
+            break
+        for pattern, remedy in _BY_NAME.items():
+            if re.search(pattern, name):
+                return remedy.format(it="It" if len(by_name) == 1 else name)
+        if "batch_norm" in name and not evidence.profile.total.backward.flops:
+            return "For inference, call eval() and fold the norm into the layer before it."
+    if evidence.is_compiled:
+        return "torch.compile did not fuse it: look for graph breaks, or code outside its reach."
+    return "Each such op is a pass over its data: torch.compile fuses neighbouring ones."
+
+
+def for_product(evidence: Evidence, op: Op) -> str:
+    """For one that is slow for its size."""
+    roofline, shapes = evidence.roofline, op.shapes or ()
+    on_cpu = op.device == "cpu"
+    if roofline.bound(op) == "host":
+        return f"The calls are too small. {for_small_calls(evidence)}"
+    if on_cpu and (op.dtype or "").endswith("float16"):
+        return "Few CPUs have fast 16-bit products: try float32."
+    if "conv" in op.name and len(shapes) >= 2 and len(shapes[0]) == len(shapes[1]) > 2:
+        return _for_convolution(op, shapes[0], shapes[1])
+    if sizes := matrix_sizes(op):
+        unit = 1 if on_cpu else _ALIGNMENT.get(roofline.precision(op), 1)
+        if odd := max((size for size in sizes if size % unit and size > _TILE), default=0):
+            return (
+                f"{odd} is no multiple of {unit}, which the matrix units need: pad it to "
+                f"{odd + -odd % _TILE}, a multiple of {_TILE}."
+            )
+        if min(sizes) < _TILE // 2:
+            return (
+                f"A side of {min(sizes)} is too thin to fill the device: use a larger batch if "
+                "that is the side, or else join several such products."
+            )
+    if "attention" in op.name:
+        return "Try another kernel, with torch.nn.attention.sdpa_kernel, or do without a mask."
+    suspects = "denormal values, and other work on the cores" if on_cpu else "other work on the GPU"
+    return f"Its shapes do not explain that. Look for strided inputs, {suspects}."
+
+
+def _for_convolution(op: Op, image: Sequence[int], weight: Sequence[int]) -> str:
+    tries = ["channels_last"] * (len(weight) == 4) + ["cudnn.benchmark"] * (op.device == "cuda")
+    remedy = f"try {' and '.join(tries) or 'a larger batch'}"
+    if weight[1] == 1 and image[1] > 1:
+        return f"A depthwise convolution does little arithmetic for each byte: {remedy}."
+    if weight[1] < 8:
+        return f"It has too few input channels to fill the device: {remedy}."
+    return f"Its shapes do not explain that: {remedy}."

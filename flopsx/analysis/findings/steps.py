@@ -1,0 +1,107 @@
+"""Findings about steps: stalls, a drift, the wait for data, and padding."""
+
+from collections import Counter
+from collections.abc import Iterator
+from statistics import fmean, median
+
+from flopsx.analysis.findings.finding import Finding
+from flopsx.result.profile import ProfileData
+from flopsx.result.steps import SlowStep, StepTimes, Stretch, describe_cause, middle_of
+
+_LEAST_STEPS = 8
+# A stall takes twice a usual step, and more than a scheduler's time slice beyond it.
+_STALL_RATIO = 2
+_LEAST_STALL_SECONDS = 0.02
+_LEAST_STALL_SHARE = 0.005
+_STRIKING_RATIO = 10  # such a step is reported however rare it is
+_LEAST_DRIFT_STEPS = 32
+_LEAST_DRIFT = 1.2
+_LEAST_LOADING = 0.1
+_LEAST_PADDING = 0.2
+
+_REMEDIES = {
+    "module": "Compare that step's inputs with a usual one's, and look for I/O or a lock there.",
+    "loading": "Give the DataLoader more workers, and persistent_workers=True.",
+    "garbage collection": "Call gc.freeze() after set-up, or collect by hand between steps.",
+    "collective": "Another rank was late: merge the ranks' profiles to find it.",
+    "outside": "Put flopsx.region() around logging, saving and other suspects.",
+}
+_NO_CAUSE = "To see where, observe every step and keep a timeline."
+
+
+def step_findings(profile: ProfileData) -> Iterator[Finding]:
+    times = profile.step_times
+    if times and times.count >= _LEAST_STEPS and times.median and times.mean:
+        yield from _stalls(times, profile.slowest_steps)
+        yield from _drift(times)
+    run = profile.run
+    if run and run.training and (share := run.data / (run.data + run.training)) >= _LEAST_LOADING:
+        yield Finding(
+            "loading",
+            share,
+            f"{share:.0%} of the steps' time is spent waiting for data. Give the DataLoader more "
+            "workers and persistent_workers=True, or prepare the data beforehand.",
+        )
+    if profile.padding and profile.padding >= _LEAST_PADDING:
+        yield Finding(
+            "padding",
+            profile.padding,
+            f"{profile.padding:.0%} of the tokens are padding. Pack the sequences, or batch those "
+            "of like length together.",
+        )
+
+
+def _stalls(times: StepTimes, slowest: tuple[SlowStep, ...]) -> Iterator[Finding]:
+    least = max(_STALL_RATIO * times.median, times.median + _LEAST_STALL_SECONDS)
+    slow = [step for step in slowest if step.seconds >= least]
+    # The first step warms up, and recompiles have a finding of their own.
+    stalls = [step for step in slow if step.index and step.cause != "compiling"]
+    if not stalls:
+        return
+    count, lost = len(stalls), sum(step.seconds - times.median for step in stalls)
+    if len(slow) == len(slowest):  # there may be more than were kept
+        copies = max(1, sum(number for _, number in times.histogram) / times.count)  # ranks
+        above = [(middle_of(each), number / copies) for each, number in times.histogram]
+        above = [(seconds, number) for seconds, number in above if seconds >= least]
+        excused = [step.seconds - times.median for step in slow if step not in stalls]
+        count = max(count, round(sum(number for _, number in above)) - len(excused))
+        lost = max(lost, sum((each - times.median) * n for each, n in above) - sum(excused))
+    share, worst = min(1.0, lost / (times.mean * times.count)), stalls[0]
+    if share < _LEAST_STALL_SHARE and worst.seconds < _STRIKING_RATIO * times.median:
+        return
+    text = (
+        f"{count:,} of {times.count:,} steps stalled, which cost {share:.1%} of the time. Step "
+        f"{worst.index:,} took {worst.seconds / times.median:,.1f} times as long as the median."
+    )
+    causes = Counter(filter(None, map(describe_cause, stalls)))
+    typical = SlowStep(0, 0.0)
+    for cause, number in causes.most_common(1):
+        typical = next(step for step in stalls if describe_cause(step) == cause)
+        who = "The" if number == len(stalls) else f"{number} of the"
+        who = "It" if len(stalls) == 1 else f"{who} slowest {len(stalls)}"
+        text += f" {who} lost the time {cause}."
+    text += " " + _REMEDIES.get(typical.cause or "", _NO_CAUSE)
+    yield Finding("stall", share, text, typical.module, region=typical.region, phase=typical.phase)
+
+
+def _drift(times: StepTimes) -> Iterator[Finding]:
+    size = len(times.series) // 4
+    if times.count < _LEAST_DRIFT_STEPS or not size:
+        return
+    usual = list(map(_without_slowest, times.series[-4 * size :]))
+    quarters = [median(usual[start : start + size]) for start in range(0, 4 * size, size)]
+    first, last = quarters[0], quarters[-1]
+    if first > 0 and last >= _LEAST_DRIFT * first and quarters == sorted(quarters):
+        yield Finding(
+            "drift",
+            1 - first / fmean(quarters),
+            f"Steps drift slower: those of the last quarter take {last / first - 1:.0%} longer "
+            "than those of the first. Look for a list, a cache or an autograd graph that grows, "
+            "for longer inputs, or for a device that throttles.",
+        )
+
+
+def _without_slowest(stretch: Stretch) -> float:
+    if stretch.steps < 2:
+        return stretch.mean
+    return (stretch.mean * stretch.steps - stretch.max) / (stretch.steps - 1)

@@ -1,0 +1,1 @@
+"""Measures the peaks and the achievable rates of this machine's device."""

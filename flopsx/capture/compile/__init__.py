@@ -1,0 +1,1 @@
+"""Support for torch.compile: compile time, and the modules inside compiled graphs."""

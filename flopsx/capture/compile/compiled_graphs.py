@@ -1,0 +1,200 @@
+"""Follows each graph that Inductor compiled from call to call, or else times it as a whole."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from flopsx.capture.compile.compiler import Compiler
+from flopsx.capture.compile.graph.callers import find_modules
+from flopsx.capture.compile.graph.listing import symbol_values
+from flopsx.capture.compile.graph.marks import Marks
+from flopsx.capture.compile.graph.plan import UNSEEN_FORWARD, Plan, describe, may_be_captured
+from flopsx.capture.compile.routes import Binding, make_route
+from flopsx.capture.compile.uncompiled import never_compiled, passes_through
+from flopsx.capture.modules.sites import Site, Sites
+from flopsx.capture.native import native
+from flopsx.capture.probe.base import Probe
+from flopsx.capture.probe.patches import Method, Patch
+from flopsx.capture.warning import Problems
+from flopsx.result.caveat import Caveat, Kind
+from flopsx.result.cost import PHASES
+
+if TYPE_CHECKING:
+    from flopsx.capture._native import Recording, Route, ShareCosts
+
+_PLAIN = "inductor::compiled_graph"
+_FLEX = "inductor::compiled_graph_with_flex_attention"
+_UNREAD = Kind(
+    "compiled code",
+    "A compiled graph is timed as a whole ({subject}). Its matrix products, convolutions and "
+    "attention are counted under the compiled module; the bytes and the other arithmetic of its "
+    "fused kernels are missing. Compile block by block to see blocks.",
+)
+_UNREAD_FLEX = Kind(
+    "compiled flex_attention",
+    "flex_attention was compiled into a graph that is timed as a whole, so its MACs are missing.",
+)
+_UNPLACED = Kind(
+    "compiled modules",
+    "The work of a compiled graph is counted under its caller, and not by module ({subject}). "
+    "Compile block by block to see blocks, and profile whole steps.",
+)
+_LOST = Kind(
+    "compiled modules",
+    "Modules inside a compiled graph could not be found, such as {subject}, so their work counts "
+    "as their caller's. Make them attributes of the model.",
+)
+_OTHER_BACKEND = Kind(
+    "compiled modules",
+    "{subject} is compiled, but no graph of Inductor's ran. If it has another backend, the work "
+    "inside it is all its own: use the default one, or compile block by block.",
+)
+# Of forward calls whose backward may yet come, and of sets of weights for one graph.
+_REMEMBERED = 4096
+
+# For all profiles: a plan, or why there is none, by the address of its graph.
+_plans: dict[int, Plan | str] = {}
+_planning = threading.RLock()
+
+
+class _Routes:
+    """Those of one graph."""
+
+    def __init__(self) -> None:
+        self.by_caller: dict[object, tuple[Route, Binding | None]] = {}
+        self.by_node: dict[int, Binding | None] = {}  # by the number of a call's autograd node
+        self.latest: Binding | None = None
+
+
+class CompiledGraphs(Probe):
+    def __init__(self, recording: "Recording", sites: Sites, compiler: Compiler) -> None:
+        super().__init__(recording)
+        self._sites, self._compiler = sites, compiler
+        self._routes: weakref.WeakKeyDictionary[Plan, _Routes] = weakref.WeakKeyDictionary()
+        self._marks = Marks()
+        self._problems = Problems()
+        self._has_run = False
+
+    def patches(self) -> list[Patch]:
+        return [Patch("torch._inductor.output_code", "CompiledFxGraph", "__call__", self._call)]
+
+    def stop(self) -> None:
+        super().stop()
+        self._marks.undo()
+        self._routes.clear()
+
+    def caveats(self) -> Iterator[Caveat]:
+        yield from self._problems
+        sites = () if self._has_run else list(self._sites.modules.values())
+        if compiled := next(filter(_is_compiled, sites), None):
+            yield _OTHER_BACKEND(compiled.unwrapped().type)
+        yield from super().caveats()
+
+    @passes_through
+    def _call(self, call: Method, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+        place, self._has_run = native.observed_place(), True
+        # Device graphs are captured during warm-up, which is the very thing that is skipped.
+        is_followed = (place or may_be_captured(graph)) and len(args) == 1 and not kwargs
+        if is_followed and (found := self._route(graph, args[0], place)):
+            return found[0].run(found[1], call, graph, args[0])
+        if place is None:
+            return call(graph, *args, **kwargs)
+        token = self._enter_whole(graph)
+        try:
+            return call(graph, *args, **kwargs)
+        finally:
+            native.leave(token)
+
+    @never_compiled
+    def _route(
+        self, graph: Any, inputs: Any, place: tuple[int, int] | None
+    ) -> "tuple[Route, ShareCosts] | None":
+        try:
+            plan = _plans.get(id(graph)) or self._plan(graph, inputs)
+            if isinstance(plan, str):
+                return None
+            place = place or (0, PHASES.index("backward" if plan.is_backward else "forward"))
+            routes = self._routes.get(plan)
+            binding = None
+            if plan.forward and (forward := self._routes.get(plan.forward)):
+                number = torch._C._current_autograd_node()._sequence_nr()
+                binding = forward.by_node.get(number, forward.latest)
+            key: object = place, binding
+            if plan.weights and not plan.is_backward:
+                key = place, id(inputs[plan.weights[0]]), id(inputs[plan.weights[1]])
+            elif plan.telling:
+                key = place, *map(id, find_modules(plan.telling).values())
+            found = routes.by_caller.get(key) if routes else None
+            if routes is None or found is None or (found[1] and found[1].is_stale()):
+                routes, found = self._new_route(graph, plan, binding, place, key)
+            if plan.trains:
+                routes.latest = found[1]
+                _remember(routes.by_node, torch._C._autograd._get_sequence_nr() - 1, found[1])
+            return found[0], plan.costs_at(symbol_values(plan.symbols, inputs))
+        except Exception as error:
+            _keep(graph, describe(error))
+            return None
+
+    def _plan(self, graph: Any, inputs: Any) -> Plan | str:
+        node = torch._C._current_autograd_node()
+        with self._compiler.mapping(), _planning, torch._C.DisableTorchFunctionSubclass():
+            return _plans.get(id(graph)) or _keep(graph, Plan(graph, inputs, node))
+
+    def _new_route(
+        self, graph: Any, plan: Plan, binding: Binding | None, place: tuple[int, int], key: object
+    ) -> "tuple[_Routes, tuple[Route, Binding | None]]":
+        with self._compiler.mapping():
+            if plan not in self._routes:
+                self._marks.apply(plan.code, graph)
+                self._expect_devices(graph)
+            if not plan.is_backward:
+                modules = find_modules(plan.paths())
+                binding = Binding(modules, plan, self._sites)
+                if lost := plan.paths() - set(modules):
+                    self._problems.add(_LOST(min(lost), len(lost)))
+            elif binding is None:
+                self._problems.add(_UNPLACED(UNSEEN_FORWARD))
+            if plan.problem:
+                self._problems.add(_UNPLACED(plan.problem))
+            if plan.problem == UNSEEN_FORWARD:
+                del _plans[id(graph)]  # the next step will have both passes
+            found = make_route(self._recording, self._sites, plan, binding, place), binding
+            routes = self._routes.setdefault(plan, _Routes())
+            _remember(routes.by_caller, key, found)
+            return routes, found
+
+    def _expect_devices(self, graph: Any) -> None:
+        for device_type in set(getattr(graph, "device_types", None) or ()) - {"cpu"}:
+            self._recording.expect_device(device_type)
+
+    @never_compiled
+    def _enter_whole(self, graph: Any) -> int:
+        why = _plans.get(id(graph))
+        self._problems.add(_UNREAD(why if isinstance(why, str) else "it is called in a new way"))
+        has_flex = "flex_attention" in (getattr(graph, "inductor_post_grad_graph_str", None) or "")
+        if has_flex:
+            self._problems.add(_UNREAD_FLEX(_FLEX))
+        self._expect_devices(graph)
+        return native.enter_opaque(_FLEX if has_flex else _PLAIN, None)
+
+
+def _is_compiled(site: Site) -> bool:
+    has_method = getattr(site.module(), "_compiled_call_impl", None) is not None
+    return (has_method or site.type == "OptimizedModule") and bool(site.unwrapped().children)
+
+
+def _keep(graph: Any, plan: Plan | str) -> Plan | str:
+    if id(graph) not in _plans:
+        weakref.finalize(graph, _plans.pop, id(graph), None).atexit = False
+    _plans[id(graph)] = plan
+    return plan
+
+
+def _remember(known: dict[Any, Any], key: object, value: object) -> None:
+    if len(known) >= _REMEMBERED:
+        for oldest in list(known)[: _REMEMBERED // 2]:
+            known.pop(oldest, None)
+    known[key] = value

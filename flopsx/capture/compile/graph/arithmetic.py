@@ -1,0 +1,105 @@
+"""The MACs and FLOPs of a node that was fused into a kernel, by the rules of eager mode."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+from flopsx.capture.compile.graph.listing import Node
+from flopsx.capture.compile.graph.shapes import Shape, Sizes, Symbolic
+from flopsx.capture.formulas import parameters_of
+from flopsx.capture.native import native
+
+# Inductor's own primitives, with their FLOPs for each element of the result or of the first input.
+_PER_RESULT = {"fma": 2, "mul_rn": 1, "_low_memory_max_pool_offsets_to_indices": 0}
+_PER_INPUT = {"prepare_softmax_online": 4, "xor_sum": 1, "var": 4}
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+_FLEX = {"flex_attention": _ATTENTION, "flex_attention_backward": f"{_ATTENTION}_backward"}
+
+
+class Work(NamedTuple):
+    macs: int = 0
+    flops: int = 0
+    recomputed_macs: int = 0
+    recomputed_flops: int = 0
+
+
+class Term(NamedTuple):
+    """A call without its names, so that those of equal layers are equal."""
+
+    space: str
+    op: str
+    overload: str
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    results: tuple[Shape | None, ...]
+
+
+@functools.cache
+def _contractions() -> frozenset[str]:
+    return frozenset(name for name, _, how, _ in native.op_statuses() if how == "contraction")
+
+
+def is_product(space: str, op: str) -> bool:
+    return op in _FLEX or f"{space}::{op.rstrip('_')}" in _contractions()
+
+
+def term_of(node: Node, is_spelled_out: bool) -> Term | None:
+    """A small product `is_spelled_out` as a multiplication and a sum."""
+    if not node.space or node.viewed or (is_spelled_out and node.op == "sum"):
+        return None
+    results: tuple[Shape | None, ...] = (node.shape,)
+    if node.items:
+        items = map(node.items.get, range(max(node.items) + 1))
+        results = tuple(each.shape if each else None for each in items)
+    if is_spelled_out:
+        return Term("", "product", "", (), (), results)
+    if node.op in _FLEX:
+        operands = tuple(zip(("query", "key", "value"), _nameless(node.args), strict=False))
+        return Term("aten", _FLEX[node.op], "default", (), operands, results)
+    kwargs = tuple(zip(node.kwargs, _nameless(tuple(node.kwargs.values())), strict=True))
+    return Term(node.space, node.op, node.overload, _nameless(node.args), kwargs, results)
+
+
+def _nameless(value: Any) -> Any:
+    if isinstance(value, Node):
+        return value.shape
+    if type(value) is float:
+        return 1.0  # layers may differ in a scale, which costs nothing
+    return tuple(map(_nameless, value)) if type(value) is tuple else value
+
+
+def work_of(term: Term, sizes: Sizes) -> Work | None:
+    """None without a rule, or if a size depends on data."""
+    try:
+        args, results = _plain(term.args, sizes), _plain(term.results, sizes)
+        kwargs = {name: _plain(value, sizes) for name, value in term.kwargs}
+    except LookupError:
+        return None
+    made = sizes.numel(next(filter(None, term.results), None)) or 0
+    if term.op == "product":
+        return Work(made, 2 * made)
+    if term.op in _PER_RESULT:
+        return Work(0, made * _PER_RESULT[term.op])
+    if term.space == "prims":
+        if term.op.startswith("_low_memory_max_pool"):
+            return Work(0, made * math.prod(args[1]))
+        taken = math.prod(args[0][1]) if term.op in _PER_INPUT else 0
+        return Work(0, taken * _PER_INPUT.get(term.op, 0))  # the others cast, copy or fill
+    name, overload = f"{term.space}::{term.op}", term.overload.removeprefix("default")
+    parameters = parameters_of(name, overload)
+    if parameters is None:
+        return None
+    args += [kwargs.get(each, default) for each, default in parameters[len(args) :]]
+    counts = native.arithmetic_of(name, overload, args, results)
+    return Work(*counts) if counts else None
+
+
+def _plain(value: Any, sizes: Sizes) -> Any:
+    if isinstance(value, Shape | Symbolic):
+        values = sizes.of(value[-1])
+        if values is None and isinstance(value, Shape):
+            raise LookupError(value)
+        if isinstance(value, Shape):
+            return value.dtype, list(map(int, values or ()))
+        return values[0] if values else ...
+    return [_plain(each, sizes) for each in value] if type(value) is tuple else value

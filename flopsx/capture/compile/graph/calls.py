@@ -1,0 +1,248 @@
+"""Reads the calls in Inductor's generated Python, and follows its buffers from one to the next."""
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from flopsx.capture.compile.graph.shapes import Shape
+
+_DISPATCHED = ("extern_kernels.", "torch.ops.", "aten.", "_quantized.", "inductor_ops.")
+_SIGNATURE = re.compile(r'(?:extern "C"[^(;{]*|@triton\.jit\s+def (\w+))\(([^)]*)\)')
+_INDUCTORS_OWN = re.compile(r"(triton|cpp|multi_kernel|cutlass|cuda|rocm|halide|cutedsl)_")
+_PARTITION = re.compile(r"self\.partitions\[(\d+)\]")
+_TEMPLATE = re.compile(r"(triton_tem|cutlass|cuda|rocm|cutedsl)_")
+_CONSTANT = re.compile(r"= None  # device\(.*?\) torch\.(\w+) \((.*?)\)")
+_NUMBERED = re.compile(r"buf(\d+)")
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """What a call left in a buffer, or else an input or a constant."""
+
+    call: "Call | None"
+    name: str
+    shape: Shape | None = None
+    item: int | None = None  # of a call with several results
+
+
+class Use(NamedTuple):
+    values: tuple[Value, ...]  # several where parts were written side by side
+    shape: Shape | None
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """An op that passes the dispatcher, a fused kernel, or code of which nothing is known."""
+
+    kind: Literal["op", "kernel", "opaque"]
+    name: str
+    statement: ast.stmt
+    order: int  # buffers are numbered in the order of the graph's nodes
+    reads: list[Use] = field(default_factory=list)
+    writes: list[Value] = field(default_factory=list)
+    updates: list[Value] = field(default_factory=list)  # the inputs that it writes to
+    is_template: bool = False  # a kernel that is built around a product
+
+
+@dataclass(eq=False, slots=True)
+class _Memory:
+    values: tuple[Value, ...] = ()
+    is_written: bool = True  # since it was allocated, or taken over from another buffer
+    input: Value | None = None
+
+
+class _Buffer(NamedTuple):
+    memory: _Memory
+    shape: Shape | None = None
+    is_part: bool = False
+
+
+class Calls:
+    """`functions` are those that hold the calls: the entry point, and its partitions."""
+
+    def __init__(self, source: str) -> None:
+        self.all: list[Call] = []
+        self.outputs: list[Use | None] = []
+        self.partitions: dict[ast.stmt, range] = {}  # the calls in each, by the line that runs it
+        self._lines = source.split("\n")
+        self._buffers: dict[str, _Buffer] = {}
+        self._parameters: dict[str, list[str]] = {}  # of each kernel
+        self._defined: dict[str, ast.FunctionDef] = {}
+        self._order = 0
+        for statement in ast.parse(source).body:
+            self._define(statement)
+        if "call" not in self._defined:
+            raise LookupError("its calls are not made from Python")
+        self.functions = [self._defined["call"]]
+        self._follow(self.functions[0].body, is_entry=True)
+
+    def _define(self, statement: ast.stmt) -> None:
+        match statement:
+            case ast.FunctionDef(name, args, _, [*_, last]) if "jit" in ast.unparse(last):
+                self._parameters[name] = [each.arg for each in args.args]  # not in a string
+            case ast.FunctionDef(name) if name != "get_raw_stream":
+                self._defined[name] = statement
+            case ast.ClassDef(body=body):
+                for each in body:
+                    self._define(each)
+            case ast.Assign([ast.Name(name)], ast.Constant(None)):
+                if typed := _CONSTANT.search(self._lines[statement.lineno - 1]):
+                    self._buffer(name).memory.values[0].shape = Shape(typed[1], typed[2])
+            case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(ast.Name("async_compile")))):
+                texts = (getattr(each, "value", "") for each in ast.walk(statement))
+                found = _SIGNATURE.findall("".join(each for each in texts if type(each) is str))
+                # A template's helpers follow it, and those of other kernels come first.
+                own = [each for each in found if each[0] in (name, "triton_")] or found
+                self._parameters[name] = own[-1][1].split(",") if own else []
+
+    def _follow(self, statements: list[ast.stmt], is_entry: bool) -> None:
+        for statement in statements:
+            match statement:
+                case ast.With(body=body):
+                    self._follow(body, is_entry)
+                case ast.Return(ast.Tuple(values)) if is_entry:
+                    self.outputs = list(map(self._use, values))
+                case ast.If() | ast.While() if any(map(self._is_subgraph, ast.walk(statement))):
+                    name = "cond" if isinstance(statement, ast.If) else "while_loop"
+                    self._add("opaque", name, statement)
+                case ast.Expr(ast.Call() as call):
+                    self._call(statement, call, None)
+                case ast.Assign([ast.Name(name)], value):
+                    self._assign(statement, name, value)
+                case ast.Assign(_, ast.Call() as call):
+                    self._call(statement, call, None)
+
+    def _is_subgraph(self, node: ast.AST) -> bool:
+        return isinstance(node, ast.Call) and getattr(node.func, "id", None) in self._defined
+
+    def _assign(self, statement: ast.stmt, name: str, value: ast.expr) -> None:
+        line = self._lines[statement.lineno - 1]
+        match value:
+            case ast.Call(ast.Name(maker), [ast.Tuple() as sizes, _, ast.Attribute(_, dtype), *_]):
+                if maker.startswith("empty_strided"):
+                    self._buffers[name] = _Buffer(_Memory((), False), _shape(dtype, sizes))
+            case ast.Call(ast.Name("alloc_from_pool"), [_, _, ast.Attribute(_, dtype), sizes, _]):
+                self._buffers[name] = _Buffer(_Memory((), False), _shape(dtype, sizes))
+            case ast.Subscript(ast.Name(whole), ast.Constant(int(item))):
+                for each in self._buffer(whole).memory.values[:1]:
+                    self._buffers[name] = _Buffer(_Memory((Value(each.call, name, None, item),)))
+            case _ if buffer := self._viewed(value):
+                memory = buffer.memory
+                if line.endswith("# reuse"):
+                    # What it holds is needed only by a kernel that comes to update it in place.
+                    memory = _Memory(memory.values if memory.is_written else (), False)
+                self._buffers[name] = _Buffer(memory, buffer.shape, line.endswith("# alias"))
+            case ast.Call():
+                self._call(statement, value, name)
+
+    def _buffer(self, name: str) -> _Buffer:
+        if name not in self._buffers:
+            given = Value(None, name)
+            self._buffers[name] = _Buffer(_Memory((given,), input=given))
+        return self._buffers[name]
+
+    def _viewed(self, value: ast.expr) -> _Buffer | None:
+        match value:
+            case ast.Name(name) if not re.fullmatch(r"(ps|s|u|zuf|(raw_)?stream)\d+", name):
+                return self._buffer(name)
+            case ast.Call(ast.Name("reinterpret_tensor"), [viewed, sizes, *_]):
+                buffer = self._viewed(viewed)
+                if buffer and buffer.shape:
+                    return buffer._replace(shape=_shape(buffer.shape.dtype, sizes))
+                return buffer
+        return None
+
+    def _use(self, value: ast.expr) -> Use | None:
+        buffer = self._viewed(value)
+        return Use(buffer.memory.values, buffer.shape) if buffer else None
+
+    def _call(self, statement: ast.stmt, call: ast.Call, result: str | None) -> None:
+        path = ast.unparse(call.func)
+        head, _, method = path.partition(".")
+        if head in self._parameters or method == "run":
+            self._kernel(statement, call, head)
+        elif path.startswith(_DISPATCHED):
+            parts = path.removeprefix("torch.ops.").split(".")
+            self._op(statement, parts[1], call.args, call.keywords, result)
+        elif head in self._buffers and method.endswith("_"):
+            self._op(statement, method, [ast.Name(head), *call.args], call.keywords, result)
+        elif partition := _PARTITION.fullmatch(path):
+            self.functions.append(self._defined[f"partition_{partition[1]}"])
+            first = len(self.all)
+            self._follow(self.functions[-1].body, is_entry=False)
+            self.partitions[statement] = range(first, len(self.all))
+        elif self._is_subgraph(call):
+            self._add("opaque", "invoke_subgraph", statement)
+
+    def _add(
+        self, kind: Literal["op", "kernel", "opaque"], name: str, statement: ast.stmt, out: str = ""
+    ) -> Call:
+        if numbered := _NUMBERED.fullmatch(out):
+            self._order = int(numbered[1])
+        self.all.append(Call(kind, name, statement, self._order))
+        return self.all[-1]
+
+    def _op(
+        self,
+        statement: ast.stmt,
+        name: str,
+        args: list[ast.expr],
+        keywords: list[ast.keyword],
+        result: str | None,
+    ) -> None:
+        out = next((each.value for each in keywords if each.arg == "out"), None)
+        call = self._add("op", name, statement, result or getattr(out, "id", ""))
+        given = list(_flat([*args, *(each.value for each in keywords if each.arg != "out")]))
+        call.reads = list(filter(None, map(self._use, given)))
+        if result:
+            call.writes.append(Value(call, result))
+            self._buffers[result] = _Buffer(_Memory(tuple(call.writes)))
+        elif out and (buffer := self._viewed(out)):
+            self._write(call, getattr(out, "id", ""), buffer)
+        elif buffer := next(filter(None, map(self._viewed, given)), None):
+            call.writes.append(Value(call, "", buffer.shape))
+            buffer.memory.values += tuple(call.writes)
+
+    def _kernel(self, statement: ast.stmt, launch: ast.Call, name: str) -> None:
+        call = self._add("kernel" if _INDUCTORS_OWN.match(name) else "opaque", name, statement)
+        parameters = iter(declared := self._parameters.get(name, []))
+        written = []
+        for argument in launch.args:
+            parameter = next(parameters, "")
+            if (buffer := self._viewed(argument)) is None:
+                continue
+            # A template names its parameters as it likes.
+            is_new = not buffer.memory.is_written and not parameter.strip().startswith("in_ptr")
+            writes = "out_ptr" in parameter or (is_new and "const" not in parameter)
+            if buffer.memory.values and (not writes or "in_out_ptr" in parameter):
+                call.reads.append(Use(buffer.memory.values, buffer.shape))
+            if writes:
+                written.append((getattr(argument, "id", ""), buffer))
+        for out, buffer in written:
+            self._write(call, out, buffer)
+        numbers = (_NUMBERED.fullmatch(out) for out, _ in written)
+        self._order = max((int(each[1]) for each in numbers if each), default=self._order)
+        call.order = self._order
+        named = any("*" in each and "_ptr" not in each for each in declared)
+        call.is_template = named or bool(_TEMPLATE.match(name))
+
+    def _write(self, call: Call, name: str, buffer: _Buffer) -> None:
+        memory = buffer.memory
+        call.writes.append(Value(call, memory.input.name if memory.input else name, buffer.shape))
+        call.updates += [memory.input] if memory.input else []
+        kept = memory.values if buffer.is_part and memory.is_written else ()
+        memory.values, memory.is_written = (*kept, call.writes[-1]), True
+
+
+def _shape(dtype: str, sizes: ast.expr) -> Shape:
+    return Shape(dtype, ", ".join(map(ast.unparse, getattr(sizes, "elts", ()))))
+
+
+def _flat(values: list[ast.expr]) -> Iterator[ast.expr]:
+    for value in values:
+        if isinstance(value, ast.List | ast.Tuple):
+            yield from _flat(value.elts)
+        else:
+            yield value

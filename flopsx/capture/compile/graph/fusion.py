@@ -1,0 +1,276 @@
+"""Finds which nodes of the graph each call of the generated code stands for.
+
+An op is known by its name and its order. A fused kernel says nothing of its nodes on a CPU, so they
+are found from what it reads and from who reads what it wrote. Each node goes to one kernel, even
+if Inductor computes it in several.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from flopsx.capture.compile.graph.arithmetic import is_product
+from flopsx.capture.compile.graph.calls import Call, Calls, Use, Value
+from flopsx.capture.compile.graph.listing import Listing, Node
+from flopsx.capture.compile.graph.shapes import Shape, Sizes
+
+_LOOKUPS = {"embedding", "index", "_unsafe_index", "index_select", "gather"}
+_SCATTERS = {"index_put": -1, "scatter": -1, "slice_scatter": 1, "select_scatter": 1}
+# These may leave no trace in the generated code.
+_VANISHING = {"clone", "cat", "copy", "full", "getitem", "convert_element_type", "empty"}
+_ALIASES = {"bias_addmm": "addmm", "scatter_reduce": "scatter", "scatter_add": "scatter"}
+
+
+class Traffic(NamedTuple):
+    """A buffer that a kernel reads or writes: all of it, unless the `parts` add up to less."""
+
+    whole: Shape
+    parts: tuple[Shape, ...] = ()
+
+
+def traffic_of_op(node: Node) -> list[Traffic]:
+    tensors = (*node.inputs, node, *node.items.values())
+    return [Traffic(each.shape) for each in tensors if each.shape]
+
+
+def _family(name: str) -> str:
+    name = name.removeprefix("_unsafe_").rstrip("_")
+    return _ALIASES.get(name, name)
+
+
+class Fusion:
+    def __init__(self, listing: Listing, calls: Calls, sizes: Sizes) -> None:
+        self.node_of: dict[Call, Node] = {}  # of an op, or of opaque code
+        self.nodes_in: dict[Call, list[Node]] = {call: [] for call in calls.all}
+        # For a kernel that only rearranges an op's operands: that op, for each copy.
+        self.copies_in: dict[Call, list[tuple[Node, Shape]]] = defaultdict(list)
+        self._listing, self._sizes = listing, sizes
+        self._holds: dict[Value, Node] = {}
+        self._products: dict[Call, Node] = {}  # of templates
+        self._reaches: dict[Call | None, int] = {}
+        self._match(calls.all)
+
+        # Sources are inputs and the results of ops. A set of them is a number, with a bit for each.
+        self._bits: dict[Node, int] = {}
+        for node in (*listing.inputs, *self.node_of.values(), *self._products.values()):
+            self._bits[node] = 1 << len(self._bits)
+        self._taken = {node for node in listing.nodes.values() if not node.op}
+        self._taken.update(self.node_of.values())
+        self._sources = set(self._taken)
+        self._needs: dict[Node, int] = {}
+        for node in listing.nodes.values():
+            inputs = () if node in self._sources else node.inputs
+            self._needs[node] = self._bits.get(node, 0) | _union(
+                map(self._needs.__getitem__, inputs)
+            )
+        self._reads: dict[Call, int] = {}
+        self._has: dict[Call | None, int] = {None: 0}  # what it reads, or an earlier kernel read
+        for call in calls.all:
+            values = [*(value for use in call.reads for value in use.values), *call.updates]
+            own = self._bits[self._products[call]] if call in self._products else 0
+            self._reads[call] = own | _union(map(self._bit_of, values))
+            earlier = (self._has[each.call] for each in values if each.call not in self.node_of)
+            self._has[call] = self._reads[call] | _union(earlier)
+
+        wanted = self._wanted(calls)
+        kernels = [call for call in calls.all if call.kind == "kernel"]
+        for call in kernels:
+            self._claim(call, wanted[call])
+        self._place_the_rest(kernels)
+
+    def traffic(self, call: Call) -> list[Traffic]:
+        taken: dict[Node, dict[Node, Shape]] = defaultdict(dict)
+        for node in self.nodes_in[call]:
+            for position, each in enumerate(node.inputs):
+                is_table = position == 0 and node.op in _LOOKUPS
+                if shape := node.shape if is_table else each.shape:
+                    taken[each.base][node if is_table else each] = shape
+        found = []
+        for use in dict.fromkeys(call.reads):
+            held = self._node_in(use.values[-1]) if len(use.values) == 1 else None
+            if whole := use.shape or self._shape_of(use.values[-1]):
+                found.append(Traffic(whole, tuple(taken[held].values()) if held else ()))
+        updated = {each.name for each in call.updates}
+        for value in call.writes:
+            if whole := self._shape_of(value):
+                scattered = self._scattered(call, value.name) if value.name in updated else ()
+                found.append(Traffic(whole, scattered))
+        return found
+
+    def _scattered(self, call: Call, name: str) -> tuple[Shape, ...]:
+        shapes = (
+            node.inputs[_SCATTERS[_family(node.op)]].shape
+            for node in self.nodes_in[call]
+            if _family(node.op) in _SCATTERS and node.inputs[0].base.name == name
+        )
+        return tuple(filter(None, shapes))
+
+    def _node_in(self, value: Value) -> Node | None:
+        if value.call is None:
+            return self._listing.nodes.get(value.name)
+        if node := self.node_of.get(value.call):
+            return node if value.item is None else node.items.get(value.item, node)
+        return self._holds.get(value)
+
+    def _shape_of(self, value: Value) -> Shape | None:
+        node = self._listing.nodes.get(value.name) or self._node_in(value)
+        return value.shape or (node.shape if node else None)
+
+    def _bit_of(self, value: Value) -> int:
+        node = self.node_of.get(value.call) if value.call else self._listing.nodes.get(value.name)
+        return self._bits.get(node, 0) if node else 0
+
+    def _match(self, calls: list[Call]) -> None:
+        by_family: dict[str, list[Node]] = defaultdict(list)
+        for node in self._listing.nodes.values():
+            by_family[_family(node.op)].append(node)
+        products = [
+            node for node in self._listing.nodes.values() if is_product(node.space, node.op)
+        ]
+        for call in sorted(calls, key=lambda call: call.order):
+            if call.is_template:
+                self._take_for_template(call, products, by_family)
+            elif call.kind != "kernel":
+                is_users = call.kind == "opaque" and call.name not in by_family
+                name = "triton_kernel_wrapper_mutation" if is_users else _family(call.name)
+                # A convolution of width one may be called as a matrix product.
+                others = by_family["convolution"] if name in ("mm", "addmm") else []
+                if not self._take(call, by_family[name]):
+                    self._take(call, others)
+
+    def _take_for_template(
+        self, call: Call, products: list[Node], by_family: dict[str, list[Node]]
+    ) -> None:
+        read = {value.name for use in call.reads for value in use.values}
+        given = set(self._listing.inputs)
+        for node in products:
+            operands = {each.base.name for each in node.inputs[:3] if each.base in given}
+            if operands <= read and node in by_family[_family(node.op)]:
+                by_family[_family(node.op)].remove(node)
+                self._products[call] = node
+                return
+
+    def _take(self, call: Call, nodes: list[Node]) -> bool:
+        """The first that fits. Others of its kind may have become templates."""
+        values = [value for use in call.reads for value in use.values]
+        inputs = {self._listing.nodes.get(each.name) for each in values if each.call is None}
+        numel = self._sizes.numel(call.writes[0].shape) if call.writes else None
+        for node in nodes:
+            fits = numel is None or self._sizes.numel(node.shape) in (None, numel)
+            if fits and all(self._leads_to(each, node) for each in inputs if each and each.shape):
+                self.node_of[call] = node
+                nodes.remove(node)
+                return True
+        return False
+
+    def _leads_to(self, given: Node, node: Node) -> bool:
+        """Inductor drops a copy that changes nothing."""
+        for each in node.inputs:
+            while (each := each.base) is not given and each.op in _VANISHING and each.inputs:
+                each = each.inputs[0]
+            if each is given:
+                return True
+        return False
+
+    def _wanted(self, calls: Calls) -> dict[Call, list[Node]]:
+        """The nodes that each kernel is known to have written."""
+        wanted: dict[Call, list[Node]] = defaultdict(list)
+
+        def note(use: Use | None, node: object, reader: Node | None) -> None:
+            for value in use.values if use and isinstance(node, Node) else ():
+                assert isinstance(node, Node)
+                if value.call and value.call.kind == "kernel" and value not in self._holds:
+                    self._holds[value] = base = node.base
+                    wanted[value.call].append(base)
+                    is_source = (base.inputs[0] if base.op == "getitem" else base) in self._sources
+                    if is_source and reader and (shape := value.shape or node.shape):
+                        self.copies_in[value.call].append((reader, shape))
+
+        for call, node in self.node_of.items():
+            for use, argument in zip(call.reads, node.inputs, strict=False):
+                note(use, argument, node)
+        for output, result in zip(calls.outputs, self._listing.outputs, strict=False):
+            note(output, result, None)
+        updates: dict[str, list[Node]] = defaultdict(list)
+        for node in self._listing.nodes.values():
+            if node.op.endswith("_") and node.inputs:
+                targets = node.args[0] if type(node.args[0]) is tuple else node.inputs[:1]
+                for target in targets:
+                    updates[target.base.name].append(node)
+        for call, node in self._products.items():
+            wanted[call].append(node)
+        for call in calls.all:
+            for value in call.updates:
+                wanted[call] += updates[value.name]
+        return wanted
+
+    def _claim(self, first: Call, nodes: list[Node]) -> None:
+        pending = [(first, nodes)]
+        while pending:
+            call, written = pending.pop()
+            read = [value for use in call.reads for value in use.values]
+            given = [each for each in read if each.call and each.call.kind == "kernel"]
+            seen, own = set(written), set(written)
+            heap = sorted((-node.index, node) for node in seen)
+            while heap:
+                _, node = heapq.heappop(heap)
+                if node in self._taken:
+                    continue
+                if not self._needs[node] & ~self._has[call]:
+                    if node not in own and (maker := self._made_earlier(node, call, given)):
+                        pending.append((maker, [node]))
+                        continue
+                    self._taken.add(node)
+                    self.nodes_in[call].append(node)
+                for each in {each.base for each in node.inputs} - seen:
+                    seen.add(each)
+                    heapq.heappush(heap, (-each.index, each))
+
+    def _made_earlier(self, node: Node, call: Call, given: list[Value]) -> Call | None:
+        able = [each for each in given if not self._needs[node] & ~self._has[each.call]]
+        for value in able:
+            if value not in self._holds and self._alike(value.shape, node.shape):
+                self._holds[value] = node
+                return value.call
+        # The second half of a split reduction never sees the elements themselves.
+        largest = max(self._sizes.numel(each.shape) or 0 for each in (node, *node.inputs[:1]))
+        for value in able:
+            if self._reach(call) < largest <= self._reach(value.call):
+                return value.call
+        bases = (each.base for each in node.inputs)
+        direct = _union(self._needs[each] for each in bases if each in self._sources)
+        return able[0].call if able and direct & ~self._reads[call] else None
+
+    def _reach(self, call: Call | None) -> int:
+        """The most elements that a buffer of the call has."""
+        if call and call not in self._reaches:
+            shapes = [*map(self._shape_of, call.writes)]
+            shapes += (use.shape or self._shape_of(use.values[-1]) for use in call.reads)
+            self._reaches[call] = max((self._sizes.numel(each) or 0 for each in shapes), default=0)
+        return self._reaches.get(call, 0)
+
+    def _alike(self, one: Shape | None, other: Shape | None) -> bool:
+        if one is None or other is None or one.dtype != other.dtype:
+            return False
+        return self._sizes.numel(one) == self._sizes.numel(other)
+
+    def _place_the_rest(self, kernels: list[Call]) -> None:
+        for node in self._listing.nodes.values():
+            is_work = node.inputs and not node.viewed and _family(node.op) not in _VANISHING
+            if node not in self._taken and is_work and node.first_shape and kernels:
+                able = (each for each in kernels if not self._needs[node] & ~self._has[each])
+                self.nodes_in[next(able, kernels[-1])].append(node)
+        for nodes in self.nodes_in.values():
+            nodes.sort(key=_index)
+
+
+def _index(node: Node) -> int:
+    return node.index
+
+
+def _union(sets: Iterable[int]) -> int:
+    union = 0
+    for each in sets:
+        union |= each
+    return union

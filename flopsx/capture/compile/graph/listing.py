@@ -1,0 +1,160 @@
+"""Reads the graph that Inductor lowered, from the printed form that it keeps with the code."""
+
+import ast
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from flopsx.capture.compile.graph.shapes import Shape, Symbolic
+
+VIEWS = {
+    *("view", "_unsafe_view", "reshape", "permute", "t", "transpose", "expand", "broadcast_in_dim"),
+    *("slice", "select", "squeeze", "unsqueeze", "alias", "detach", "as_strided", "unfold"),
+    *("split", "split_with_sizes", "unbind", "diagonal", "view_as_real", "view_as_complex"),
+}
+_TENSOR = re.compile(r"(\w+)\[(.*?)\]")
+_SYMBOL = re.compile(r"s\d+")
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """`space` is empty for an input, a constant and an item of another node's result."""
+
+    name: str
+    index: int
+    shape: Shape | None = None
+    symbolic: Symbolic | None = None
+    space: str = ""
+    op: str = ""
+    overload: str = ""
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    inputs: list["Node"] = field(default_factory=list)  # the tensors among the arguments
+    users: list["Node"] = field(default_factory=list)
+    items: dict[int, "Node"] = field(default_factory=dict)
+    viewed: "Node | None" = None  # the node whose memory this one is a view of
+
+    @property
+    def base(self) -> "Node":
+        return self.viewed or self
+
+    @property
+    def first_shape(self) -> Shape | None:
+        return self.items[min(self.items)].shape if self.items else self.shape
+
+
+class Listing:
+    def __init__(self, text: str) -> None:
+        self.nodes: dict[str, Node] = {}
+        self.outputs: list[Any] = []
+        self._dtypes = {
+            short: str(dtype).removeprefix("torch.")
+            for dtype, short in vars(sys.modules["torch.fx.graph"])["dtype_abbrs"].items()
+        }
+        lines = (line.strip() for line in text[text.index("def forward(") :].splitlines())
+        (header,) = ast.parse(next(lines) + " ...").body
+        assert isinstance(header, ast.FunctionDef)
+        self.inputs = [self._add(each.arg, each.annotation) for each in header.args.args[1:]]
+        for line in lines:
+            if line and not line.startswith("#") and not self._read(ast.parse(line).body[0]):
+                break  # subgraphs follow
+
+    def symbols(self) -> dict[str, tuple[int, int | None]]:
+        """For each symbol, an input that gives its value, and the dimension if that is a tensor."""
+        found: dict[str, tuple[int, int | None]] = {}
+        for position, node in enumerate(self.inputs):
+            if node.symbolic and _SYMBOL.fullmatch(node.symbolic.expression):
+                found[node.symbolic.expression] = (position, None)
+            elif node.shape and "s" in node.shape.sizes:
+                sizes = ast.parse(f"[{node.shape.sizes}]", mode="eval").body
+                for dimension, size in enumerate(getattr(sizes, "elts", ())):
+                    if isinstance(size, ast.Name) and _SYMBOL.fullmatch(size.id):
+                        found.setdefault(size.id, (position, dimension))
+        return found
+
+    def _add(self, name: str, annotation: ast.expr | None) -> Node:
+        node = self.nodes[name] = Node(name, len(self.nodes))
+        text = str(getattr(annotation, "value", ""))
+        if text.startswith("Sym("):
+            node.symbolic = Symbolic(text[4:-1])
+        elif (match := _TENSOR.match(text)) and match[1] in self._dtypes:
+            node.shape = Shape(self._dtypes[match[1]], match[2])
+        return node
+
+    def _read(self, statement: ast.stmt) -> bool:
+        match statement:
+            case ast.Return(value):
+                found = self._value(value)
+                self.outputs = list(found) if isinstance(found, tuple) else [found]
+                return False
+            case ast.AnnAssign(ast.Name(name), annotation, value):
+                self._define(self._add(name, annotation), value)
+            case ast.Assign([ast.Name(name)], value):
+                self._define(self._add(name, None), value)
+        return True
+
+    def _define(self, node: Node, value: ast.expr | None) -> None:
+        match value:
+            case ast.Subscript(ast.Name(name), ast.Constant(int(item))) if name in self.nodes:
+                whole = self.nodes[name]
+                node.op, node.inputs, node.viewed = "getitem", [whole], whole.viewed
+                whole.items[item] = node
+            case ast.Call(function, args, keywords) if node.symbolic is None:
+                path = ast.unparse(function).removeprefix("torch.ops.").split(".")
+                node.space, node.op, node.overload = [*path, "", ""][:3]
+                node.args = tuple(map(self._value, args))
+                node.kwargs = {each.arg or "": self._value(each.value) for each in keywords}
+                node.inputs = list(_tensors((*node.args, *node.kwargs.values())))
+                if not node.op:
+                    node.space, node.op = _op_of_pattern(path[0], node)
+                if node.op in VIEWS and node.inputs:
+                    node.viewed = node.inputs[0].base
+        for each in node.inputs:
+            each.users.append(node)
+
+    def _value(self, value: ast.expr | None) -> Any:
+        match value:
+            case ast.Name(name) if name in self.nodes:
+                return self.nodes[name].symbolic or self.nodes[name]
+            case ast.List(items) | ast.Tuple(items):
+                return tuple(map(self._value, items))
+            case ast.Dict(_, items):
+                return tuple(map(self._value, items))
+            case ast.Constant(constant):
+                return constant
+            case ast.UnaryOp(ast.USub(), ast.Constant(int(number) | float(number))):
+                return -number
+        return ...  # a dtype, a device or the like
+
+
+def _op_of_pattern(function: str, node: Node) -> tuple[str, str]:
+    """A pattern that is lowered as a whole is printed as a call of its handler."""
+    if "mm_plus_mm" in function:
+        return "inductor", "_mm_plus_mm"
+    if "mkldnn_fusion" in function:
+        has_strides = any(type(each) is tuple and each for each in node.args)
+        return "mkldnn", "_convolution_pointwise" if has_strides else "_linear_pointwise"
+    return function, ""
+
+
+def _tensors(values: Sequence[Any]) -> Iterator[Node]:
+    for value in values:
+        if isinstance(value, Node) and (value.shape or value.op):
+            yield value
+        elif type(value) is tuple:
+            yield from _tensors(value)
+
+
+def symbol_values(symbols: dict[str, tuple[int, int | None]], inputs: Any) -> tuple[int, ...]:
+    return tuple(
+        [
+            inputs[position]
+            if dimension is None
+            else torch.Tensor.size(inputs[position], dimension)
+            for position, dimension in symbols.values()
+        ]
+    )

@@ -1,0 +1,88 @@
+"""Ties a plan to the scopes of one recording, for one caller and one set of modules."""
+
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from flopsx.capture.compile.graph.owners import Owner, Stack
+from flopsx.capture.compile.graph.plan import Plan
+from flopsx.capture.modules.contents import address_of, parameters_of
+from flopsx.capture.modules.sites import Sites
+from flopsx.capture.native import native
+from flopsx.result.cost import PHASES
+
+if TYPE_CHECKING:
+    from flopsx.capture._native import Recording, Route
+
+
+class Binding:
+    """The sites of the modules that a forward graph ran for."""
+
+    def __init__(self, modules: Mapping[str, nn.Module], plan: Plan, sites: Sites) -> None:
+        self.sites: dict[str, int] = {}
+        self.leaves: dict[int, Stack] = {}  # by address
+        self._holder: weakref.ref[nn.Module] | None = None
+        stacks = sorted(plan.module_calls, key=len)
+        for stack in (each for each in stacks if each[-1] in modules):
+            module = modules[stack[-1]]
+            if isinstance(module, nn.ParameterList | nn.ParameterDict):
+                continue  # its weights are those of the module that it is in
+            caller = self.sites.get(stack[-2], 0) if len(stack) > 1 else 0
+            self.sites[stack[-1]] = sites.of_module(module, caller).id
+            for parameter in filter(torch.is_tensor, parameters_of(module).values()):
+                self.leaves.setdefault(address_of(parameter), stack)
+            # A weak reference to a parameter would keep torch from swapping it.
+            if parameters_of(module) or stack[-1] in plan.telling:
+                self._holder = weakref.ref(module)
+
+    def is_stale(self) -> bool:
+        """Its model is gone, and another has come to have the same address."""
+        return self._holder is not None and self._holder() is None
+
+
+def make_route(
+    recording: "Recording",
+    sites: Sites,
+    plan: Plan,
+    binding: Binding | None,
+    place: tuple[int, int],
+) -> "Route":
+    base, phase = place
+    route = native.Route(recording, plan.code.number, base)
+    known = binding.sites if binding else {}
+    if not plan.is_backward and (plan.module_calls or plan.trains):
+        # Forward work, as a module's call would make it.
+        again = PHASES[phase] in ("backward", "recompute")
+        phase = PHASES.index("recompute" if again else "forward")
+
+    def scope_of(stack: Stack, scope: int) -> int:
+        for path in stack:
+            scope = route.scope(scope, known[path], True) if path in known else scope
+        return scope
+
+    def place_of(owner: Owner, scope: int) -> tuple[int, int]:
+        return scope_of(owner.stack, scope), PHASES.index(owner.phase) if owner.phase else phase
+
+    for index, stop in enumerate(plan.stops):
+        if len(stop.parts) < 2 or not stop.is_fused:
+            start, its = base, place_of(stop.owner, base)
+        else:
+            start = route.scope(base, sites.of_kernel((plan.code.number, index)), False)
+            its = start, phase
+        shares = [
+            (*place_of(owner, start), dtype, is_counted, slot)
+            for owner, dtype, is_counted, slot in stop.parts
+        ]
+        route.add_stop(*its, stop.name, stop.is_fused, stop.device, shares)
+    for stops in plan.partitions:
+        route.add_partition(stops.start, stops.stop)
+    for stack, count in plan.module_calls.items():
+        if stack[-1] in known:
+            route.add_calls(scope_of(stack, base), phase, count)
+    if plan.is_backward and binding:
+        for address, stack in binding.leaves.items():
+            route.add_leaf(address, scope_of(stack, base))
+    return route

@@ -1,0 +1,1 @@
+"""Probes for accelerators: graph replays, kernel records and waits between streams."""

@@ -1,0 +1,1 @@
+"""Probes for distributed jobs: the rank, waits for collectives, and FSDP."""

@@ -1,1 +1,0 @@
-"""The modules that a recording meets: their sites, tree and parameters."""

@@ -1,0 +1,1 @@
+"""The modules and regions that a session meets: their calls, tree and parameters."""

@@ -1,0 +1,45 @@
+"""A module's own children, parameters and buffers, from torch's private dictionaries.
+
+The public iterators are several times slower, and skip one that is registered twice.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    members = module._modules
+    return members if type(members) is dict else _as_dict(members)
+
+
+def parameters_of(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    members = module._parameters
+    return members if type(members) is dict else _as_dict(members)
+
+
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    return _as_dict(module._buffers)
+
+
+def address_of(tensor: Tensor) -> int:
+    """As the extension knows it."""
+    return tensor._cdata
+
+
+def set_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
+    module._buffers[name] = buffer
+
+
+def _as_dict(members: Any) -> dict[str, Any]:
+    """A scripted module has only a likeness of one."""
+    return members if isinstance(members, dict) else dict(members.items())
+
+
+# As Dynamo spells them in its paths.
+CHILDREN_FIELD, PARAMETERS_FIELD = "_modules", "_parameters"
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]

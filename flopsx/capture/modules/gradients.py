@@ -1,0 +1,190 @@
+"""Finds the trainable parameters that get no gradient.
+
+It follows autograd's accumulation nodes. `.grad` would not do: ZeRO clears it for used parameters,
+and gradient accumulation leaves it set for unused ones.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Literal
+
+from torch import nn
+
+from flopsx.capture.modules.contents import address_of, parameters_of
+from flopsx.capture.modules.sharding import is_sharded
+from flopsx.capture.modules.sites import Site
+from flopsx.capture.modules.tree import Tree
+from flopsx.capture.modules.uncalled import Activity, with_owners
+from flopsx.capture.native import native
+from flopsx.capture.warning import as_message, warn
+from flopsx.result.unused import (
+    NEVER_RAN,
+    NO_EFFECT,
+    NO_USE,
+    NOT_IN_LOSS,
+    SOME_STEPS,
+    UnusedParameter,
+    describe_unused,
+)
+
+if TYPE_CHECKING:
+    from flopsx.capture._native import Recording
+
+Policy = Literal["report", "ignore", "warn", "raise"]
+
+_ADVICE = (
+    "DistributedDataParallel would fail on these in the next step, and ZeRO-2 may assert or hang. "
+    "Fix the model so that they reach the loss, freeze them with requires_grad_(False), or allow "
+    "them: find_unused_parameters=True for DDP, or zero_optimization.ignore_unused_parameters for "
+    "ZeRO."
+)
+
+
+@dataclass(slots=True)
+class _Watched:
+    number: int
+    address: int
+    holders: dict[tuple[Site, str], None]  # several, if it is tied
+    missed: int = 0
+    ran_in_vain: bool = False
+    announced: bool = False
+
+
+# For each parameter that a step missed, whether a module that holds it ran in that step.
+_Misses = dict[int, bool]
+
+
+class Gradients:
+    def __init__(self, recording: "Recording", policy: Policy) -> None:
+        self.policy = policy
+        self._recording = recording
+        self._watched: list[_Watched] = []
+        self._by_address: dict[int, _Watched] = {}
+        self._models: dict[Site, int] = {}
+        self._step_began = native.module_call_count()
+        self._ran_earlier: _Misses = {}
+
+    def watch(self, site: Site, module: nn.Module) -> None:
+        if self.policy == "ignore":
+            return
+        model = self._model_of(site)
+        for attribute, parameter in parameters_of(module).items():
+            if parameter is None or not parameter.requires_grad:
+                continue
+            address = address_of(parameter)
+            watched = self._by_address.get(address)
+            if watched and (site, attribute) in watched.holders:
+                continue
+            if watched and self._is_trainable(watched):
+                watched.holders[site, attribute] = None
+            elif model is not None:
+                number = self._recording.watch_parameter(address, model)
+                watched = _Watched(number, address, {(site, attribute): None})
+                self._watched.append(watched)
+                self._by_address[address] = watched
+
+    def pause(self) -> None:
+        """Keeps what is known of the open step, which the extension forgets when it is unhooked."""
+        self._ran_earlier = self._misses()
+
+    def end_step(self) -> list[_Watched]:
+        """Returns those that the policy has something to say about."""
+        missed = self._recording.end_gradient_step()
+        misses = self._with_activity(missed) if missed else {}
+        self._step_began = native.module_call_count()
+        self._ran_earlier = {}
+        for number, ran in misses.items():
+            self._watched[number].missed += 1
+            self._watched[number].ran_in_vain |= ran
+        return self._to_announce(misses) if misses else []
+
+    def open_step_to_announce(self) -> list[_Watched]:
+        return self._to_announce(self._misses())
+
+    def announce(self, watched: list[_Watched], tree: Tree) -> None:
+        for each in watched:
+            each.announced = True
+        named = (f"  {line}" for line in describe_unused(self._describe(watched, tree)))
+        lines = ["these trainable parameters got no gradient:", *named, _ADVICE]
+        if self.policy == "raise":
+            raise RuntimeError(as_message(*lines))
+        warn(*lines)
+
+    def unused(self, tree: Tree) -> tuple[UnusedParameter, ...]:
+        return self._describe(self._watched, tree)
+
+    def _to_announce(self, misses: _Misses) -> list[_Watched]:
+        missed = (self._watched[number] for number in misses)
+        if self.policy == "raise":
+            return list(missed)
+        return [each for each in missed if self.policy == "warn" and not each.announced]
+
+    def _describe(self, watched: list[_Watched], tree: Tree) -> tuple[UnusedParameter, ...]:
+        misses = self._misses()
+        missed = [each for each in watched if each.missed or each.number in misses]
+        if not missed:
+            return ()
+        names = tree.parameter_names()
+        trained = {
+            site
+            for each in self._watched
+            if self._recording.steps_used(each.number)
+            for site, _ in each.holders
+        }
+        in_loss = with_owners(trained)
+        activity = cache(lambda: Activity(self._recording, trained))
+        found = []
+        for each in missed:
+            known = [names[holder] for holder in each.holders if holder in names]
+            if known:
+                position, name, size = min(known)
+                used = self._recording.steps_used(each.number)
+                holders = [_called_for(site) for site, _ in each.holders]
+                if used:
+                    reason = SOME_STEPS
+                elif each.ran_in_vain or misses.get(each.number):
+                    reason = NOT_IN_LOSS if in_loss.isdisjoint(holders) else NO_EFFECT
+                else:
+                    reason = NEVER_RAN if all(map(activity().never_ran, holders)) else NO_USE
+                steps = used + each.missed + (each.number in misses)
+                found.append((position, UnusedParameter(name, size, reason, used, steps)))
+        return tuple(parameter for _, parameter in sorted(found))
+
+    def _misses(self) -> _Misses:
+        return self._with_activity(self._recording.missed_parameters())
+
+    def _with_activity(self, missed: list[int]) -> _Misses:
+        return {
+            number: self._ran_earlier.get(number) or self._ran(self._watched[number])
+            for number in missed
+            if number in self._ran_earlier or self._is_trainable(self._watched[number])
+        }
+
+    def _ran(self, watched: _Watched) -> bool:
+        calls = (native.last_call_of(_called_for(site).id) for site, _ in watched.holders)
+        return any(call > self._step_began for call in calls)
+
+    @staticmethod
+    def _is_trainable(watched: _Watched) -> bool:
+        """False once it has been frozen or replaced."""
+        for site, attribute in watched.holders:
+            module = site.module()
+            parameter = None if module is None else parameters_of(module).get(attribute)
+            if parameter is not None and address_of(parameter) == watched.address:
+                return parameter.requires_grad
+        return False
+
+    def _model_of(self, site: Site) -> int | None:
+        """None under FSDP, which computes gradients for stand-ins of the parameters."""
+        while not is_sharded(site.module()):
+            if site.owner is None:
+                return self._models.setdefault(site, len(self._models))
+            site = site.owner
+        return None
+
+
+def _called_for(site: Site) -> Site:
+    """A ParameterList is never called: the module that holds it is."""
+    while site.owner and isinstance(site.module(), nn.ParameterList | nn.ParameterDict):
+        site = site.owner
+    return site

@@ -1,0 +1,69 @@
+"""Makes regions of the ranges that a program opens with `record_function`."""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from flopsx.capture.compile.uncompiled import never_compiled
+from flopsx.capture.modules.sites import Sites
+from flopsx.capture.native import native
+from flopsx.capture.probe.base import Probe
+from flopsx.result.caveat import Caveat, Kind
+
+if TYPE_CHECKING:
+    from flopsx.capture._native import Recording
+
+_RECORD_FUNCTION = "torch.autograd.profiler"
+_ON_THE_WAY = (_RECORD_FUNCTION, "torch._ops", "contextlib")
+
+_SHARED = Kind(
+    "numbered ranges",
+    "More than 100 record_function names differ only in their numbers, so {count:,} later ranges "
+    "share regions that have # in place of the numbers.",
+)
+_IGNORED = Kind(
+    "too many ranges",
+    "{count:,} record_function ranges have no region, since the program uses too many names.",
+)
+
+
+class Ranges(Probe):
+    def __init__(self, recording: "Recording", sites: Sites) -> None:
+        super().__init__(recording)
+        self._sites = sites
+
+    def start(self) -> None:
+        native.set_range_handler(self._region_of)
+        native.follow_ranges(self._recording, True)
+
+    def stop(self) -> None:
+        native.follow_ranges(self._recording, False)
+        native.set_range_handler(_no_region)
+
+    def caveats(self) -> Iterator[Caveat]:
+        counts = zip((_SHARED, _IGNORED), native.excess_ranges(self._recording), strict=True)
+        return (kind(count=count) for kind, count in counts if count)
+
+    @never_compiled
+    def _region_of(self, name: str) -> int:
+        """Called at a name's first use. Those of DDP, FSDP and the like would crowd a report."""
+        return 0 if _is_opened_by_torch(sys._getframe().f_back) else self._sites.of_region(name)
+
+
+@never_compiled
+def _no_region(name: str) -> None:
+    """For a thread that was about to ask when the profile stopped."""
+
+
+def _is_opened_by_torch(frame: FrameType | None) -> bool:
+    is_from_python = False  # and not from TorchScript or a traced graph, which are the program's
+    while frame:
+        module = frame.f_globals.get("__name__")
+        if module == "contextlib" and "func" in frame.f_code.co_freevars:  # as a decorator
+            module = getattr(frame.f_locals["func"], "__module__", None)
+        if module not in _ON_THE_WAY:
+            return is_from_python and str(module).startswith("torch.")
+        is_from_python |= module == _RECORD_FUNCTION
+        frame = frame.f_back
+    return False

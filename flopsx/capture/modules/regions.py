@@ -1,0 +1,130 @@
+"""Named ranges of a program."""
+
+import functools
+import inspect
+import threading
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import torch
+from torch._jit_internal import is_scripting
+
+from flopsx.capture import session
+from flopsx.capture.compile.uncompiled import never_compiled, passes_through
+from flopsx.capture.device.accelerator import expect_accelerator
+from flopsx.capture.formulas import tap_new_ops, to_counts
+from flopsx.capture.native import native
+
+if TYPE_CHECKING:
+    from flopsx.capture._native import Counts
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class _Region:
+    """All that TorchScript could not compile, which is why it stands in a base class."""
+
+    _is_checked = False
+
+    @never_compiled
+    def _keep(self, name: str, macs: int, flops: int, moved: int) -> None:
+        # torch.compile may trace this and then enter the region in eager code.
+        self._name = name
+        self._declared = {"macs": macs, "flops": flops, "bytes": moved}
+        if not torch.compiler.is_dynamo_compiling():
+            self._check()
+
+    def _check(self) -> None:
+        name: object = self._name
+        if not isinstance(name, str):
+            hint = ': write @flopsx.region("name")' if callable(name) else ""
+            raise TypeError(f"a region's name must be a str, not {type(name).__name__}{hint}")
+        if not name:
+            raise ValueError("a region's name must not be empty")
+        self._cost: Counts | None = None
+        if any(self._declared.values()):
+            self._cost = to_counts(self._declared)
+        self._tokens: dict[int, list[int]] = {}  # by thread, innermost last
+        self._is_checked = True
+
+    @never_compiled
+    def _enter(self) -> None:
+        # While torch.compile traces it, a region is nothing at all, and the graph stays whole.
+        if torch.compiler.is_dynamo_compiling():
+            return
+        if not self._is_checked:
+            self._check()
+        self._tokens.setdefault(threading.get_ident(), []).append(self._open())
+
+    @never_compiled
+    def _exit(self) -> None:
+        if torch.compiler.is_dynamo_compiling() or not self._is_checked:
+            return
+        thread = threading.get_ident()
+        if tokens := self._tokens.get(thread):
+            native.leave(tokens.pop())
+            if not tokens:
+                del self._tokens[thread]
+
+    def _open(self) -> int:
+        running = session.running
+        if running is None:
+            return 0
+        if native.has_untapped_ops():
+            tap_new_ops()
+        number = running.sites.of_region(self._name)
+        token = running.recording.enter_region(number)
+        if token and self._cost is not None:
+            running.sites.regions[number].declares_cost = True
+            expect_accelerator(running.recording)
+            native.enter_opaque(f"region::{self._name}", self._cost)  # ends with the region
+        return token
+
+    def __call__(self, function: _Function) -> _Function:
+        if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
+            raise TypeError(
+                f"{function.__name__} runs after its call has returned, so a region around the "
+                "call would be empty. Use `with flopsx.region(...)` between its yields or awaits."
+            )
+        around = cast(region, self)
+
+        @passes_through
+        def in_region(*args: Any, **kwargs: Any) -> Any:
+            with around:
+                return function(*args, **kwargs)
+
+        # TorchScript compiles the source of `function`, and looks its names up in the wrapper's.
+        scope = getattr(function, "__globals__", globals())
+        wrapper = types.FunctionType(in_region.__code__, scope, closure=in_region.__closure__)
+        return cast(_Function, functools.wraps(function)(wrapper))
+
+
+class region(_Region):
+    """A named range, as a `with` block or a decorator. Outside a profile it does nothing.
+
+    `profile[name]` has all the work done while it was open, and the backward work of its forward.
+    `macs`, `flops` and `bytes` declare the cost, for each entry, of kernels in it that bypass the
+    dispatcher. They are added to the ops that are seen there. Within compiled or scripted code, a
+    region does nothing.
+
+        with flopsx.region("triton matmul", macs=m * n * k):
+            matmul_kernel[grid](a, b, c, m, n, k)
+    """
+
+    # The costs are meant as keywords, but TorchScript knows no keyword-only arguments.
+    @never_compiled
+    def __init__(self, name: str, macs: int = 0, flops: int = 0, bytes: int = 0) -> None:
+        if not is_scripting():
+            self._keep(name, macs, flops, bytes)
+
+    @never_compiled
+    def __enter__(self) -> "region":
+        if not is_scripting():
+            self._enter()
+        return self
+
+    @never_compiled
+    def __exit__(self, kind: Any = None, error: Any = None, traceback: Any = None) -> None:
+        if not is_scripting():
+            self._exit()

@@ -1,0 +1,277 @@
+"""The modules and regions that a recording has met, each under the number that the extension uses.
+
+Modules are held weakly. When one has died, the next of its type in the same position takes over its
+site, so a program that makes modules as it goes does not grow the profile.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import islice
+from typing import TypeVar
+
+from torch import nn
+from torch.jit import ScriptModule
+
+from flopsx.capture.modules import sharding
+from flopsx.capture.modules.classes import for_each_class
+from flopsx.capture.modules.contents import children_of
+from flopsx.capture.modules.experts import active_share
+from flopsx.capture.modules.parameters import Weight, read_weights
+from flopsx.capture.modules.scripted import hidden_kernels
+from flopsx.capture.native import native
+from flopsx.capture.warning import warn
+
+# Wrappers by class name, so that none has to be imported, with the attribute that holds the model.
+_WRAPPERS = {
+    "OptimizedModule": "_orig_mod",
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "DeepSpeedEngine": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+_VACANCY_TRIES = 4
+# Of a caller's children, so many are searched for new ones. A refresh finds any others.
+_NEWEST_CHILDREN = 32
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(eq=False, slots=True)
+class Region:
+    """Unless it `counts`, its work is set aside: part of no step. Without a name it has no node."""
+
+    name: str
+    counts: bool = True
+    declares_cost: bool = False
+    is_kernel: bool = False  # a fused one, around the modules that share its time
+
+
+class Site:
+    """A module as it was last seen.
+
+    `owner` and `attribute` say where it was first found. For a module that was first met when it
+    was called, they are its caller, if any, and None.
+    """
+
+    __slots__ = (
+        "active_share",
+        "address",
+        "attribute",
+        "children",
+        "holder",
+        "id",
+        "is_shared",
+        "module",
+        "owner",
+        "type",
+        "weights",
+        "wrapped",
+    )
+
+    def __init__(
+        self, number: int, module: nn.Module, owner: "Site | None", attribute: str | None
+    ) -> None:
+        self.id = number
+        self.module = weakref.ref(module)
+        self.address = id(module)
+        self.type = type(module).__name__
+        self.owner = owner
+        self.attribute = attribute
+        self.holder: tuple[Site, str] | None = None
+        self.is_shared = False
+        self.children: dict[str, Site] = {}
+        self.weights: dict[str, Weight] = {}
+        self.wrapped: Site | None = None
+        self.active_share: Fraction | None = None
+
+    @property
+    def is_bare(self) -> bool:
+        return not self.weights and not self.children
+
+    def has_one_place(self) -> bool:
+        """Whether its node is the same whoever calls it."""
+        if self.wrapped or (self.is_bare and self.holder is None):
+            return False
+        if self.holder and self.holder[0].wrapped:
+            return False
+        site, climbed = self, {self}
+        while site.holder and not site.is_shared:
+            site = site.holder[0]
+            if site in climbed:
+                break
+            climbed.add(site)
+        return not site.is_shared
+
+    def unwrapped(self) -> "Site":
+        site = self
+        while site.wrapped is not None:
+            site = site.wrapped
+        return site
+
+
+class Sites:
+    def __init__(self, on_read: Callable[[Site, nn.Module], None]) -> None:
+        """`on_read` is told of each new site that has parameters, and of all at a refresh."""
+        self._on_read = on_read
+        self._told: set[Site] = set()
+        self.modules: dict[int, Site] = {}
+        self.regions: dict[int, Region] = {}
+        self.output_shapes = native.OutputShapes()
+        self.lock = threading.RLock()
+        self.has_sharded = self.has_frozen = False
+        self.hidden_kernels: set[str] = set()
+        self._region_ids: dict[tuple[str, bool], int] = {}
+        self._kernel_ids: dict[object, int] = {}
+        self._by_address: dict[int, Site] = {}
+        self._positions: dict[tuple[Site | None, str | None, str], list[Site]] = {}
+        self._unreadable: set[str] = set()
+
+    def locked(self, function: Callable[[], _Result]) -> _Result:
+        return native.call_locked(self.lock, function)
+
+    def of_region(self, name: str, counts: bool = True) -> int:
+        key = (name, counts)
+        return self._region_ids.get(key) or self.locked(
+            lambda: (
+                self._region_ids.get(key)
+                or self._region_ids.setdefault(key, self._add_region(Region(name, counts)))
+            )
+        )
+
+    def of_aside(self, name: str) -> int:
+        return self.of_region(name, counts=False)
+
+    def of_kernel(self, key: object) -> int:
+        if key not in self._kernel_ids:
+            self._kernel_ids[key] = self.locked(
+                lambda: self._add_region(Region("", is_kernel=True))
+            )
+        return self._kernel_ids[key]
+
+    def new_trial(self) -> int:
+        return self.locked(lambda: self._add_region(Region("", counts=False)))
+
+    def _add_region(self, region: Region) -> int:
+        self.regions[len(self.regions) + 1] = region
+        return len(self.regions)
+
+    def of_module(self, module: nn.Module, caller_id: int = 0) -> Site:
+        return self.locked(lambda: self._known(module) or self._meet(module, caller_id))
+
+    def refresh(self) -> None:
+        """Reads the children and parameters of every living module again."""
+        self._told.clear()
+        self.locked(lambda: self._read(list(self.modules.values())))
+
+    def _known(self, module: nn.Module) -> Site | None:
+        site = self._by_address.get(id(module))
+        return site if site is not None and site.module() is module else None
+
+    def _meet(self, module: nn.Module, caller_id: int) -> Site:
+        caller = self.modules.get(caller_id)
+        if caller and (parent := caller.module()) is not None:
+            newest = islice(reversed(children_of(parent).items()), _NEWEST_CHILDREN)
+            for attribute, child in reversed(list(newest)):
+                if child is not None and not self._known(child):
+                    caller.children[attribute] = self._place(child, caller, attribute)
+                    self._read([caller.children[attribute]])
+        if site := self._known(module):
+            return site
+        site = self._place(module, caller, None)
+        self._read([site])
+        return site
+
+    def _place(self, module: nn.Module, owner: Site | None, attribute: str | None) -> Site:
+        position = self._positions.setdefault((owner, attribute, type(module).__name__), [])
+        for _ in position[:_VACANCY_TRIES]:
+            site = position.pop(0)
+            position.append(site)
+            if site.module() is None:
+                if self._by_address.get(site.address) is site:
+                    del self._by_address[site.address]
+                site.module, site.address = weakref.ref(module), id(module)
+                break
+        else:
+            site = Site(len(self.modules) + 1, module, owner, attribute)
+            self.modules[site.id] = site
+            position.append(site)
+        self._by_address[site.address] = site
+        return site
+
+    def _read(self, pending: list[Site]) -> None:
+        """Reads these sites, and any new module that is found below them."""
+        # Unpacking a quantized weight is an op.
+        native.call_muted(lambda: self._read_muted(pending))
+
+    def _read_muted(self, pending: list[Site]) -> None:
+        seen: dict[int, Weight] = {}
+        sharded: list[tuple[Site, nn.Module]] = []
+        while pending:
+            site = pending.pop()
+            module = site.module()
+            if module is None:
+                continue
+            site.type = type(module).__name__
+            if site.type.startswith(sharding.PREFIXES):
+                site.type = sharding.original_class(module).__name__
+                sharded += [(site, module)] if sharding.is_sharded(module) else []
+            if site.type == "RecursiveScriptModule" and not hasattr(module, "training"):
+                self.has_frozen = True
+            if site.children or children_of(module):
+                pending += self._read_children(site, module)
+            try:
+                if isinstance(module, ScriptModule):
+                    self.hidden_kernels |= hidden_kernels(module)
+                site.weights = read_weights(module, seen)
+                if site.weights and site not in self._told:
+                    self._told.add(site)
+                    self._on_read(site, module)
+                site.active_share = active_share(module) if "experts" in site.children else None
+            except Exception as error:
+                self._warn_unreadable(site, error)
+        for site, module in sharded:
+            self._read_sharded(site, module)
+
+    def _read_children(self, site: Site, module: nn.Module) -> list[Site]:
+        """Returns those that are new."""
+        children, new = {}, []
+        for attribute, child in list(children_of(module).items()):
+            if child is None:
+                continue
+            known = self._known(child)
+            held = children[attribute] = known or self._place(child, site, attribute)
+            if known is None:
+                new.append(held)
+            if held.holder is None:
+                held.holder = (site, attribute)
+            elif held.holder != (site, attribute):
+                held.is_shared = True
+        site.children = children
+        site.wrapped = children.get(_wrapped_attribute(type(module)))
+        return new
+
+    def _read_sharded(self, site: Site, module: nn.Module) -> None:
+        """Puts the parameters that FSDP manages in place of its stand-ins for them."""
+        self.has_sharded = True
+        try:
+            for holder, attribute, weight in sharding.managed_weights(module):
+                if held := self._known(holder):
+                    held.weights[attribute] = weight
+            if site.wrapped:
+                site.wrapped.weights.pop(sharding.FLAT_PARAMETER, None)
+        except Exception as error:
+            self._warn_unreadable(site, error)
+
+    def _warn_unreadable(self, site: Site, error: Exception) -> None:
+        if site.type not in self._unreadable:
+            self._unreadable.add(site.type)
+            warn(f"the parameters of {site.type} are not counted: {error!r}")
+
+
+@for_each_class
+def _wrapped_attribute(kind: type) -> str:
+    return next(filter(None, (_WRAPPERS.get(base.__name__) for base in kind.__mro__)), "")

@@ -1,0 +1,235 @@
+"""Arranges sites into the tree of `named_modules()`, and finds the branch for each call."""
+
+import functools
+from collections import deque
+from collections.abc import Collection, Iterator
+
+from flopsx.capture.modules.parameters import Size
+from flopsx.capture.modules.sites import Site
+from flopsx.result.op import Shapes
+
+
+class Branch:
+    """One path to a module. A shared module has one for each parent that called it."""
+
+    __slots__ = (
+        "children",
+        "is_removed",
+        "module",
+        "name",
+        "number",
+        "output_shapes",
+        "parent",
+        "site",
+    )
+
+    def __init__(self, number: int, site: Site | None, name: str, parent: "Branch | None") -> None:
+        self.number = number
+        self.site = site
+        self.name = name
+        self.module = name if site else None  # as an op names it
+        self.is_removed = False  # from its model, during the profile
+        self.output_shapes: Shapes | None = None
+        self.parent = parent
+        self.children: dict[str, Branch] = {}
+
+
+class Tree:
+    def __init__(self, sites: Collection[Site], model: Site | None) -> None:
+        self.top = Branch(0, None, "total", None)
+        self.branches = [self.top]  # by number, and so parents before their children
+        self._first: dict[Site, Branch] = {}
+        self._holders: dict[Site, list[tuple[Site, str]]] = {}
+        self._unlisted: list[Site] = []  # not yet among the holders, which few models need
+        self._names: set[str] = set()
+        self._numbers: dict[tuple[Branch, str], int] = {}
+        self._steps_down: dict[Site, dict[Site, tuple[str, Site]]] = {}
+        self._called: dict[tuple[Branch, Site], Branch] = {}
+
+        if model:
+            self._grow(model.unwrapped(), self.top, "")
+        # The given model keeps its names and its costs, even if another module holds it.
+        self._given = set(self._first)
+        self._held_by = {
+            child.unwrapped(): site
+            for site in sites
+            if not site.wrapped
+            for child in site.children.values()
+        }
+        loose = dict.fromkeys(site.unwrapped() for site in sites if site.owner is None)
+        loose = {site: None for site in loose if not self.is_function(site, self.top)}
+        roots = [site for site in loose if site not in self._held_by and site not in self._first]
+        main = [site for site in roots if _has_weights(site)] or roots
+        if model is None and len(main) == 1:
+            self._grow(main[0], self.top, "")
+        for site in roots:
+            self._first_branch(site)
+
+    def is_function(self, site: Site, caller: Branch) -> bool:
+        """A module that holds nothing and that no model holds, such as a loss made on the spot, is
+        part of its caller's own work. At the top it has a node, unless torch.compile made it."""
+        loose = site.attribute is None and site not in self._held_by and site not in self._given
+        return loose and site.is_bare and (caller is not self.top or site.type == "GraphModule")
+
+    def branch_of(self, site: Site, caller: Branch) -> Branch:
+        """For a shared module: its path from the caller, or from the caller's nearest ancestor."""
+        first = self._first.get(site) or self._first_branch(site := site.unwrapped())
+        if first.parent is caller or caller is self.top:
+            return first
+        if (caller, site) not in self._called:
+            self._called[caller, site] = self._path_from(caller, site) or first
+        return self._called[caller, site]
+
+    def _bottom_up(self) -> list[Branch]:
+        """Children before their parents, earlier siblings before later ones."""
+        order = []
+        pending = [self.top]
+        while pending:
+            order.append(pending.pop())
+            pending += order[-1].children.values()
+        return order[::-1]
+
+    def sizes(self) -> list[Size]:
+        """The parameters under each of the `branches`, a tied one counted once."""
+        weights: list[dict[object, Size]] = [{}] * len(self.branches)
+        sizes = [Size()] * len(self.branches)
+        sum_of = functools.cache(_sum_of)  # layers repeat
+        for branch in self._bottom_up():
+            site = None if branch.is_removed else branch.site
+            found = weights[branch.number] = {}
+            for weight in site.weights.values() if site else ():
+                found[weight] = weight.size
+            if branch.children:
+                for child in branch.children.values():
+                    found |= weights[child.number]
+            if site and site.children:
+                for attribute, shared in site.children.items():
+                    if attribute not in branch.children:
+                        found |= weights[self._first[shared.unwrapped()].number]
+                if site.active_share is not None and "experts" in branch.children:
+                    experts = sizes[branch.children["experts"].number].params
+                    found[site] = Size(inactive=round(experts * (1 - site.active_share)))
+            if found:
+                sizes[branch.number] = sum_of(*found.values())
+        return sizes
+
+    def removed_with_weights(self) -> list[Branch]:
+        return [
+            branch for site, branch in self._first.items() if branch.is_removed and site.weights
+        ]
+
+    def parameter_names(self) -> dict[tuple[Site, str], tuple[int, str, int]]:
+        """For each module's attribute: its position in `named_parameters()`, its name and size."""
+        names: dict[tuple[Site, str], tuple[int, str, int]] = {}
+        for site, branch in self._first.items():
+            for attribute, weight in site.weights.items():
+                name = _join(branch.name, attribute)
+                names[site, attribute] = (len(names), name, weight.size.params)
+        return names
+
+    def _attach(self, site: Site, parent: Branch, label: str) -> Branch:
+        stem = label
+        prefix = "" if parent is self.top else parent.name
+        while (name := _join(prefix, label)) in self._names or label in parent.children:
+            number = self._numbers[parent, stem] = self._numbers.get((parent, stem), 1) + 1
+            label = f"{stem}#{number}"
+        branch = parent.children[label] = Branch(len(self.branches), site, name, parent)
+        self.branches.append(branch)
+        branch.is_removed = parent.is_removed
+        self._names.add(name)
+        return branch
+
+    def _grow(self, root: Site, parent: Branch, label: str, is_removed: bool = False) -> None:
+        pending = [(root, parent, label)]
+        while pending:
+            site, parent, label = pending.pop()
+            if site in self._first:
+                continue
+            branch = self._first[site] = self._attach(site, parent, label)
+            branch.is_removed |= is_removed
+            self._unlisted.append(site)
+            for name, child in reversed(site.children.items()):
+                pending.append((child.unwrapped(), branch, name))
+
+    def _first_branch(self, site: Site) -> Branch:
+        """A module that no model holds goes under its first caller or its former parent."""
+        if site not in self._first:
+            root, climbed = site, set()
+            while root in self._held_by and root not in climbed:
+                climbed.add(root)
+                root = self._held_by[root]
+            owner = root.owner.unwrapped() if root.owner else None
+            if owner is None or owner is root or owner in climbed or _owns(root, owner):
+                parent, label = self.top, root.type
+            else:
+                parent, label = self._first_branch(owner), root.attribute or f"<{root.type}>"
+            twin = parent.children.get(label)  # losses of one type share a node
+            if (
+                twin
+                and twin.site
+                and twin.site.type == root.type
+                and twin.site.is_bare
+                and root.is_bare
+            ):
+                self._first[root] = twin
+            else:
+                is_removed = root.attribute is not None and parent is not self.top
+                self._grow(root, parent, label, is_removed)
+        return self._first[site]
+
+    def _steps_down_to(self, site: Site) -> dict[Site, tuple[str, Site]]:
+        """For each module that holds it at any depth: the attribute and child that lead to it."""
+        for holder in self._unlisted:
+            for attribute, child in holder.children.items():
+                self._holders.setdefault(child.unwrapped(), []).append((holder, attribute))
+                self._steps_down.clear()
+        self._unlisted.clear()
+        if site in self._steps_down:
+            return self._steps_down[site]
+
+        steps_down = self._steps_down[site] = {}
+        pending = deque([site])
+        while pending:
+            child = pending.popleft()
+            for holder, attribute in self._holders.get(child, ()):
+                foreign = child in self._given and holder not in self._given
+                if holder not in steps_down and holder is not site and not foreign:
+                    steps_down[holder] = (attribute, child)
+                    pending.append(holder)
+        return steps_down
+
+    def _path_from(self, caller: Branch, site: Site) -> Branch | None:
+        steps_down = self._steps_down_to(site)
+        branch: Branch | None = caller
+        while branch and branch.site is not site and branch.site not in steps_down:
+            branch = branch.parent
+        while branch and branch.site and branch.site is not site:
+            attribute, child = steps_down[branch.site]
+            branch = branch.children.get(attribute) or self._attach(child, branch, attribute)
+        return branch
+
+
+def _sum_of(*sizes: Size) -> Size:
+    return Size(*map(sum, zip(*sizes, strict=True)))
+
+
+def _join(prefix: str, label: str) -> str:
+    return f"{prefix}.{label}" if prefix else label
+
+
+def _below(root: Site) -> Iterator[Site]:
+    pending, seen = [root], {root}
+    while pending:
+        site = pending.pop()
+        yield site
+        new = [child for child in site.children.values() if child not in seen]
+        seen.update(new)
+        pending += new
+
+
+def _has_weights(root: Site) -> bool:
+    return any(site.weights for site in _below(root))
+
+
+def _owns(root: Site, other: Site) -> bool:
+    return any(site is other for site in _below(root))

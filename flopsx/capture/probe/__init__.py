@@ -1,0 +1,1 @@
+"""The interface that every feature of capture implements, and the patching of methods."""

@@ -1,0 +1,180 @@
+"""Gives `generate()` its regions, and times its tokens.
+
+Generation is prefill until some model is called for the second time, and then decode.
+"""
+
+import inspect
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from flopsx.capture.compile.uncompiled import never_compiled, passes_through
+from flopsx.capture.modules.module_calls import ModuleCalls
+from flopsx.capture.modules.sites import Site, Sites
+from flopsx.capture.native import native
+from flopsx.capture.probe.base import Probe
+from flopsx.capture.probe.patches import Method, Patch
+from flopsx.capture.steps.clock import StepClock
+from flopsx.capture.steps.sources.model_calls import CalledAgain
+
+if TYPE_CHECKING:
+    from flopsx.capture._native import Recording, StepLog
+
+_FIRST, _BETWEEN = range(2)
+
+
+class _Call:
+    """One call of generate(). Only one at a time `leads`, and has its times follow the device."""
+
+    def __init__(self, on_token: Callable[["_Call"], None], leads: bool) -> None:
+        self.leads = leads
+        self.thread = threading.get_ident()
+        self.depth = 1
+        self.region = 0
+        self.has_called = False
+        self.stage = _FIRST
+        self.since = time.perf_counter()
+        self._called_again = CalledAgain(lambda: on_token(self))
+
+    def __call__(self, site: Site) -> None:
+        if threading.get_ident() == self.thread and not site.is_bare:
+            self.has_called = True
+            self._called_again(site)
+
+
+class Generating(Probe):
+    """It wraps the method in every class of module that has one, so no library is named here."""
+
+    def __init__(
+        self, recording: "Recording", sites: Sites, calls: ModuleCalls, clock: StepClock
+    ) -> None:
+        super().__init__(recording)
+        self.logs: list[StepLog] = []  # of first tokens and of later ones, once there are any
+        self.awaits_classes = False
+        self._sites = sites
+        self._calls = calls
+        self._clock = clock
+        self._counts = [0, 0]
+        self._open: dict[int, _Call] = {}  # by thread
+        self._wrapped: set[type] = set()
+        self._hook: Any = None
+
+    def start(self) -> None:
+        kinds: list[type] = [nn.Module]
+        for kind in kinds:
+            kinds += type.__subclasses__(kind)
+        for kind in [each for each in kinds if hasattr(each, "generate")]:
+            self._wrap(kind)
+        if self.awaits_classes and "__init_subclass__" not in vars(nn.Module):
+
+            @never_compiled
+            def on_subclass(kind: Any, /, **kwargs: Any) -> None:
+                super(nn.Module, kind).__init_subclass__(**kwargs)  # type: ignore[misc]
+                if self._hook is not None:
+                    self._wrap(kind)
+
+            self._hook = classmethod(on_subclass)
+            setattr(nn.Module, "__init_subclass__", self._hook)  # noqa: B010
+
+    def stop(self) -> None:
+        if self._hook is not None and vars(nn.Module).get("__init_subclass__") is self._hook:
+            del nn.Module.__init_subclass__
+        self._hook = None
+        super().stop()
+        self._wrapped, self._open = set(), {}
+
+    def is_open(self) -> bool:
+        return threading.get_ident() in self._open
+
+    def _wrap(self, kind: type) -> None:
+        owner = next((each for each in kind.__mro__ if "generate" in vars(each)), None)
+        if owner and owner not in self._wrapped and _runs_in_its_call(vars(owner)["generate"]):
+            self._wrapped.add(owner)
+            self._patches.apply_to(owner, Patch("", "", "generate", self._generate))
+
+    @passes_through
+    def _generate(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or not _makes_tokens(args, kwargs):
+            return method(*args, **kwargs)
+        return self.call(method, *args, **kwargs)
+
+    @passes_through
+    def call(self, function: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a function that generates. Within a module's call, its passes cannot be seen."""
+        if native.is_in_module():
+            return function(*args, **kwargs)
+        call, has_ended = self._begin(), False
+        try:
+            result = function(*args, **kwargs)
+            has_ended = True
+            return result
+        finally:
+            self._end(call, has_ended)
+
+    @never_compiled
+    def _begin(self) -> _Call:
+        if call := self._open.get(threading.get_ident()):
+            call.depth += 1  # a wrapper's generate() calls its model's
+            return call
+        if not self.logs:
+            self.logs = [native.StepLog(self._recording, 0, False) for _ in (_FIRST, _BETWEEN)]
+            for log in self.logs:
+                log.resume()
+        call = _Call(self._on_token, leads=not any(each.leads for each in [*self._open.values()]))
+        self._open[call.thread] = call
+        self._calls.watch(call)
+        self._enter(call, "prefill")
+        return call
+
+    def _enter(self, call: _Call, region: str) -> None:
+        call.region = self._recording.enter_region(self._sites.of_region(region))
+        if call.leads:
+            self.logs[call.stage].restart()
+
+    def _on_token(self, call: _Call) -> None:
+        self._time_token(call)
+        if call.stage == _FIRST:
+            call.stage = _BETWEEN
+            native.leave(call.region)
+            self._enter(call, "decode")
+
+    def _time_token(self, call: _Call) -> None:
+        started, call.since = call.since, time.perf_counter()
+        if self._clock.index < self._clock.skip:
+            return
+        log = self.logs[call.stage]
+        facts = (self._counts[call.stage], call.since - started, False, 0.0, 0.0, None, None)
+        self._counts[call.stage] += 1
+        log.end_step(*facts) if call.leads else log.add(native.StepFacts(*facts))
+
+    @never_compiled
+    def _end(self, call: _Call, has_ended: bool) -> None:
+        call.depth -= 1
+        if call.depth == 0:
+            native.leave(call.region)
+            self._calls.unwatch(call)
+            if self._open.pop(call.thread, None) and has_ended and call.has_called:
+                self._time_token(call)
+
+
+def _runs_in_its_call(method: object) -> bool:
+    """TorchScript must find a method that it is to compile as it was written."""
+    later = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    return (
+        inspect.isfunction(method)
+        and not any(test(method) or test(inspect.unwrap(method)) for test in later)
+        and not hasattr(method, "_torchscript_modifier")
+    )
+
+
+@never_compiled
+def _makes_tokens(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """A decoder of images may have a generate() too. A language model's takes token numbers."""
+    if args and any(each.__name__ == "GenerationMixin" for each in type(args[0]).__mro__):
+        return True
+    first = next((each for each in (*args, *kwargs.values()) if torch.is_tensor(each)), None)
+    return first is not None and first.ndim == 2 and first.dtype in (torch.int64, torch.int32)

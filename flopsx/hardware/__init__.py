@@ -1,0 +1,1 @@
+"""The table of accelerator cards, and the hardware figures that a user gives."""

@@ -1,0 +1,1 @@
+"""Runs a user's program in this process, for `flopsx run`."""

@@ -1,0 +1,1 @@
+"""`measure()`, which runs a model under a profiler and then restores its state."""

@@ -1,0 +1,1 @@
+"""Parallel training strategies, each emulated for one GPU on the meta device."""

@@ -1,0 +1,1 @@
+"""The text report of the difference between two profiles."""

@@ -1,0 +1,64 @@
+"""A table for spreadsheets and data frames, with every row and exact numbers."""
+
+import csv
+import io
+from collections.abc import Sequence
+from typing import Any
+
+from flopsx import units
+from flopsx.analysis.summary import Analyzed
+from flopsx.reports.summary.overview import achieved, headline
+from flopsx.reports.summary.remarks import remarks
+from flopsx.reports.table.columns import asked_for, layout
+from flopsx.reports.table.selection import select
+from flopsx.reports.table.side_by_side import Comparison
+from flopsx.reports.table.view import View
+
+_KEYS = (
+    *("name", "detail", "depth", "params", "calls"),
+    *("macs", "flops", "bytes", "host_seconds", "device_seconds", "bound"),
+)
+
+
+def render(profile: Analyzed, view: View) -> str:
+    columns = asked_for(view.columns) if view.columns else layout(profile, *_KEYS)
+    table = [[each.value(row) for each in columns] for row in select(profile, view).rows]
+    notes = [f"{headline(profile)}.", f"Phases: {', '.join(view.summed_phases)}."]
+    notes += [*achieved(profile), *remarks(profile)]
+    if view.columns and not (profile.analysis.is_lower_bound or profile.dropped_timings):
+        notes = []  # the columns that were asked for and no more, unless figures are too low
+    # The notes keep their place, whichever listed columns follow.
+    place = len(columns if view.columns else _KEYS)
+    return _write([each.key for each in columns], table, notes, place)
+
+
+def render_several(comparison: Comparison) -> str:
+    head, grid, notes, view = comparison
+    header = [f"{each.column.key} ({each.tag})".removesuffix(" ()") for each in grid.series]
+    of_ops = view.by in ("op", "shape")
+    names = [f"{row.name} {row.detail}".rstrip() if of_ops else row.name for row in grid.rows]
+    table = zip(names, *(each.values for each in grid.series), strict=True)
+    return _write(
+        ["name", *header], list(table), [f"{head[0]}.", *head[1:], *notes], len(header) + 1
+    )
+
+
+def _write(
+    header: Sequence[str], table: Sequence[Sequence[Any]], notes: Sequence[str], place: int
+) -> str:
+    """The notes are a cell of the first row: comment lines would make it no plain table."""
+    output = io.StringIO()
+    # Text is always quoted, so that a locale's separator, such as ";", cannot start a new cell.
+    writer = csv.writer(output, quoting=csv.QUOTE_NONNUMERIC)
+    for index, row in enumerate([header, *(table or [[None] * len(header)] * bool(notes))]):
+        cells = list(row)
+        if notes:
+            cells.insert(place, {0: "notes", 1: " ".join(notes)}.get(index))
+        writer.writerow([_inert(cell) if isinstance(cell, str) else cell for cell in cells])
+    return output.getvalue()
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    text = units.printable(text)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

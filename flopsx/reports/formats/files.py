@@ -1,0 +1,57 @@
+"""Chooses a file's format by its name."""
+
+import os
+from collections.abc import Callable, Mapping
+
+from flopsx.analysis.summary import Analyzed
+from flopsx.reports.formats import csv, html, latex, markdown, speedscope, text, trace
+from flopsx.reports.table.side_by_side import Comparison, compare
+from flopsx.reports.table.view import View
+from flopsx.storage import saved
+from flopsx.storage.files import PathLike, write_atomically
+
+Renderer = Callable[[Analyzed, View], str]
+
+REPORTS: dict[str, Renderer] = {
+    ".html": html.render,
+    ".csv": csv.render,
+    ".md": markdown.render,
+    ".tex": latex.render,
+    ".txt": lambda profile, view: text.render(profile, view) + "\n",
+    ".speedscope.json": speedscope.render,
+    ".trace.json": trace.render,
+}
+SIDE_BY_SIDE: dict[str, Callable[[Comparison], str]] = {
+    ".csv": csv.render_several,
+    ".md": markdown.render_several,
+    ".tex": latex.render_several,
+    ".txt": lambda comparison: text.render_several(comparison) + "\n",
+}
+
+
+def renderer_for(path: PathLike) -> Renderer | None:
+    """None for a name that is not a report's, and so gets the saved format."""
+    name = "." + os.path.basename(path).lower()
+    return next((render for suffix, render in REPORTS.items() if name.endswith(suffix)), None)
+
+
+def is_trace(path: PathLike) -> bool:
+    return renderer_for(path) is trace.render
+
+
+def path_of_rank(path: str, rank: int) -> str:
+    """p.json becomes p.rank3.json, and p.speedscope.json becomes p.rank3.speedscope.json."""
+    folder, name = os.path.split(path)
+    suffix = next((each for each in REPORTS if f".{name}".lower().endswith(each)), ".json")
+    cut = len(name) + 1 - len(suffix)  # just after the dot
+    return os.path.join(folder, f"{name[:cut]}rank{rank}.{name[cut:]}")
+
+
+def write(profile: Analyzed, path: PathLike, view: View | None = None) -> None:
+    render = renderer_for(path)
+    write_atomically(path, render(profile, view or View()) if render else saved.dumps(profile))
+
+
+def write_several(profiles: Mapping[str, Analyzed], path: str, view: View) -> None:
+    suffix = "." + path.rpartition(".")[2].lower()
+    write_atomically(path, SIDE_BY_SIDE[suffix](compare(profiles, view, whole=suffix == ".csv")))

@@ -1,0 +1,135 @@
+"""One self-contained page. The files in page/ draw it from the data in it."""
+
+import base64
+import hashlib
+import html
+import json
+from collections.abc import Iterable, Iterator
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+from flopsx import units
+from flopsx.analysis.summary import Analyzed
+from flopsx.reports.formats.page_data import SHARED, pack
+from flopsx.reports.formats.page_links import Target, module_target, target_of
+from flopsx.reports.formats.speedscope import is_predicted
+from flopsx.reports.summary.explanations import explanations
+from flopsx.reports.summary.overview import achieved, headline
+from flopsx.reports.summary.ranks import Listing, listings
+from flopsx.reports.summary.remarks import remarks
+from flopsx.reports.summary.steps import describe_slow_step
+from flopsx.reports.table.columns import device_clock
+from flopsx.reports.table.view import View
+
+# Each uses those before it.
+_SCRIPTS = ("drawing", "profile", "state", "details", "rows", "table", "flame", "roofline", "steps")
+_OF_STEPS = ("stall", "drift")
+
+
+def render(profile: Analyzed, view: View) -> str:
+    script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
+    targets = [target_of(profile, each) for each in profile.analysis.findings]
+    data = pack(profile, view) | {"findings": targets, "steps": _steps(profile)}
+    packed = json.dumps(data, separators=(",", ":"))
+    return Template(_asset("page.html")).substitute(
+        headline=_text(headline(profile).removeprefix("flopsx: ")),
+        achieved=_each("p", achieved(profile)),
+        findings=_findings(profile, targets),
+        legend=_each("p", _legend(profile)),
+        listings="".join(map(_listing, listings(profile))),
+        remarks=_each("li", remarks(profile)),
+        style=_asset("page.css"),
+        # With no "<" in it, no name can close the element.
+        data=packed.replace("<", "\\u003c"),
+        data_hash=_hash(packed),
+        script=script,
+        script_hash=_hash(script),
+    )
+
+
+def render_frame(profile: Analyzed) -> str:
+    """For a notebook. The frame keeps the page's styles and script apart from the notebook's."""
+    return (
+        '<iframe title="flopsx profile" sandbox="allow-scripts" '
+        'style="width:100%;height:760px;border:0" '
+        f'srcdoc="{html.escape(render(profile, View()))}"></iframe>'
+    )
+
+
+def _asset(name: str) -> str:
+    return files("flopsx.reports.formats").joinpath("page").joinpath(name).read_text("utf-8")
+
+
+def _text(text: str) -> str:
+    return html.escape(units.printable(text))
+
+
+def _hash(text: str) -> str:
+    return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+
+
+def _each(tag: str, texts: Iterable[str]) -> str:
+    return "".join(f"<{tag}>{_text(text)}</{tag}>" for text in texts)
+
+
+def _listing(listing: Listing) -> str:
+    def row(tag: str, cells: tuple[str, ...]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{_text(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    body = row("th", listing.titles) + "".join(row("td", cells) for cells in listing.rows)
+    return (
+        f"<section><h2>{_text(listing.heading)}</h2>"
+        f'<div class="listing" tabindex="0"><table>{body}</table></div></section>'
+    )
+
+
+def _findings(profile: Analyzed, targets: list[Target | None]) -> str:
+    items = []
+    for number, finding in enumerate(profile.analysis.findings):
+        text = _text(finding.text)
+        if finding.kind in _OF_STEPS and _has_chart(profile):
+            items.append(f'<li><a href="#step-chart" data-jump>{text}</a></li>')
+        elif targets[number]:
+            items.append(f'<li><a href="#table" data-finding="{number}">{text}</a></li>')
+        else:
+            items.append(f"<li><span>{text}</span></li>")
+    if not items:
+        return '<p id="findings" class="quiet">Nothing stands out.</p>'
+    return f'<ol id="findings">{"".join(items)}</ol>'
+
+
+def _legend(profile: Analyzed) -> Iterator[str]:
+    whole = profile.total.all_phases
+    yield from explanations(profile)
+    if is_predicted(profile):
+        yield "Every time on this page is predicted from the peaks. None was measured."
+    elif clock := device_clock(whole):
+        yield f"Times and rates are {clock.title} time."
+    if whole.shared_seconds:
+        yield f'{SHARED} marks times that include shared time. The column "shared" says how much.'
+    if profile.total.memory:
+        yield (
+            "Memory is the bytes that a module held at the peak, and activations those that its "
+            "forward left alive for backward."
+        )
+
+
+def _has_chart(profile: Analyzed) -> bool:
+    return bool(profile.step_times and len(profile.step_times.series) > 1)
+
+
+def _steps(profile: Analyzed) -> dict[str, Any] | None:
+    if not (profile.step_times and _has_chart(profile)):
+        return None
+    slowest = [
+        {
+            "index": step.index,
+            "seconds": step.seconds,
+            "text": units.printable(describe_slow_step(step)),
+            "target": None if step.module is None else module_target(profile, step.module),
+        }
+        for step in profile.slowest_steps
+    ]
+    times = profile.step_times
+    return {"series": times.series, "median": times.median, "slowest": slowest}

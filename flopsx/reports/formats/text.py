@@ -1,0 +1,109 @@
+"""The report for a terminal or a log."""
+
+from collections.abc import Iterator
+
+from flopsx import units
+from flopsx.analysis.summary import Analyzed
+from flopsx.reports.formats import terminal
+from flopsx.reports.formats.terminal import Numbered, Part
+from flopsx.reports.formats.text_tables import (
+    SHARED,
+    TAGS,
+    WAITING,
+    flat_grid,
+    phase_table,
+    tables,
+    tree_grid,
+)
+from flopsx.reports.summary.explanations import explanations
+from flopsx.reports.summary.overview import opening
+from flopsx.reports.summary.ranks import listings
+from flopsx.reports.summary.remarks import remarks
+from flopsx.reports.table.columns import MEMORY, device_clock, has_work
+from flopsx.reports.table.grid import Grid, missing
+from flopsx.reports.table.selection import select
+from flopsx.reports.table.side_by_side import Comparison
+from flopsx.reports.table.view import View
+
+_MOST_LISTED = 8
+_WIDEST_LABEL = 9
+# What a reader could not guess from a clock's title.
+_CLOCK_REMARKS = {
+    "device_seconds": ": the device's, idle moments within ops included",
+    "kernel_seconds": ": how long the kernels, copies and fills ran",
+}
+_MARKS = {
+    WAITING: "where the GPU was mostly waiting for the host",
+    SHARED: "times that include shared time",
+}
+
+
+def render(profile: Analyzed, view: View) -> str:
+    rows, hidden = select(profile, view, hide_small=True, outline=True)
+    grid = (tree_grid if view.by == "tree" else flat_grid)(profile, rows, view)
+    return terminal.lay_out(
+        [
+            *opening(profile),
+            "",
+            *_findings(profile),
+            *phase_table(profile),
+            *tables(grid, view),
+            *_listings(profile, view),
+            *explanations(profile),
+            *_legend(profile, view, grid, hidden),
+            *remarks(profile),
+        ]
+    )
+
+
+def render_several(comparison: Comparison) -> str:
+    head, grid, notes, view = comparison
+    labels = list(dict.fromkeys(each.tag for each in grid.series))
+    if terminal.widest(labels) > _WIDEST_LABEL:
+        numbers = {label: f"#{number}" for number, label in enumerate(labels, 1)}
+        head = [*head, ", ".join(f"{number} is {label}" for label, number in numbers.items()) + "."]
+        grid = grid._replace(series=[each._replace(tag=numbers[each.tag]) for each in grid.series])
+    return terminal.lay_out([*head, "", *tables(grid, view), *notes])
+
+
+def _legend(profile: Analyzed, view: View, grid: Grid, hidden: int) -> Iterator[str]:
+    is_tree = view.by == "tree"
+    if view.by in ("module", "class") and grid.rows:
+        yield "Rows do not overlap: a module's figures leave out those of its children's rows."
+    if view.phases and not is_tree:
+        yield f"The table sums {', '.join(view.summed_phases)}."
+    for phase in view.phases or ():
+        if not has_work(getattr(profile.total, phase)):
+            columns = f", so there are no {TAGS[phase]} columns" if is_tree else ""
+            yield f"No work ran in {phase}{columns}."
+    if view.name is not None:
+        yield f"{'The table has only what' if grid.rows else 'Nothing'} matches {view.name!r}."
+    shortened = ["×N sums N blocks."] * any(row.is_folded for row in grid.rows)
+    if hidden:
+        what = "small or deep module" if is_tree else "small row"
+        shortened.append(f"{units.plural(hidden, what)} hidden: see --all, or min_share=0.")
+    if shortened:
+        yield " ".join(shortened)
+    yield from missing(view, grid.series) if grid.rows else ()
+    if view.sort in [each.key for each in MEMORY] and profile.memory is None:
+        yield "There is no memory to sort by: see --memory, or memory=True."
+    if clock := device_clock(profile.total.all_phases):
+        yield f"Times and rates are {clock.title} time{_CLOCK_REMARKS.get(clock.name, '')}."
+    times = "".join(
+        text for each in grid.series if each.column.key == "time" for text in each.texts
+    )
+    yield from (f"{mark} marks {meaning}." for mark, meaning in _MARKS.items() if mark in times)
+
+
+def _listings(profile: Analyzed, view: View) -> list[Part]:
+    parts: list[Part] = []
+    for heading, titles, rows in listings(profile):
+        shown = rows if view.min_share == 0 else rows[:_MOST_LISTED]
+        more = f" (the first {len(shown)} of {len(rows):,}: see --all)" * (len(shown) < len(rows))
+        parts += [heading + more, terminal.fitted([titles, *shown]), ""]
+    return parts
+
+
+def _findings(profile: Analyzed) -> list[Part]:
+    texts = [finding.text for finding in profile.analysis.findings]
+    return ["Findings", Numbered(texts), ""] if texts else []

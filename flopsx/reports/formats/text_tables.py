@@ -1,0 +1,199 @@
+"""The text report's tables of costs: by phase, as a tree, and flat."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from flopsx import units
+from flopsx.analysis.roofline import is_waiting
+from flopsx.analysis.summary import Analyzed
+from flopsx.reports.formats.terminal import LEAST_NAME_WIDTH, WIDTH, Part, fitted, widest, width_of
+from flopsx.reports.table.columns import MEMORY, Column, device_clock, has_work
+from flopsx.reports.table.grid import (
+    Grid,
+    Series,
+    columns_for,
+    filled,
+    full_name,
+    series_of,
+    title_of,
+)
+from flopsx.reports.table.rows import Row, row_of
+from flopsx.reports.table.view import View
+from flopsx.result.cost import PHASES
+
+WAITING, SHARED = "*", "~"
+
+_WORK = ("macs", "flops", "time", "rate")
+TAGS = {"forward": "fwd", "backward": "bwd", "recompute": "rec", "optimizer": "opt"}
+_MEMORY = [column.key for column in MEMORY]
+_WIDEST_TEXT = 40
+_MOST_WIDE_LEVELS = 16  # a deeper tree indents by one space a level
+_LEVELS_A_LINE = 48
+
+
+def phase_table(profile: Analyzed) -> list[Part]:
+    rows = [row_of(phase, "", [profile.total], [phase]) for phase in PHASES]
+    rows = [row for row in rows if has_work(row.cost)]
+    keys = [*_WORK, "bytes"]
+    if clock := device_clock(profile.total.all_phases):
+        times = ("device_seconds", "host_seconds", "device_wait_seconds")
+        keys += [key for key in times if key != clock.name]
+    view = View()
+    columns = [each for each in columns_for(profile, view, *keys) if each.per_phase]
+    series = filled((series_of(each, rows) for each in columns), view)
+    return _tables("phase", [row.name for row in rows], series) if series else []
+
+
+def flat_grid(profile: Analyzed, rows: Sequence[Row], view: View) -> Grid:
+    columns = _columns(profile, view, "params", "calls", *_WORK, "byte_rate", "bound")
+    series = filled((_marked(each, rows) for each in columns), view)
+    return _with_room(Grid(view.by, rows, series), view, "byte_rate", "macs")
+
+
+def tree_grid(profile: Analyzed, rows: Sequence[Row], view: View) -> Grid:
+    phases = _choose_phases(profile, view.phases)
+    columns = _columns(profile, view, "params", *["calls"] * (len(phases) == 1), *_WORK)
+    of_phase = {phase: [row.in_phases([phase]) for row in rows] for phase in phases}
+    found: list[tuple[tuple[int, int], Series]] = []
+    for column in columns:
+        group = 2 if column.key in _MEMORY else int(column.listed)
+        if column.per_phase and column.key != "bound":
+            found += [
+                ((group, index), _marked(column, of_phase[phase], TAGS[phase]))
+                for index, phase in enumerate(phases)
+            ]
+        else:
+            found.append(((group, -1), series_of(column, rows)))
+    if not view.columns:
+        found.sort(key=lambda pair: pair[0])
+    series = filled((each for _, each in found), view)
+    return _with_room(Grid(title_of(view), rows, series), view, "macs")
+
+
+def tables(grid: Grid, view: View) -> list[Part]:
+    """Memory that does not fit beside the rest has its own table, first if it is the order."""
+    held = [each for each in grid.series if each.column.key in _MEMORY]
+    rest = [each for each in grid.series if each.column.key not in _MEMORY]
+    groups = [grid.series]
+    if held and rest and _width(grid.series) > WIDTH - widest(_names(grid.rows, view)):
+        groups = [held, rest] if view.sort in _MEMORY else [rest, held]
+    parts: list[Part] = []
+    for group in groups:
+        kept = [i for i, row in enumerate(grid.rows) if _says_something(row, i, group, view)]
+        rows = [grid.rows[index] for index in kept]
+        series = [each._replace(texts=[each.texts[index] for index in kept]) for each in group]
+        names = _names(rows, view, room=WIDTH - _width(series))
+        parts += _tables(grid.title, names, series) if rows else []
+    return parts
+
+
+def _says_something(row: Row, index: int, series: Sequence[Series], view: View) -> bool:
+    """A module's row in a tree stays for those below it."""
+    is_branch = view.by == "tree" and not (row.is_own or row.is_region)
+    return is_branch or not series or any(each.texts[index] for each in series)
+
+
+def _columns(profile: Analyzed, view: View, *usual: str) -> list[Column]:
+    """Shared time is a mark on the time, unless its column is asked for."""
+    columns = columns_for(profile, view, *usual)
+    return [each for each in columns if view.columns or each.key != "shared_seconds"]
+
+
+def _marked(column: Column, rows: Sequence[Row], tag: str = "") -> Series:
+    series = series_of(column, rows, tag)
+    if column.key != "time":
+        return series
+    marks = (
+        WAITING * bool(device_clock(row.cost) and is_waiting(row.cost))
+        + SHARED * bool(row.cost.shared_seconds)
+        for row in rows
+    )
+    texts = [text and mark + text for mark, text in zip(marks, series.texts, strict=True)]
+    return series._replace(texts=texts)
+
+
+def _choose_phases(profile: Analyzed, phases: Sequence[str] | None) -> Sequence[str]:
+    if phases is None:
+        return PHASES[:2] if has_work(profile.total.backward) else PHASES[:1]
+    if len(phases) > 2:
+        raise ValueError(f"the tree has room for one or two of {PHASES}, not {phases!r}")
+    return phases
+
+
+def _with_room(grid: Grid, view: View, *spare: str) -> Grid:
+    """The spare columns give way to long names, one after the other."""
+    room, series = WIDTH - widest(_names(grid.rows, view)), grid.series
+    for key in () if view.columns else spare:
+        if key != view.sort and _width([each for each in series if not each.column.listed]) > room:
+            series = [each for each in series if each.column.key != key]
+    return grid._replace(series=series)
+
+
+def _width(series: Sequence[Series]) -> int:
+    return sum(1 + widest(_cells(each)) for each in series)
+
+
+def _cells(series: Series) -> list[str]:
+    cells = [series.tag, series.column.title, *series.texts]
+    if not series.is_text:
+        return cells
+    cells = [units.printable(cell) for cell in map(_fewer_shapes, cells)]
+    width = min(widest(cells), _WIDEST_TEXT)
+    return [cell + " " * (width - width_of(cell)) for cell in cells]
+
+
+def _fewer_shapes(text: str) -> str:
+    if len(text) <= _WIDEST_TEXT or "] [" not in text:
+        return text
+    return text[: max(text.find("] ["), text.rfind("] [", 0, _WIDEST_TEXT)) + 1] + " …"
+
+
+def _tables(title: str, names: Sequence[str], series: Sequence[Series]) -> list[Part]:
+    """Columns that would crowd out the names go on in another table below."""
+    room = WIDTH - min(LEAST_NAME_WIDTH, widest([title, *names]))
+    groups: list[list[Series]] = [[]]
+    for _, alike in groupby(series, key=lambda each: each.column.key):
+        run = list(alike)
+        for part in [run] if _width(run) <= room else [[each] for each in run]:
+            if groups[-1] and _width([*groups[-1], *part]) > room:
+                groups.append([])
+            groups[-1] += part
+    parts: list[Part] = []
+    for group in groups:
+        tags, *rows = zip(["", title, *names], *map(_cells, group), strict=True)
+        parts += [fitted([tags, *rows] if "".join(tags).strip() else rows), ""]
+    return parts
+
+
+def _names(rows: Sequence[Row], view: View, room: int = 0) -> list[str]:
+    """A module's name is followed by its class, if there is room."""
+    if "detail" in (view.columns or ()):
+        rows = [row._replace(detail="") for row in rows]
+    if view.by not in ("tree", "module"):
+        return [f"{row.name} {row.detail}".rstrip() for row in rows]
+    if view.by == "module":
+        return [_with_class(full_name(row), row.detail, room) for row in rows]
+    return [
+        f"region {row.label}"
+        if row.is_region
+        else guides + _with_class(row.label or row.name, row.detail, room - len(guides))
+        for row, guides in zip(rows, _guides(rows), strict=True)
+    ]
+
+
+def _with_class(name: str, kind: str, room: int) -> str:
+    both = f"{name} ({kind})"
+    return both if kind not in name and widest([both]) <= room else name
+
+
+def _guides(rows: Sequence[Row]) -> list[str]:
+    """Where a line has no room for more levels, "+48" stands for the first 48."""
+    space = " " * (max((row.depth for row in rows), default=0) <= _MOST_WIDE_LEVELS)
+    found = []
+    for row in rows:
+        passed = max(0, row.depth - 1) // _LEVELS_A_LINE * _LEVELS_A_LINE
+        levels = row.last_at_level[passed:]
+        guides = f"+{passed} " if passed else ""
+        guides += "".join((" " if last else "│") + space for last in levels[:-1])
+        found.append(guides + ("└ " if levels[-1] else "├ ") if levels else "")
+    return found

@@ -1,0 +1,1 @@
+"""The sentences that a report shows above and below its table."""

@@ -1,0 +1,102 @@
+"""Explains the figures of a table that a reader would wonder about."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from flopsx import units
+from flopsx.analysis.summary import Analyzed
+from flopsx.result.cost import Cost
+from flopsx.result.node import Node
+from flopsx.result.op import Op
+
+_LOSS = re.compile(r"(?<![a-z])loss(?![a-z])|cross_entropy")
+_NOTABLE = 0.05
+
+
+def explanations(profile: Analyzed) -> list[str]:
+    return [*_own_work(profile), *_fused_attention(profile.ops)]
+
+
+def _own_work(profile: Analyzed) -> Iterator[str]:
+    """A tree has no row for what a model does between the calls of its children."""
+    ops: dict[str | None, list[Op]] = {}
+    for op in profile.ops:
+        if op.phase != "optimizer":
+            ops.setdefault(op.module, []).append(op)
+    whole = profile.total.all_phases
+    # Shares are of the wall time, as those of findings are. Ranks' times add up to more.
+    every = max(_size(whole, whole), (whole.seconds and profile.analysis.usage.seconds) or 0)
+    for model in profile.total.children:
+        # Wrappers, such as PEFT's, put the module that computes the loss a few levels down.
+        chain = [model]
+        while len(chain[-1].children) == 1 and chain[-1].children[0].children:
+            chain.append(chain[-1].children[0])
+        node = next((each for each in chain if _loss_of(ops.get(each.name, ()))), model)
+        if node.children and whole.flops is not None:
+            yield from _describe(node, ops.get(node.name, ()), whole, every)
+    if _loss_of(ops.get(None, ())):
+        outside = _own(profile.total)
+        yield (
+            f"Outside any module, forward and backward took {_amount(_size(outside, whole), whole)}"
+            f": {_parts(ops[None], outside, whole)}."
+        )
+
+
+def _describe(node: Node, ops: Sequence[Op], whole: Cost, every: float) -> Iterator[str]:
+    own = _own(node)
+    share = _size(own, whole) / (every or 1)
+    if share >= _NOTABLE or (share and _loss_of(ops)):
+        yield (
+            f"{node.type}'s own code, without its children, took "
+            f"{_amount(_size(own, whole), whole)} ({units.percent(share)}): "
+            f"{_parts(ops, own, whole)}."
+        )
+
+
+def _parts(ops: Sequence[Op], own: Cost, whole: Cost) -> str:
+    loss = _loss_of(ops)
+    sizes: dict[str, float] = {}
+    for op in ops:
+        name = "the loss" if op.name in loss else op.name
+        sizes[name] = sizes.get(name, 0.0) + _size(op.cost, whole)
+    rest = _size(own, whole) - sum(sizes.values())
+    largest = sorted(sizes, key=lambda name: (name != "the loss", -sizes[name]))[:2]
+    parts = {name: sizes.pop(name) for name in largest}
+    parts |= {"other ops": sum(sizes.values()), "the code between ops": rest}
+    least = 0.01 * _size(own, whole)
+    named = [name for name, size in parts.items() if size > least or name == "the loss"]
+    if len(named) == 1:
+        return named[0]
+    named.sort(key=lambda name: -parts[name])
+    return ", ".join(f"{name} {_amount(parts[name], whole)}" for name in named)
+
+
+def _loss_of(ops: Sequence[Op]) -> set[str]:
+    """The names of a loss's ops. Cross entropy is a log-softmax, and then a look-up."""
+    names = {op.name for op in ops}
+    loss = set(filter(_LOSS.search, names))
+    is_entropy = any("nll_loss" in name for name in loss)
+    return loss | {name for name in names if is_entropy and "log_softmax" in name}
+
+
+def _own(node: Node) -> Cost:
+    return node.own.forward + node.own.backward + node.own.recompute
+
+
+def _size(cost: Cost, whole: Cost) -> float:
+    return (cost.seconds if whole.seconds else cost.flops) or 0.0
+
+
+def _amount(size: float, whole: Cost) -> str:
+    return units.duration(size) if whole.seconds else f"{units.count(size)} FLOPs"
+
+
+def _fused_attention(ops: Sequence[Op]) -> Iterator[str]:
+    again = [op for op in ops if op.phase == "recompute"]
+    fused = sum(op.macs for op in again if "backward" in op.name and "attention" in op.name)
+    if fused:
+        is_all = fused == sum(op.macs for op in again)
+        part = "The recompute row is" if is_all else f"Of recompute, {units.count(fused)} MACs are"
+        text = f"{part} fused attention: its backward computes the scores again."
+        is_timed = any(op.seconds for op in ops)
+        yield text + " That time is part of backward." * is_timed

@@ -1,0 +1,107 @@
+"""The few lines at the head of a report."""
+
+from collections.abc import Iterator
+
+from flopsx import units
+from flopsx.analysis.findings.memory import describe_request
+from flopsx.analysis.summary import Analyzed
+from flopsx.reports.summary import plan
+from flopsx.reports.summary.gpu import occupancy
+from flopsx.reports.summary.ranks import whose
+from flopsx.reports.summary.steps import step_lines
+from flopsx.result.memory import Memory, describe_bytes, describe_kinds
+from flopsx.result.names import where
+
+
+def headline(profile: Analyzed) -> str:
+    total = profile.total
+    wall = "" if profile.wall_seconds is None else f" in {units.duration(profile.wall_seconds)}"
+    details = [f"{units.count(total.trainable_params)} trainable"]
+    if total.active_params != total.params:
+        details.append(f"{units.count(total.active_params)} active per token")
+    details.append(f"{units.count(total.param_bytes)}B")
+    if (profile.rank or profile.job) and total.local_params != total.params:
+        where = "on this rank" if profile.rank else "at most on a rank"
+        details.append(f"{units.count(total.local_params)} {where}")
+    return (
+        f"flopsx: totals of {units.plural(profile.steps, 'step')}{whose(profile)}{wall}; "
+        f"{units.count(total.params)} parameters ({', '.join(details)})"
+    )
+
+
+def opening(profile: Analyzed) -> list[str]:
+    """All the lines above the findings. For a plan, the answer comes even before the headline."""
+    lines, first = achieved(profile), len(plan.answer(profile))
+    return [*lines[:first], headline(profile), *lines[first:]]
+
+
+def achieved(profile: Analyzed) -> list[str]:
+    """The lines beside the headline, the weightiest first."""
+    if answer := plan.answer(profile):
+        return [*answer, *_work(profile), *measured(profile)]
+    failure = profile.memory and profile.memory.out_of_memory
+    return [
+        *([describe_request(failure)] if failure else ()),
+        *step_lines(profile),
+        *_work(profile),
+        *_rates(profile),
+        *plan.distance(profile),
+        *occupancy(profile),
+        *(_memory(profile.memory) if profile.memory else ()),
+        *measured(profile),
+    ]
+
+
+def measured(profile: Analyzed) -> list[str]:
+    """One line, or none unless `measure()` made the profile."""
+    if (call := profile.call) is None or profile.plan:
+        return []
+    mode = "with some modules in train mode" if call.mode == "mixed" else f"in {call.mode} mode"
+    return [
+        f"Measured {call.text} {mode}, {'with backward' if call.backward else 'under no_grad'}."
+    ]
+
+
+def _work(profile: Analyzed) -> list[str]:
+    whole, steps = profile.total.all_phases, profile.steps
+    if not (profile.ops or profile.total.calls or profile.collectives):
+        return ["No op or module ran while it was observed."] * (whole.flops is not None)
+    if not (whole.flops and steps):
+        return []
+    macs = f"{units.count(whole.macs / steps)} MACs and " if whole.macs else ""
+    return [f"A step is {_at_least(profile)}{macs}{units.count(whole.flops / steps)} FLOPs."]
+
+
+def _at_least(profile: Analyzed) -> str:
+    return "at least " if profile.analysis.is_lower_bound else ""
+
+
+def _memory(memory: Memory) -> Iterator[str]:
+    if not memory.peak_bytes:
+        return
+    line = f"Peak memory on {memory.device}"
+    line += "" if memory.rank is None else f" of rank {memory.rank}"
+    line += f" is {describe_bytes(memory.peak_bytes)}"
+    line += f", {where(memory.peak_module)} ({memory.peak_phase})" if memory.peak_phase else ""
+    line += f": {describe_kinds(memory.by_kind)}."
+    if memory.reserved_bytes:
+        beyond = max(0, memory.reserved_bytes - memory.peak_bytes)
+        line += f" The allocator reserved {describe_bytes(beyond)} beyond it."
+    yield line
+
+
+def _rates(profile: Analyzed) -> list[str]:
+    """One line, or none if there is no rate to give."""
+    analysis = profile.analysis
+    if not (analysis.flops_per_second or analysis.bytes_per_second):
+        return []
+    environment = profile.environment
+    count = f"{environment.device_count} × " if environment.device_count > 1 else ""
+    line = (
+        f"Achieved {_at_least(profile)}{units.count(analysis.flops_per_second)} FLOP/s and "
+        f"{units.count(analysis.bytes_per_second)}B/s on "
+        f"{count}{environment.device_name or 'an unknown device'}"
+    )
+    if analysis.mfu is None or analysis.hfu is None:
+        return [f"{line}."]
+    return [f"{line}; MFU {units.percent(analysis.mfu)}, HFU {units.percent(analysis.hfu)}."]

@@ -1,0 +1,165 @@
+"""Whether a job fits and how fast it would go, and how far a real run is from that."""
+
+from collections.abc import Iterator
+
+from flopsx import units
+from flopsx.analysis.prediction.capacity import needed_by
+from flopsx.analysis.prediction.links import LINK_SHARE, link_rate
+from flopsx.analysis.prediction.op_times import BANDWIDTH_SHARE, LATENCY_SECONDS
+from flopsx.analysis.prediction.step import Estimate, Prediction
+from flopsx.analysis.summary import Analyzed
+from flopsx.hardware.cards import hardware_of, name_of
+from flopsx.result.memory import KINDS, Memory, describe_bytes
+from flopsx.result.plan import Plan
+
+_WORTH_SAYING = 0.05  # of a step
+
+
+def answer(profile: Analyzed) -> list[str]:
+    """The first lines of a report from the meta device. Others have none."""
+    if profile.wall_seconds is not None or not (profile.plan or profile.analysis.peaks):
+        return []
+    job = [f"Plan: {profile.plan.job}."] if profile.plan else []
+    return [*job, *_memory(profile), *_sizing(profile), *_speed(profile)]
+
+
+def distance(profile: Analyzed) -> list[str]:
+    """For a real profile."""
+    prediction, seconds = profile.analysis.prediction, profile.analysis.usage.seconds
+    if not (prediction and prediction.step.seconds and seconds):
+        return []
+    took = seconds / max(1, profile.steps)
+    return [
+        f"A step took {units.duration(took)}, {took / prediction.step.seconds:,.2f} × the "
+        f"predicted {_with_range(prediction.step)}."
+    ]
+
+
+def assumptions(profile: Analyzed) -> list[str]:
+    """For the remarks below a report that has an answer."""
+    prediction = profile.analysis.prediction
+    if prediction is None or profile.wall_seconds is not None:
+        return []
+    hardware, kernels = prediction.hardware, prediction.kernels
+    rates = "the rates that were measured for each kind and size of op"
+    if not hardware.curves:
+        rates = (
+            f"products at up to {kernels.product_share:.0%} of the peak, attention at "
+            f"{kernels.attention_share:.0%}, traffic at {BANDWIDTH_SHARE:.0%} of the bandwidth, "
+            f"{units.duration(LATENCY_SECONDS)} more for each kernel"
+        )
+    text = (
+        f"Times are predicted, not measured. They assume eager mode, no wait for data, {rates}, "
+        f"and {units.duration(prediction.launch_seconds)} of the host's time an op."
+    )
+    if sizes := [row.group_size or 2 for row in profile.collectives if hardware.link]:
+        text += (
+            f" Devices exchange {LINK_SHARE:.0%} of "
+            f"{units.count(link_rate(hardware, max(sizes)))}B/s, while they compute."
+        )
+    if hardware.has_queue:
+        text += " The low end needs CUDA graphs, and the high end has a slow host and no overlap."
+    return [text]
+
+
+def _memory(profile: Analyzed) -> Iterator[str]:
+    peaks, fits, needed = profile.analysis.peaks, profile.analysis.fits, needed_by(profile)
+    capacity = hardware_of(profile).memory_bytes
+    card = name_of(peaks) if peaks else None
+    if not (profile.memory and needed):
+        if capacity and fits is False:
+            yield (
+                f"Does not fit on {card}: the parameters alone take "
+                f"{describe_bytes(profile.total.param_bytes)} of its {describe_bytes(capacity)}."
+            )
+        elif capacity:
+            yield f"To see whether it fits on {card}, profile it with memory=True."
+        return
+    each = " on each GPU" if profile.plan and profile.plan.gpus > 1 else ""
+    verdict = f"Needs {describe_bytes(needed)}{each}"
+    if capacity and fits is not None:
+        verdict = (
+            f"{'Fits' if fits else 'Does not fit'} on {card}: it needs {describe_bytes(needed)} "
+            f"of {describe_bytes(capacity)}{each}"
+        )
+    room = describe_bytes(needed - profile.memory.peak_bytes)
+    yield f"{verdict}. At the peak: {_kinds(profile.memory, profile.plan)}, {room} for the runtime."
+
+
+def _kinds(memory: Memory, plan: Plan | None) -> str:
+    held = {KINDS[kind]: memory.by_kind.get(kind, 0) for kind in KINDS}
+    if plan and plan.cache_bytes:
+        held["key-value cache"] = cache = min(plan.cache_bytes, held["activations"])
+        held["activations"] -= cache
+    shown = (name for name in held if held[name] * 1000 >= memory.peak_bytes)
+    largest = sorted(shown, key=lambda name: -held[name])
+    return ", ".join(f"{describe_bytes(held[name])} {name}" for name in largest)
+
+
+def _sizing(profile: Analyzed) -> Iterator[str]:
+    sizing = profile.plan and profile.plan.sizing
+    if not sizing or sizing.memory_bytes != hardware_of(profile).memory_bytes:
+        return
+    text = "No batch fits."
+    if sizing.largest_batch:
+        text = f"The largest batch that fits is {sizing.largest_batch:,}."
+    if sizing.remedies:
+        text += f" It would fit with {', or with '.join(sizing.remedies)}."
+    elif not profile.analysis.fits:
+        text += " No option makes it fit: it needs a card with more memory."
+    yield text
+
+
+def _speed(profile: Analyzed) -> Iterator[str]:
+    analysis, plan = profile.analysis, profile.plan
+    prediction = analysis.prediction
+    if analysis.peaks is None:
+        yield "Give --peaks a card's name to see whether it fits there, and how fast it would go."
+        return
+    if prediction is None:
+        if analysis.unknown_peak:
+            yield f"No time is predicted, since no peak is known for {analysis.unknown_peak}."
+        return
+    step, tokens = prediction.step, plan.tokens if plan else _a_step(profile.tokens, profile)
+    samples = plan.batch if plan else _a_step(profile.samples, profile)
+    parts = [f"{_with_range(step)} a step"]
+    if prediction.prompt:
+        parts = [f"{_with_range(prediction.prompt)} for the prompt"]
+        if prediction.token and samples:
+            parts.insert(0, f"{_with_range(prediction.token)} a token")
+            parts.insert(1, f"{_rate(samples / prediction.token.seconds)} tokens a second")
+            parts.append(f"{units.duration(step.seconds)} in all")
+    elif (work := tokens or samples) and step.seconds:
+        rate = f"{_rate(work / step.seconds)} {'tokens' if tokens else 'samples'} a second"
+        if plan and plan.gpus > 1:
+            rate += f" on each GPU ({_rate(plan.gpus * work / step.seconds)} in all)"
+        parts.append(rate)
+    if prediction.peak_seconds and step.seconds:
+        parts.append(f"MFU {prediction.peak_seconds / step.seconds:.1%}")
+    condition = ", if it did fit" if analysis.fits is False else ""
+    text = f"Predicted on {name_of(analysis.peaks)}{condition}: {', '.join(parts)}."
+    if analysis.is_lower_bound:
+        text += " Some work could not be counted, so the time is too low."
+    yield " ".join([text, *_waits(prediction)])
+
+
+def _waits(prediction: Prediction) -> Iterator[str]:
+    stretches = prediction.stretches
+    whole = sum(each.estimate.seconds for each in stretches)
+    working, device = sum(each.working for each in stretches), sum(s.device for s in stretches)
+    for lost, cause in ((working - device, "the host"), (whole - working, "communication")):
+        if lost > _WORTH_SAYING * whole and prediction.hardware.has_queue:
+            yield f"The GPU waits for {cause} {lost / whole:.0%} of the time."
+
+
+def _a_step(work: int | None, profile: Analyzed) -> float | None:
+    return work and work / max(1, profile.steps)
+
+
+def _rate(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}"
+
+
+def _with_range(estimate: Estimate) -> str:
+    seconds, low, high = map(units.duration, estimate)
+    return f"{seconds} ({low} to {high})"

@@ -1,0 +1,126 @@
+"""The tables and remarks about communication and ranks, for any kind of report."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from flopsx import units
+from flopsx.analysis.summary import Analyzed
+from flopsx.reports.table.rows import label_of
+from flopsx.result.excerpt import excerpt
+from flopsx.result.names import block_pattern
+from flopsx.result.ranks import Collective, PartlyUsed, RankTime, Spread, Transfer, describe_ranks
+from flopsx.result.rollup import combine_rows
+
+
+class Listing(NamedTuple):
+    """The first column has names, and the others numbers. The weightiest row comes first."""
+
+    heading: str
+    titles: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+
+
+def listings(profile: Analyzed) -> list[Listing]:
+    return [
+        _without_unknown_columns(each)
+        for each in (_communication(profile), _transfers(profile), _spreads(profile))
+        if each.rows
+    ]
+
+
+def _without_unknown_columns(listing: Listing) -> Listing:
+    columns = zip(listing.titles, *listing.rows, strict=True)
+    titles, *rows = zip(*(each for each in columns if set(each[1:]) != {"n/a"}), strict=True)
+    return Listing(listing.heading, titles, rows)
+
+
+def whose(profile: Analyzed) -> str:
+    """For the headline."""
+    if job := profile.job:
+        part = "" if len(job.ranks) == job.world_size else f"{len(job.ranks):,} of "
+        return f" on {part}{units.plural(job.world_size, 'rank')}"
+    return f" on rank {profile.rank.number} of {profile.rank.world_size:,}" if profile.rank else ""
+
+
+def rank_remarks(profile: Analyzed) -> Iterator[str]:
+    if profile.job:
+        yield (
+            "Counts, calls and times are summed over the ranks, so rates in tables are those of "
+            "one rank. A parameter counts once. Wall time is the longest rank's."
+        )
+        if partly := profile.job.partly_used:
+            named = excerpt(partly, _partly_used, "job.partly_used")
+            yield f"Parameters that only some ranks used: {'; '.join(named)}."
+    elif profile.rank:
+        yield "Counts and times are this rank's own. `flopsx merge` combines the ranks."
+    if profile.collectives and not profile.transfers and profile.wall_seconds is not None:
+        yield (
+            "Communication shows the time that a rank waited, which is part of its module's time. "
+            "How long a transfer took while it overlapped other work cannot be seen."
+        )
+    if any(row.device_seconds is not None for row in profile.collectives):
+        yield "A wait on a side stream, as FSDP's are, need not have held up the computation."
+
+
+def _partly_used(each: PartlyUsed) -> str:
+    return (
+        f"{each.name} ({each.size:,} elements), used on {describe_ranks(each.used_on)} but "
+        f"not on {describe_ranks(each.unused_on)}"
+    )
+
+
+def _communication(profile: Analyzed) -> Listing:
+    groups: dict[object, list[Collective]] = {}
+    for row in profile.collectives:
+        key = (row.name, block_pattern(row.module), row.phase, row.group_size)
+        groups.setdefault(key, []).append(row)
+    ranked = []
+    for rows in groups.values():
+        first = rows[0]
+        module = first.module if len(rows) == 1 else block_pattern(first.module)
+        seconds, moved = sum(row.wait_seconds or 0.0 for row in rows), sum(r.bytes for r in rows)
+        cells = (
+            f"{label_of(module)}: {first.name}",
+            first.phase,
+            "n/a" if first.group_size is None else f"{first.group_size:,}",
+            units.count(sum(row.calls for row in rows)),
+            units.count(moved),
+            units.duration(None if first.wait_seconds is None else seconds),
+        )
+        ranked.append((-seconds, -moved, cells))
+    titles = ("module and call", "phase", "group", "calls", "bytes", "waited")
+    return Listing("Communication", titles, [cells for _, _, cells in sorted(ranked)])
+
+
+def _transfers(profile: Analyzed) -> Listing:
+    folded = (row._replace(module=block_pattern(row.module)) for row in profile.transfers)
+    rows: list[tuple[str, ...]] = [
+        (
+            f"{label_of(row.module)}: {row.name}",
+            row.phase,
+            *map(units.duration, (row.kernel_seconds, row.busy_seconds)),
+            "n/a" if row.hidden_share is None else f"{row.hidden_share:.0%}",
+        )
+        for row in sorted(combine_rows(Transfer, folded), key=lambda row: -(row.busy_seconds or 0))
+    ]
+    titles = ("module and call", "phase", "ran", "exposed", "hidden")
+    return Listing("Transfers, and how much of them computation hid", titles, rows)
+
+
+def _spreads(profile: Analyzed) -> Listing:
+    def gap(spread: Spread) -> tuple[bool, float]:
+        return spread.module is None, spread.slowest.seconds - spread.median.seconds
+
+    def cell(time: RankTime) -> str:
+        return f"{units.duration(time.seconds)} ({time.rank})"
+
+    spreads = [each for each in profile.job.spreads if each.ranks > 1] if profile.job else []
+    rows: list[tuple[str, ...]] = [
+        (
+            "(whole step)" if each.module is None else label_of(each.module),
+            *map(cell, (each.fastest, each.median, each.slowest)),
+        )
+        for each in sorted(spreads, key=gap, reverse=True)
+    ]
+    heading = "Time a step without waits, and on which rank"
+    return Listing(heading, ("module", "fastest", "median", "slowest"), rows)

@@ -1,0 +1,91 @@
+"""What a reader must know to trust a report: what it could not see, and its conventions."""
+
+from flopsx import units
+from flopsx.analysis.summary import Analyzed
+from flopsx.reports.summary import plan
+from flopsx.reports.summary.ranks import rank_remarks
+from flopsx.result.environment import COUNTING_RULES
+from flopsx.result.excerpt import excerpt
+from flopsx.result.op import UncountedOp
+from flopsx.result.unused import describe_unused
+
+_CONVENTIONS = "FLOPs are 2 × MACs plus all other arithmetic. See flopsx's docs/reports.md."
+_NOTABLE_OVERHEAD = 0.005
+
+
+def remarks(profile: Analyzed, peaks: bool = True) -> list[str]:
+    """The caveats that apply, and then the conventions."""
+    whole = profile.total.all_phases
+    found = []
+    if masked := sum(op.masked_macs for op in profile.ops):
+        found.append(
+            f"Attention counts as dense. Causal masks remove {masked / (whole.macs or 1):.1%} of "
+            "all MACs."
+        )
+    if bounded := sorted({op.name for op in profile.ops if op.accuracy == "upper bound"}):
+        found.append(f"Upper bounds, since the lengths could not be read: {', '.join(bounded)}.")
+    if whole.shared_seconds and whole.seconds:
+        found.append(
+            f"{units.percent(whole.shared_seconds / whole.seconds)} of the time is shared: that of "
+            "fused kernels that span modules, divided among them by their traffic."
+        )
+    if profile.uncounted:
+        found.append(_uncounted(profile, whole.seconds))
+    if profile.unused_parameters:
+        found.append(f"Unused parameters: {'; '.join(describe_unused(profile.unused_parameters))}.")
+    if profile.dropped_timings:
+        found.append(
+            f"{units.plural(profile.dropped_timings, 'device timing')} dropped, so stream times "
+            "are too low and rates too high. Counts are not affected."
+        )
+    overhead, wall = profile.overhead_seconds, profile.wall_seconds
+    if overhead and wall and overhead >= _NOTABLE_OVERHEAD * wall:
+        found.append(
+            f"flopsx itself took about {units.duration(overhead)} ({overhead / wall:.1%}), which "
+            "host times include."
+        )
+    found += [*plan.assumptions(profile), *rank_remarks(profile), *profile.notes]
+    if whole.macs is None:
+        return [*found, 'Nothing is counted, because detail="module" only times modules.']
+    rules = profile.environment.counting_rules
+    found += _peaks(profile) if peaks and profile.ops else []
+    return [*found, _CONVENTIONS if rules == COUNTING_RULES else rules]
+
+
+def peaks_used(profile: Analyzed) -> dict[str, float]:
+    """The peaks of the precisions that products ran in, or else that of plain arithmetic."""
+    roofline = profile.analysis.roofline
+    used = {roofline.precision(op) for op in profile.ops if op.macs} or {"float32"}
+    return (
+        {name: rate for name, rate in roofline.peaks.flops if name in used}
+        if roofline.peaks
+        else {}
+    )
+
+
+def _peaks(profile: Analyzed) -> list[str]:
+    analysis = profile.analysis
+    peaks, lack = analysis.peaks, analysis.usage.lack
+    if peaks is None and profile.wall_seconds is None:
+        return []
+    parts = []
+    if peaks is not None:
+        rates = [f"{name} {units.count(rate)} FLOP/s" for name, rate in peaks_used(profile).items()]
+        rates += [f"memory {units.count(peaks.bandwidth)}B/s"] if peaks.bandwidth else []
+        parts.append(f"Peaks ({peaks.source}): {', '.join(rates) or 'none that applies'}.")
+    if lack:
+        parts.append(f"No MFU, since {lack}: see --peaks, or with_peaks().")
+    if (analysis.hfu or 0) > 1:
+        parts.append("Over 100% means that the peak is too low, or that masked work was skipped.")
+    return parts
+
+
+def _uncounted(profile: Analyzed, total_seconds: float | None) -> str:
+    def describe(op: UncountedOp) -> str:
+        seconds = op.seconds
+        share = seconds and total_seconds and units.percent(seconds / total_seconds)
+        of_time = f", {share} of the time" if share else ""
+        return f"{op.name} ({units.plural(op.calls, 'call')}{of_time})"
+
+    parts = excerpt(profile.uncounted, describe, "uncounted")
+    return f"Uncounted, for want of a formula: {'; '.join(parts)}."

@@ -1,0 +1,66 @@
+"""The lines about steps, with which a report leads."""
+
+from collections.abc import Iterator
+
+from flopsx import units
+from flopsx.result.profile import ProfileData
+from flopsx.result.steps import Generation, RunTimes, SlowStep, StepTimes, describe_cause
+
+_SLOW_RATIO = 1.5  # a step within this much of the median is not worth a line
+_LEAST_PART = 0.005
+_PARTS = ("training", "waiting for data", "evaluation", "saving", "compiling", "the rest")
+
+
+def step_lines(profile: ProfileData) -> list[str]:
+    lines: list[str] = []
+    if times := profile.step_times:
+        lines += _one_step(times, profile.padding)
+        slow = [each for each in profile.slowest_steps if each.seconds > _SLOW_RATIO * times.median]
+        lines += [f"Slowest: {describe_slow_step(each)}." for each in slow[:1]]
+    if profile.generation:
+        lines.append(_generation(profile.generation))
+    if profile.run:
+        lines += _run(profile.run)
+    return lines
+
+
+def describe_slow_step(step: SlowStep) -> str:
+    text = f"step {step.index:,} took {units.duration(step.seconds)}"
+    if cause := describe_cause(step):
+        return f"{text}, and lost {units.duration(step.lost_seconds)} {cause}"
+    return text if step.observed else f"{text}, and was not observed"
+
+
+def _one_step(times: StepTimes, padding: float | None) -> Iterator[str]:
+    parts = [f"One step: {_spread(times)}"] if times.count > 1 else []
+    rates = {"samples": times.samples_per_second, "tokens": times.tokens_per_second}
+    if known := [f"{_rate(rate)} {unit}/s" for unit, rate in rates.items() if rate is not None]:
+        parts.append(", ".join(known) + (f" ({padding:.0%} padding)" if padding else ""))
+    if parts:
+        yield "; ".join(parts) + "."
+
+
+def _rate(rate: float) -> str:
+    return f"{rate:.3g}" if rate < 100 else units.count(rate)
+
+
+def _spread(times: StepTimes) -> str:
+    if times.count == 1:
+        return units.duration(times.median)
+    return f"median {units.duration(times.median)}, p99 {units.duration(times.p99)}"
+
+
+def _generation(generation: Generation) -> str:
+    line = f"Time to the first token: {_spread(generation.first_token)}"
+    if generation.between_tokens:
+        line += f"; between tokens: {_spread(generation.between_tokens)}"
+    return line + "."
+
+
+def _run(run: RunTimes) -> Iterator[str]:
+    least = _LEAST_PART * run.seconds
+    # Where all is steps, the headline has said it.
+    if max(run[1:-1]) > least or run.other > max(0.1 * run.seconds, 0.1):
+        parts = zip(_PARTS, run, strict=True)
+        shares = (f"{each / run.seconds:.0%} {name}" for name, each in parts if each > least)
+        yield f"The run took {units.duration(run.seconds)}: {', '.join(shares)}."

@@ -1,0 +1,201 @@
+"""Every column of the reports, declared once.
+
+A format names the columns of its layout by their keys, and `layout()` adds each `listed` column
+that the profile has. A metric of `Cost` is a column without being named here.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Any, Literal
+
+from flopsx import units
+from flopsx.reports.table.rows import Row, row_of
+from flopsx.result.cost import COST_METRICS, PHASES, Cost
+from flopsx.result.metrics import METRICS, Metric, Unit, clock_of
+from flopsx.result.node import own_memory
+from flopsx.result.op import describe_shapes
+from flopsx.result.profile import ProfileData
+
+
+@dataclass(frozen=True)
+class Column:
+    """`key` is its name in `--sort`, in a CSV file and in a diff. `value` is None if unknown.
+
+    A column that is not `per_phase` is about the row's nodes. A `listed` one is in every report of
+    a profile whose total has a value for it. `graph` names its flame graph, if it has one.
+    """
+
+    key: str
+    title: str
+    unit: Unit | Literal["text"]
+    value: Callable[[Row], Any]
+    per_phase: bool = True
+    listed: bool = False
+    combines: Literal["sum", "max"] = "sum"
+    graph: str | None = None
+
+    def show(self, value: Any) -> str:
+        if self.unit == "text":
+            return "n/a" if value is None else str(value)
+        return units.duration(value) if self.unit == "seconds" else units.count(value)
+
+    def cell(self, row: Row) -> str:
+        """Blank where the column says nothing of such a row, as of an op's parameters."""
+        value = self.value(row)
+        return "" if value is None and not self.per_phase else self.show(value)
+
+
+def _of_metric(metric: Metric) -> Column:
+    return Column(
+        metric.name,
+        metric.title,
+        metric.unit,
+        attrgetter(f"cost.{metric.name}"),
+        listed=metric.listed,
+        combines=metric.combines,
+        graph=metric.title if metric.listed or metric.name == "flops" else None,
+    )
+
+
+def _time(row: Row) -> float | None:
+    """Nothing is timed on the meta device, and a prediction stands in."""
+    seconds = row.cost.seconds
+    return row.cost.predicted_seconds if seconds is None else seconds
+
+
+def time_source(cost: Cost) -> str:
+    is_predicted = cost.seconds is None and cost.predicted_seconds is not None
+    return "predicted_seconds" if is_predicted else clock_of(cost)
+
+
+def _bytes_per_second(row: Row) -> float | None:
+    moved, seconds = row.cost.bytes, row.cost.seconds
+    return moved / seconds if seconds and moved is not None else None
+
+
+def _of_memory(key: str, title: str, figure: str, graph: str | None = None) -> Column:
+    def value(row: Row) -> int | None:
+        sizes = [
+            own_memory(node, figure) if row.is_own else getattr(node.memory, figure)
+            for node in row.nodes
+            if node.memory
+        ]
+        return sum(filter(None, sizes)) if sizes else None
+
+    return Column(key, title, "bytes", value, per_phase=False, listed=True, graph=graph)
+
+
+def _of_size(key: str, title: str, unit: Unit = "count") -> Column:
+    def value(row: Row) -> int | None:
+        if row.params is None:
+            return None
+        below = [child for node in row.nodes for child in node.children] if row.is_own else []
+        size = attrgetter(key)
+        return max(0, int(sum(map(size, row.nodes)) - sum(map(size, below))))
+
+    return Column(key, title, unit, value, per_phase=False)
+
+
+def _output_shapes(row: Row) -> str | None:
+    """Modules that share a row may differ in it."""
+    found = {node.output_shapes for node in row.nodes if node.output_shapes}
+    return "various" if len(found) > 1 else describe_shapes(found.pop()) if found else None
+
+
+MEMORY = (
+    _of_memory("memory", "memory", "at_peak_bytes", graph="memory"),
+    _of_memory("activation_bytes", "activations", "activation_bytes", graph="activations"),
+    _of_memory("gradient_bytes", "gradients", "gradient_bytes"),
+    _of_memory("optimizer_bytes", "optimizer", "optimizer_bytes"),
+)
+COLUMNS = {
+    column.key: column
+    for column in (
+        Column("name", "name", "text", attrgetter("name"), per_phase=False),
+        Column("detail", "detail", "text", attrgetter("detail"), per_phase=False),
+        Column("depth", "depth", "count", attrgetter("depth"), per_phase=False),
+        Column("time", "time", "seconds", _time, graph="time"),
+        *map(_of_metric, COST_METRICS),
+        Column(
+            "params", "params", "count", attrgetter("params"), per_phase=False, graph="parameters"
+        ),
+        Column("calls", "calls", "count", attrgetter("calls"), per_phase=False),
+        Column("rate", "FLOP/s", "count", attrgetter("cost.flops_per_second")),
+        Column("byte_rate", "B/s", "count", _bytes_per_second),
+        Column("bound", "bound", "text", attrgetter("bound")),
+        *MEMORY,
+        Column("output_shapes", "output", "text", _output_shapes, per_phase=False),
+        _of_size("trainable_params", "trainable"),
+        _of_size("active_params", "active"),
+        _of_size("param_bytes", "weights", "bytes"),
+    )
+}
+_LISTED = [column for column in COLUMNS.values() if column.listed]
+_LISTED_COSTS = [metric.name for metric in COST_METRICS if metric.listed]
+SORT_KEYS = (
+    *("time", "flops", "macs", "bytes", "params", "calls", "name"),
+    *(column.key for column in _LISTED),
+)
+
+
+# A column may be asked for by its heading too, and by what people are apt to call it.
+_SPELLINGS = {
+    **{column.title.lower(): key for key, column in COLUMNS.items()},
+    **dict.fromkeys(("shape", "shapes", "output_shape", "outputs"), "output_shapes"),
+    **{"type": "detail", "class": "detail", "parameters": "params", "seconds": "time"},
+    **{key: key for key in COLUMNS},
+}
+
+
+def keys_of(names: str | Iterable[str]) -> tuple[str, ...]:
+    """From a list of names, or one string with commas."""
+    given = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if not all(isinstance(each, str) for each in given):
+        raise TypeError(f"columns must be names, such as 'params,macs', not {names!r}")
+    words = [word.strip() for each in given for word in each.split(",") if word.strip()]
+    keys = [_SPELLINGS.get(re.sub(r"[- ]", "_", word.lower())) for word in words]
+    if None in keys or not keys:
+        problem = f"no column is named {words[keys.index(None)]!r}" if keys else "no columns"
+        raise ValueError(f"{problem}: choose from {', '.join(COLUMNS)}")
+    return tuple(dict.fromkeys(filter(None, keys)))
+
+
+def asked_for(keys: Iterable[str]) -> list[Column]:
+    """The name comes first, whether or not it is among them."""
+    return [COLUMNS[key] for key in dict.fromkeys(["name", *keys])]
+
+
+def layout(profile: ProfileData, *keys: str) -> list[Column]:
+    """These columns, and then the listed ones. The clock is there once, as "time" or as itself."""
+    whole = row_of("", "", [profile.total], PHASES)
+    clock = time_source(whole.cost)
+    named = {*keys, clock} if "time" in keys else set(keys)
+    more = [each for each in COLUMNS.values() if each.listed or each.key == clock]
+    return [COLUMNS[key] for key in keys] + [
+        each for each in more if each.key not in named and each.value(whole) is not None
+    ]
+
+
+def graphs(profile: ProfileData) -> list[Column]:
+    """What a flame graph's widths can stand for."""
+    return [each for each in layout(profile, "time", "flops", "params") if each.graph]
+
+
+def device_clock(cost: Cost) -> Metric | None:
+    """The metric that its time is taken from, unless that is the host's."""
+    clock = clock_of(cost)
+    return None if clock == "host_seconds" else METRICS[clock]
+
+
+def named_by_clock(column: Column, profile: ProfileData) -> Column:
+    clock = time_source(profile.total.all_phases)
+    is_plain = column.key != "time" or clock == "host_seconds"
+    return column if is_plain else replace(column, title=METRICS[clock].title)
+
+
+def has_work(cost: Cost) -> bool:
+    return bool(cost.flops or cost.bytes or cost.seconds) or any(
+        getattr(cost, name) for name in _LISTED_COSTS
+    )

@@ -1,0 +1,232 @@
+"""Joins several profiles into one table, with each one's figures per step."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from flopsx import units
+from flopsx.analysis.summary import Analyzed
+from flopsx.reports.summary.overview import headline, measured
+from flopsx.reports.summary.remarks import remarks
+from flopsx.reports.table.columns import Column, asked_for, time_source
+from flopsx.reports.table.folding import child_groups, number_builds, short_name
+from flopsx.reports.table.grid import Grid, Series, filled, missing, series_of, title_of
+from flopsx.reports.table.rows import Row, label_of, row_of
+from flopsx.reports.table.selection import in_order, select, size_test
+from flopsx.reports.table.view import View
+from flopsx.result.cost import COST_METRICS, total_cost
+from flopsx.result.metrics import METRICS
+from flopsx.result.node import Node
+
+_Rows = dict[Hashable, Row]
+_DIGITS = "0123456789"
+
+
+class Comparison(NamedTuple):
+    head: list[str]
+    grid: Grid
+    notes: list[str]
+    view: View
+
+
+def compare(profiles: Mapping[str, Analyzed], view: View, whole: bool = False) -> Comparison:
+    """`profiles` are by their labels. Unless the table is `whole`, it is folded and cut.
+
+    A tree of depth 0 has a row for each profile, since totals are all that there is to it.
+    """
+    columns = _columns(view)
+    totals = {label: _total(profile, view) for label, profile in profiles.items()}
+    hidden = 0
+    if view.by == "tree" and view.depth == 0:
+        rows = [row._replace(name=label, label=label) for label, row in totals.items()]
+        rows = [row._replace(detail="") for row in rows]
+        grid = Grid("profile", rows, [series_of(each, totals.values()) for each in columns])
+    else:
+        found, keys, hidden = _joined(list(profiles.values()), view, whole)
+        series = [
+            series_of(
+                column, [totals[label], *(_per_step(each.get(k), steps) for k in keys)], label
+            )
+            for column in columns
+            for (label, steps), each in zip(_steps(profiles), found, strict=True)
+        ]
+        total = next(iter(totals.values()))._replace(detail="")
+        grid = Grid(title_of(view), [total, *_named(found, keys, view)], series)
+    if not (whole and view.columns):
+        grid = grid._replace(series=_filled(grid.series, view))
+    head = [f"flopsx: {len(profiles)} profiles, per step"]
+    for label, profile in profiles.items():
+        head.append(
+            " ".join(
+                [f"{label}: {headline(profile).removeprefix('flopsx: ')}.", *measured(profile)]
+            )
+        )
+    notes = [f"The table sums {', '.join(view.summed_phases)}."] * bool(view.phases)
+    notes += [f"Beside the total, there is only what matches {view.name!r}."] * bool(view.name)
+    notes += [f"{units.plural(hidden, 'small row')} hidden: see --all."] * bool(hidden)
+    return Comparison(head, grid, [*notes, *missing(view, grid.series), *_remarks(profiles)], view)
+
+
+def _steps(profiles: Mapping[str, Analyzed]) -> Iterator[tuple[str, int]]:
+    return ((label, profile.steps) for label, profile in profiles.items())
+
+
+def _columns(view: View) -> list[Column]:
+    if view.columns:
+        return asked_for(view.columns)[1:]
+    of_ops = view.by in ("op", "shape")
+    return asked_for(("calls", "macs", "time") if of_ops else ("params", "macs", "time", "memory"))[
+        1:
+    ]
+
+
+def _filled(series: Sequence[Series], view: View) -> list[Series]:
+    """A zero beside another profile's figure is worth its column."""
+    kept = {each.column.key for each in filled(series, view)}
+    return [each for each in series if each.column.key in kept and set(each.values) != {None}]
+
+
+def _total(profile: Analyzed, view: View) -> Row:
+    models = profile.total.children
+    row = row_of(
+        "total", ", ".join(each.type for each in models), [profile.total], view.summed_phases
+    )
+    shapes = models[0].output_shapes if len(models) == 1 else None
+    bound = profile.analysis.roofline.bound(profile.total, view.summed_phases)
+    row = row._replace(nodes=[replace(profile.total, output_shapes=shapes)], bound=bound)
+    if view.by in ("op", "shape"):
+        calls = sum(op.calls for op in profile.ops if op.phase in view.summed_phases)
+        row = row._replace(calls=calls)
+    return _per_step(row, profile.steps) or row
+
+
+def _per_step(row: Row | None, steps: int) -> Row | None:
+    def share(amount: Any) -> Any:
+        if amount is None or steps <= 1:
+            return amount
+        return amount // steps if isinstance(amount, int) and not amount % steps else amount / steps
+
+    if row is None:
+        return None
+    summed = [each.name for each in COST_METRICS if each.combines == "sum"]
+    cost = replace(row.cost, **{name: share(getattr(row.cost, name)) for name in summed})
+    return row._replace(cost=cost, calls=share(row.calls))
+
+
+def _joined(
+    profiles: Sequence[Analyzed], view: View, whole: bool
+) -> tuple[list[_Rows], list[Hashable], int]:
+    """Each profile's rows by their keys, the keys to show in order, and how many are hidden."""
+    folding = {key for each in profiles for key in _folding(each.total)} if view.folds else set()
+    found = [_rows(profile, view, set() if whole else folding) for profile in profiles]
+    keys = list(dict.fromkeys(key for rows in found for key in rows))
+    if view.by != "tree":
+        firsts = {key: next(rows[key] for rows in found if key in rows) for key in keys}
+        by_id = {id(row): key for key, row in firsts.items()}
+        keys = [by_id[id(row)] for row in in_order(firsts.values(), view)]
+    large = set()
+    for profile, rows in zip(profiles, found, strict=True):
+        is_large = size_test(profile.total, view, view.summed_phases)
+        large |= {key for key, row in rows.items() if whole or is_large(row)}
+    if view.by == "tree":
+        shown = _depth_first(keys, large)
+        return found, shown, len(keys) - len(shown)
+    return found, [key for key in keys if key in large], len(keys) - len(large)
+
+
+def _block(child: Node, parent: Node) -> tuple[str, ...]:
+    """What the blocks of a list have in common, in whichever profile."""
+    unnumbered = parent.name.translate(dict.fromkeys(map(ord, _DIGITS)))
+    return unnumbered, short_name(child, parent).rstrip(_DIGITS), child.type
+
+
+def _folding(total: Node) -> Iterator[tuple[str, ...]]:
+    builds = number_builds(total)
+    for parent in total.descendants():
+        for _, nodes in child_groups([parent], builds) if parent.children else ():
+            if len(nodes) > 1:
+                yield _block(nodes[0], parent)
+
+
+def _rows(profile: Analyzed, view: View, folding: set[tuple[str, ...]]) -> _Rows:
+    """A module's key is its path. Blocks that fold in one profile fold in all, so as to meet."""
+    paths: dict[int, tuple[tuple[str, str], ...]] = {
+        id(model): ((model.name, ""),) for model in profile.total.children
+    }
+    for parent in profile.modules:
+        for child in parent.children:
+            name, block = short_name(child, parent), _block(child, parent)
+            is_block = block in folding and block[1] != name
+            step = (f"{block[1]}*", child.type) if is_block else (name, "")
+            paths[id(child)] = (*paths[id(parent)], step)
+
+    groups: dict[Hashable, list[Row]] = {}
+    for row in select(profile, view).rows:
+        path = paths.get(id(row.nodes[0])) if row.nodes and view.by != "class" else None
+        name = f"{row.name} {row.detail if view.by != 'class' else ''}"
+        groups.setdefault(path or name, []).append(row)
+    return {key: _sum(rows) for key, rows in groups.items()}
+
+
+def _sum(rows: Sequence[Row]) -> Row:
+    if len(rows) == 1:
+        return rows[0]
+    bounds = {row.bound for row in rows}
+    return rows[0]._replace(
+        params=sum(row.params or 0 for row in rows),
+        calls=sum(row.calls or 0 for row in rows),
+        cost=total_cost(row.cost for row in rows),
+        bound=bounds.pop() if len(bounds) == 1 else None,
+        nodes=[node for row in rows for node in row.nodes],
+    )
+
+
+def _depth_first(keys: Sequence[Hashable], large: set[Hashable]) -> list[Hashable]:
+    """The large modules, each below its parent, and then the rows that are no modules."""
+    children: dict[Hashable, list[Hashable]] = {}
+    for key in keys:
+        if isinstance(key, tuple) and (key in large or len(key) == 1):
+            children.setdefault(key[:-1], []).append(key)
+    order, pending = [], children.get((), [])[::-1]
+    while pending:
+        order.append(pending.pop())
+        pending += children.get(order[-1], [])[::-1]
+    return order + [key for key in keys if not isinstance(key, tuple)]
+
+
+def _named(found: Sequence[_Rows], keys: Sequence[Hashable], view: View) -> Iterator[Row]:
+    """Rows that carry the names alone. "×12/24" says how many blocks each profile has."""
+    last = {key[:-1]: key for key in keys if isinstance(key, tuple)}
+    for key in keys:
+        rows = [each.get(key) for each in found]
+        row = next(filter(None, rows))._replace(nodes=())
+        if not isinstance(key, tuple):
+            yield row._replace(detail="") if view.by == "class" else row
+            continue
+        counts = [str(len(each.nodes)) if each else "0" for each in rows]
+        times = f" ×{'/'.join(counts) if len(set(counts)) > 1 else counts[0]}"
+        kind = row.detail if len({each.detail for each in rows if each}) == 1 else ""
+        name = ".".join(filter(None, (step for step, _ in key))) or kind or label_of("")
+        levels = range(1, len(key) if view.by == "tree" else 0)
+        yield row._replace(
+            name=name + times * any(block for _, block in key),
+            label=(key[-1][0] or name) + times * bool(key[-1][1]),
+            detail=kind,
+            last_at_level=tuple(last[key[:n]] == key[: n + 1] for n in levels),
+        )
+
+
+def _remarks(profiles: Mapping[str, Analyzed]) -> Iterator[str]:
+    timed = {label: each.total.all_phases for label, each in profiles.items()}
+    clocks = {
+        label: METRICS[time_source(cost)].title
+        for label, cost in timed.items()
+        if cost.seconds or cost.predicted_seconds
+    }
+    if set(clocks.values()) - {"host"}:
+        yield f"Times are {', '.join(f'{kind} time in {label}' for label, kind in clocks.items())}."
+    said = {label: remarks(profile, peaks=False) for label, profile in profiles.items()}
+    common = [text for text in next(iter(said.values())) if all(text in s for s in said.values())]
+    for label, texts in said.items():
+        yield from (f"{label}: {text}" for text in texts if text not in common)
+    yield from common
