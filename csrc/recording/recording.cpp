@@ -4,28 +4,28 @@
 
 namespace flopsx {
 
-Lane& Recording::join(std::uint64_t thread) {
+ThreadRecording& Recording::join(std::uint64_t thread) {
   const std::lock_guard lock(mutex_);
   // A thread that comes back to a resumed recording finds its nodes again.
-  const auto own =
-      std::ranges::find(retired_, thread, [](Lane* lane) { return lane->thread.load(); });
+  const auto own = std::ranges::find(retired_, thread,
+                                     [](ThreadRecording* lane) { return lane->thread.load(); });
   if (own != retired_.end()) {
-    Lane& lane = **own;
+    ThreadRecording& lane = **own;
     retired_.erase(own);
     lane.stack.clear();
     return lane;
   }
-  Lane* lane = retired_.empty() ? nullptr : retired_.front();
-  if (lane && (!lane->log.has_nodes() || retired_.size() > kRetiredLanes)) {
+  ThreadRecording* lane = retired_.empty() ? nullptr : retired_.front();
+  if (lane && (!lane->log.has_nodes() || retired_.size() > kRetiredThreads)) {
     retired_.pop_front();
     if (lane->log.has_nodes()) reused_ = true;
     lane->thread = 0;
     lane->log.clear();
     lane->stack.clear();
   } else {
-    lane = &lanes_.at({lane_count_, 0}, table, CaptureState(streams_, device_status),
-                      source_->timer_for(lane_count_), lane_count_);
-    ++lane_count_;
+    lane = &threads_.at({thread_count_, 0}, table, CaptureState(streams_, device_status),
+                        source_->timer_for(thread_count_), thread_count_);
+    ++thread_count_;
   }
   lane->thread = thread;
   if (timeline_) lane->stack.use(timeline_->trace_for(lane->index));
@@ -38,15 +38,15 @@ Timeline& Recording::keep_timeline(std::size_t last, std::size_t slowest) {
   return *timeline_;
 }
 
-void Recording::leave(Lane& lane) {
+void Recording::leave(ThreadRecording& lane) {
   const std::lock_guard lock(mutex_);
   lane.open_regions = kOutside;
   lane.log.has_nodes() ? retired_.push_back(&lane) : retired_.push_front(&lane);
 }
 
-const Lane* Recording::lane_of(std::uint64_t thread) const {
-  const Lane* found = nullptr;
-  lanes_.for_each([&](const MapKey&, const Lane& lane) {
+const ThreadRecording* Recording::thread_of(std::uint64_t thread) const {
+  const ThreadRecording* found = nullptr;
+  threads_.for_each([&](const MapKey&, const ThreadRecording& lane) {
     if (lane.thread.load() == thread) found = &lane;
   });
   return found;
@@ -73,12 +73,13 @@ const GraphNodes* Recording::keep(const GraphNodes& nodes) {
 }
 
 void Recording::end_step() const {
-  lanes_.for_each([](const MapKey&, const Lane& lane) { lane.log.settle(); });
+  threads_.for_each([](const MapKey&, const ThreadRecording& lane) { lane.log.settle(); });
 }
 
 double Recording::own_seconds() const {
   std::uint64_t ticks = 0;
-  lanes_.for_each([&](const MapKey&, const Lane& lane) { ticks += lane.own_cost.ticks.load(); });
+  threads_.for_each(
+      [&](const MapKey&, const ThreadRecording& lane) { ticks += lane.own_cost.ticks.load(); });
   return static_cast<double>(ticks) * clock::seconds_per_tick();
 }
 

@@ -12,9 +12,9 @@
 #include "device/device_status.h"
 #include "device/time_source.h"
 #include "recording/gradient_ledger.h"
-#include "recording/lane.h"
 #include "recording/range_names.h"
 #include "recording/repeats.h"
+#include "recording/thread_recording.h"
 #include "recording/timeline/timeline.h"
 #include "recording/weight_owners.h"
 
@@ -22,19 +22,20 @@ namespace flopsx {
 
 class Recording {
  public:
-  // Lanes of finished threads that are kept for their autograd nodes before one is reused.
-  static constexpr std::size_t kRetiredLanes = 256;
+  // Thread recordings of finished threads that are kept for their autograd nodes before one is
+  // reused.
+  static constexpr std::size_t kRetiredThreads = 256;
 
   template <class MakeSource>
   Recording(bool counts_ops, Streams& streams, MakeSource make_source)
       : counts_ops(counts_ops), streams_(streams), source_(make_source(device_status, table)) {}
 
   // Once a thread, so these two may lock.
-  Lane& join(std::uint64_t thread);
-  void leave(Lane& lane);
+  ThreadRecording& join(std::uint64_t thread);
+  void leave(ThreadRecording& lane);
 
-  [[gnu::noinline]] const Lane* lane_of(std::uint64_t thread) const;
-  bool has_reused_lanes() const { return reused_.load(std::memory_order_relaxed); }
+  [[gnu::noinline]] const ThreadRecording* thread_of(std::uint64_t thread) const;
+  bool has_reused_threads() const { return reused_.load(std::memory_order_relaxed); }
   void end_step() const;
   double own_seconds() const;
 
@@ -70,7 +71,7 @@ class Recording {
   Counter fake_ops;
   Counter unknown_masks;
 
-  std::atomic<const Lane*> last_in_backward{nullptr};
+  std::atomic<const ThreadRecording*> last_in_backward{nullptr};
   std::atomic<bool> has_backward_threads{false};  // more than one
   std::atomic<bool> may_have_forks{false};
 
@@ -80,11 +81,11 @@ class Recording {
   std::deque<GraphNodes> graph_nodes_;  // for the records that are still to come
   std::unique_ptr<Timeline> timeline_;  // outlives the source, which writes to it
   const std::unique_ptr<TimeSource> source_;
-  InsertOnlyMap<Lane> lanes_{4};  // by index
+  InsertOnlyMap<ThreadRecording> threads_{4};  // by index
   std::atomic<bool> reused_{false};
   std::mutex mutex_;
-  std::uint32_t lane_count_ = 0;
-  std::deque<Lane*> retired_;  // those without nodes first, then oldest first
+  std::uint32_t thread_count_ = 0;
+  std::deque<ThreadRecording*> retired_;  // those without nodes first, then oldest first
 };
 
 }  // namespace flopsx

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from flopsx.calibrate.efficiencies import launch_seconds, measure_curves
+from flopsx.calibrate.efficiencies import launch_seconds, measure_rates
 from flopsx.capture import session
 from flopsx.capture.assemble.environment import device_name, has_tf32
 from flopsx.hardware.cards import with_listed_links
@@ -37,7 +37,7 @@ def measure_device(profile: ProfileData) -> tuple[Peaks, Hardware]:
             _memory_of(device),
             launch_seconds=launch_seconds(device),
             has_queue=device.type != "cpu",
-            curves=measure_curves(profile.ops, device, peaks),
+            curves=measure_rates(profile.ops, device, peaks),
         )
     return peaks, with_listed_links(measured, device_name(device))
 

@@ -16,7 +16,7 @@ from torch.nn import functional
 from flopsx.analysis.prediction.families import POINTWISE, PRODUCT, family_of
 from flopsx.capture.modules.contents import tensors_in
 from flopsx.capture.profiler import Profiler
-from flopsx.result.ceilings import Curve, Peaks
+from flopsx.result.ceilings import MeasuredRates, Peaks
 from flopsx.result.op import Op
 
 _SLOW_SECONDS = 0.03  # nothing larger is tried after a call that took this long
@@ -38,7 +38,9 @@ class _Trial(NamedTuple):
     macs: int = 0
 
 
-def measure_curves(ops: Sequence[Op], device: torch.device, peaks: Peaks) -> tuple[Curve, ...]:
+def measure_rates(
+    ops: Sequence[Op], device: torch.device, peaks: Peaks
+) -> tuple[MeasuredRates, ...]:
     rates = dict(peaks.flops)
     wanted: dict[tuple[str, str], list[Op]] = {(POINTWISE, "float32"): []}
     for op in ops:
@@ -51,7 +53,7 @@ def measure_curves(ops: Sequence[Op], device: torch.device, peaks: Peaks) -> tup
         side = 2 ** round(math.log2(rates.get(dtype, 1e11) * 0.01) / 3)
         trials = _trials(family, make, min(8192, max(side, 256)), members)
         if points := _points(trials, device):
-            curves.append(Curve(family, dtype, points))
+            curves.append(MeasuredRates(family, dtype, points))
     return tuple(curves)
 
 

@@ -94,7 +94,7 @@ class Profiler:
         if running.is_running:
             running.end_step(samples, tokens)
             if self._live and self._live.is_due(running.clock.index):
-                self._live.send(running.clock.index, self._live_figures, running.apart)
+                self._live.send(running.clock.index, self._live_figures, running.run_unprofiled)
 
     def _live_figures(self) -> dict[str, float]:
         return self._session.live_figures(self._session.live_windows)
@@ -122,13 +122,13 @@ class Profiler:
     @never_compiled
     def _stop(self) -> None:
         self._require_running("stop()")
-        cut_short(self)
+        abort(self)
         self._session.check_open_step()
 
     @never_compiled
     def _exit(self, kind: object, error: object, traceback: object) -> None:
         if self._state == "running":
-            self._stop() if error is None else cut_short(self)
+            self._stop() if error is None else abort(self)
 
     def _release(self) -> None:
         if self._state == "running":
@@ -228,7 +228,7 @@ def uninstall() -> None:
     native.uninstall_taps()
 
 
-def cut_short(profiler: Profiler) -> None:
+def abort(profiler: Profiler) -> None:
     """Stops it without a verdict: a step that was cut short says nothing of gradients."""
     try:
         profiler._session.detach()

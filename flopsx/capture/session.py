@@ -33,8 +33,8 @@ from flopsx.capture.native import native
 from flopsx.capture.options import Options
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.steps.clock import StepClock
-from flopsx.capture.steps.excluded import UNNAMED, Asides
-from flopsx.capture.steps.sources.garbage import Collector
+from flopsx.capture.steps.excluded import UNNAMED, ExcludedPeriods
+from flopsx.capture.steps.sources.garbage import GcProbe
 from flopsx.capture.steps.sources.generation import Generating
 from flopsx.capture.steps.sources.loading import Loading
 from flopsx.capture.steps.sources.model_calls import CalledAfterOptimizer
@@ -43,7 +43,7 @@ from flopsx.capture.timeline.recorder import Recorder
 from flopsx.capture.warning import Problems
 from flopsx.capture.windows.deferred import deferred
 from flopsx.capture.windows.live import live_figures, peak_bytes
-from flopsx.capture.windows.snapshots import Moment, Reader, Span, Tally, on_grid
+from flopsx.capture.windows.snapshots import Span, StepTotals, TotalsSnapshot, WindowCursor, on_grid
 from flopsx.facade import Profile
 from flopsx.result.caveat import Caveat, Kind
 
@@ -84,12 +84,12 @@ class Session:
         self._gradients = Gradients(recording, options.unused_parameters)
         self.sites = Sites(self._watch)
         self._memory = Allocations(recording, self.sites) if memory else None
-        self.asides = Asides(recording, self.sites, clock)
+        self.excluded = ExcludedPeriods(recording, self.sites, clock)
         self.calls = ModuleCalls(recording, self.sites)
         self._ranks = Ranks(recording)
-        self.run = WholeRun(clock, self.asides)
+        self.run = WholeRun(clock, self.excluded)
         self.generating = Generating(recording, self.sites, self.calls, clock)
-        self.windows, self.live_windows = Reader(0), Reader(1)
+        self.windows, self.live_windows = WindowCursor(0), WindowCursor(1)
         compiler = Compiler(recording, self.run.add_compiling)
         self._probes: list[Probe] = [
             CompiledGraphs(recording, self.sites, compiler),
@@ -99,14 +99,14 @@ class Session:
             *(kind(recording) for kind in (Checkpoints, Waits, StreamWaits, Fsdp)),
             Ranges(recording, self.sites),
             Loading(recording, self._on_loading, self.run.now),
-            Collector(recording, self._log),
+            GcProbe(recording, self._log),
             self.generating,
             self._ranks,
             self.calls,
         ]
         if self._memory:
             self._probes.append(self._memory)
-            self.asides.on_change = self._count_memory
+            self.excluded.on_change = self._count_memory
         self._armed = self._is_in_skipped_step = False
         self._model: Site | None = None
         self._process = os.getpid()
@@ -186,7 +186,7 @@ class Session:
         """Takes every hook out. If it is interrupted, calling it again does the rest."""
         global running
         if self.is_running:
-            self.asides.end_all()
+            self.excluded.end_all()
             self.clock.pause()
             native.observe(None, False)
             self._armed = False
@@ -223,13 +223,13 @@ class Session:
             return False
         self._arm(True)
         self._is_in_skipped_step = True
-        self.recording.set_aside(self.sites.of_aside(UNNAMED), True)
+        self.recording.set_excluded(self.sites.of_excluded(UNNAMED), True)
         return True
 
     def follow_clock(self) -> None:
         if self._is_in_skipped_step:
             self._is_in_skipped_step = False
-            self.recording.set_aside(self.sites.of_aside(UNNAMED), False)
+            self.recording.set_excluded(self.sites.of_excluded(UNNAMED), False)
         if not self.is_running:
             return
         if self.clock.is_observing:
@@ -242,11 +242,11 @@ class Session:
         """Observes work of which it is not yet known whether it is part of an observed step."""
         trial = self.sites.new_trial()
         self._arm(True)
-        self.recording.set_aside(trial, True)
+        self.recording.set_excluded(trial, True)
         return trial
 
     def end_trial(self, trial: int) -> None:
-        self.recording.set_aside(trial, False)
+        self.recording.set_excluded(trial, False)
         self.sites.regions[trial].counts = self.clock.is_observing
         self.follow_clock()
 
@@ -257,7 +257,7 @@ class Session:
 
     def _count_memory(self) -> None:
         if self._memory:
-            self._memory.count(self._armed, bool(self.asides.open))
+            self._memory.count(self._armed, bool(self.excluded.open))
 
     def _end_gradient_step(self) -> None:
         if unused := self._gradients.end_step():
@@ -271,7 +271,7 @@ class Session:
     def _tree(self) -> Tree:
         return self.sites.locked(lambda: Tree(self.sites.modules.values(), self._model))
 
-    def apart(self, function: Callable[[], _Result]) -> _Result:
+    def run_unprofiled(self, function: Callable[[], _Result]) -> _Result:
         """Runs it as no part of a step: the clock stands still, and nothing in it is observed."""
         in_step = self.clock.is_running and self.is_stepping()
         try:
@@ -296,30 +296,30 @@ class Session:
             self._latest = self.sites.locked(lambda: self._assemble(span, is_window=False))
             return self._latest
 
-        return self.apart(build)
+        return self.run_unprofiled(build)
 
-    def window(self, reader: Reader, *, waits: bool = True) -> Profile:
-        """What has happened since the reader's last window."""
+    def window(self, cursor: WindowCursor, *, waits: bool = True) -> Profile:
+        """What has happened since the cursor's last window."""
         unread = self._settle(waits)
 
         def take() -> Profile:
-            span = Span(reader.last, self._moment(reader, unread, waits))
-            reader.last, tally = span.end, span.tally()
+            span = Span(cursor.last, self._moment(cursor, unread, waits))
+            cursor.last, totals = span.end, span.totals()
 
             def build() -> Profile:
                 return self.sites.locked(lambda: self._assemble(span, is_window=True))
 
-            known = {"steps": tally.steps, "samples": tally.samples, "tokens": tally.tokens}
-            return deferred(lambda: self.apart(build), **known)
+            known = {"steps": totals.steps, "samples": totals.samples, "tokens": totals.tokens}
+            return deferred(lambda: self.run_unprofiled(build), **known)
 
-        return self.apart(take)
+        return self.run_unprofiled(take)
 
     def live_figures(
-        self, reader: Reader, judge: Callable[[Profile], Profile] = lambda window: window
+        self, cursor: WindowCursor, judge: Callable[[Profile], Profile] = lambda window: window
     ) -> dict[str, float]:
-        window = self.window(reader, waits=False)
+        window = self.window(cursor, waits=False)
         peak = peak_bytes(self._memory.followed(False).summary) if self._memory else None
-        return self.apart(lambda: live_figures(judge(window), peak))
+        return self.run_unprofiled(lambda: live_figures(judge(window), peak))
 
     def _settle(self, waits: bool) -> int:
         """Waiting for the device is the steps' time. Returns how many timings it could not read."""
@@ -327,22 +327,22 @@ class Session:
             native.flush()
         return self.recording.wait_for_device() if waits and not self.is_inherited else 0
 
-    def _moment(self, reader: Reader | None, unread: int, waits: bool) -> Moment:
+    def _moment(self, cursor: WindowCursor | None, unread: int, waits: bool) -> TotalsSnapshot:
         clock, recording, token_logs = self.clock, self.recording, self.generating.logs
         for log in (self._log, *token_logs) if waits else ():
             log.wait_for_device()
         open_step = clock.open_step_facts()
-        if reader is not None:
+        if cursor is not None:
             # A step that is still to end belongs to a later window.
-            open_step = None if self.is_running or reader.has_open_step else open_step
-            reader.has_open_step = not self.is_running
-        number = None if reader is None else reader.number
+            open_step = None if self.is_running or cursor.has_open_step else open_step
+            cursor.has_open_step = not self.is_running
+        number = None if cursor is None else cursor.number
         readings = (
             self._log.read(number, open_step),
             [each.read(number, None) for each in token_logs],
         )
         steps, seconds = clock.totals()
-        tally = Tally(
+        totals = StepTotals(
             steps,
             on_grid(seconds),
             *clock.work(),
@@ -351,7 +351,7 @@ class Session:
             on_grid(recording.own_seconds() * _COST_OF_A_HOOK),
             recording.dropped_timings() + unread,
         )
-        return Moment(native.Snapshot(recording), tally, self.run.times(), *readings)
+        return TotalsSnapshot(native.Snapshot(recording), totals, self.run.times(), *readings)
 
     def _assemble(self, span: Span, is_window: bool) -> Profile:
         """A peak and a timeline are no sums, so a window has neither."""
@@ -360,8 +360,10 @@ class Session:
         if not is_window:
             self.note_error(sys.exc_info()[1])
         self._check_device()
-        asides_count = not self.asides.open and not self.asides.seconds
-        followed = self._memory.followed(asides_count) if self._memory and not is_window else None
+        excluded_counts = not self.excluded.open and not self.excluded.seconds
+        followed = (
+            self._memory.followed(excluded_counts) if self._memory and not is_window else None
+        )
         tree = self._tree()
         profile = assemble(
             span,

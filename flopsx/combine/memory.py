@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from flopsx.combine.sheet import Sheet, column
+from flopsx.combine.rank_tables import RankTables, column
 from flopsx.result.caveat import Caveat, Kind
 from flopsx.result.memory import Memory, NodeMemory
 from flopsx.result.ranks import describe_ranks
@@ -21,12 +21,12 @@ class Memories:
         self._at_peak: dict[str | None, int] = {}
         self._most: dict[str | None, tuple[int, ...]] = {}
 
-    def add(self, sheet: Sheet, rank: int) -> None:
-        if (memory := sheet.head.memory) is None:
+    def add(self, rank_tables: RankTables, rank: int) -> None:
+        if (memory := rank_tables.head.memory) is None:
             self._without.append(rank)
             return
         self._ranks[rank] = memory
-        pairs = zip(sheet.names, column(sheet.nodes, "memory"), strict=True)
+        pairs = zip(rank_tables.names, column(rank_tables.nodes, "memory"), strict=True)
         nodes = {name: each for name, each in pairs if each}
         for name, each in nodes.items():
             held = (each.activation_bytes, each.gradient_bytes, each.optimizer_bytes)

@@ -7,14 +7,14 @@ from typing import Any
 
 from flopsx.combine.caveats import joined_caveats
 from flopsx.combine.memory import Memories
-from flopsx.combine.roster import Roster
-from flopsx.combine.sheet import Sheet, SheetReader, sheet_of
+from flopsx.combine.rank_tables import RankTables, RankTablesReader, tables_of
 from flopsx.combine.steps import Steps
 from flopsx.combine.stragglers import Timing
 from flopsx.combine.tables import OpTable, Table
 from flopsx.combine.timelines import Timelines
 from flopsx.combine.trees import Model
 from flopsx.combine.unused import Unused
+from flopsx.combine.validation import RankValidator
 from flopsx.result.cost import PHASES, PhaseCosts
 from flopsx.result.node import Node
 from flopsx.result.profile import ProfileData, notes_of
@@ -28,9 +28,9 @@ def merge(profiles: Iterable[ProfileData | PathLike], partial: bool) -> ProfileD
     merger, reader = _Merger(), None
     for index, each in enumerate(profiles):
         if isinstance(each, ProfileData):
-            merger.add(sheet_of(each, f"profiles[{index}]"))
+            merger.add(tables_of(each, f"profiles[{index}]"))
         elif isinstance(each, str | os.PathLike):
-            reader = reader or SheetReader()
+            reader = reader or RankTablesReader()
             merger.add(reader.read(os.fspath(each)))
         else:
             raise TypeError(f"merge() takes profiles or paths, not {type(each).__name__}")
@@ -39,7 +39,7 @@ def merge(profiles: Iterable[ProfileData | PathLike], partial: bool) -> ProfileD
 
 class _Merger:
     def __init__(self) -> None:
-        self._roster = Roster()
+        self._validator = RankValidator()
         self._model = Model()
         self._timing = Timing()
         self._unused = Unused()
@@ -52,27 +52,27 @@ class _Merger:
         self._regions: dict[str, Node] = {}
         self._heads: dict[int, ProfileData] = {}
 
-    def add(self, sheet: Sheet) -> None:
-        rank = self._roster.admit(sheet)
+    def add(self, rank_tables: RankTables) -> None:
+        rank = self._validator.admit(rank_tables)
         self._heads[rank.number] = replace(
-            sheet.head, regions=(), transfers=(), timelines=(), unused_parameters=()
+            rank_tables.head, regions=(), transfers=(), timelines=(), unused_parameters=()
         )
-        self._model.add(sheet, rank.number, rank.stages)
-        self._timing.add(sheet, rank.number)
-        self._unused.add(sheet, rank.number)
-        self._memories.add(sheet, rank.number)
-        self._steps.add(sheet, rank.number, self._heads[rank.number])
-        self._timelines.add(sheet.head.timelines, rank.number)
-        self._ops.add(sheet.ops)
-        self._collectives.add(sheet.collectives)
-        self._transfers.add(sheet.head.transfers)
-        for region in sheet.head.regions:
+        self._model.add(rank_tables, rank.number, rank.stages)
+        self._timing.add(rank_tables, rank.number)
+        self._unused.add(rank_tables, rank.number)
+        self._memories.add(rank_tables, rank.number)
+        self._steps.add(rank_tables, rank.number, self._heads[rank.number])
+        self._timelines.add(rank_tables.head.timelines, rank.number)
+        self._ops.add(rank_tables.ops)
+        self._collectives.add(rank_tables.collectives)
+        self._transfers.add(rank_tables.head.transfers)
+        for region in rank_tables.head.regions:
             known = self._regions.get(region.name)
             self._regions[region.name] = _both(known, region) if known else region
 
     def result(self, partial: bool) -> ProfileData:
-        self._roster.check_complete(partial)
-        heads = [self._heads[rank] for rank in self._roster.ranks]
+        self._validator.check_complete(partial)
+        heads = [self._heads[rank] for rank in self._validator.ranks]
         total = self._model.total(self._memories.of_node)
         unused, partly_used = self._unused.split()
         walls = [head.wall_seconds for head in heads if head.wall_seconds is not None]
@@ -81,7 +81,7 @@ class _Merger:
         devices = sorted({name for head in heads if (name := head.environment.device_name)})
         spreads = self._timing.spreads([None, *(node.name for node in total.descendants())])
         caveats = (
-            *self._roster.caveats(),
+            *self._validator.caveats(),
             *self._model.caveats(),
             *self._memories.caveats(),
             *self._steps.caveats(),
@@ -111,8 +111,8 @@ class _Merger:
             memory=self._memories.highest(),
             timelines=self._timelines.joined(),
             job=Job(
-                self._roster.world_size,
-                self._roster.ranks,
+                self._validator.world_size,
+                self._validator.ranks,
                 tuple(spreads),
                 tuple(self._timing.stragglers()),
                 partly_used,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from flopsx.combine.sheet import Sheet
+from flopsx.combine.rank_tables import RankTables
 from flopsx.result.caveat import Caveat, Kind
 from flopsx.result.profile import ProfileData
 from flopsx.result.steps import Generation, RunTimes, SlowStep, StepTimes, quantiles
@@ -24,14 +24,14 @@ class Steps:
         self._heads: dict[int, ProfileData] = {}
         self._is_split = False
 
-    def add(self, sheet: Sheet, rank: int, head: ProfileData) -> None:
+    def add(self, rank_tables: RankTables, rank: int, head: ProfileData) -> None:
         self._heads[rank] = head
         # A stage of a pipeline, or a layer that adds its output up with other ranks'.
         self._is_split = self._is_split or bool(head.rank and head.rank.stages)
         if not self._is_split and (head.samples or head.tokens):
             self._is_split = any(
                 row.phase == "forward" and row.module and row.name in _SUMS_PARTS
-                for row in sheet.collectives
+                for row in rank_tables.collectives
             )
 
     def caveats(self) -> Iterator[Caveat]:

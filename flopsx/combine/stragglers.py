@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import compress
 from statistics import median_low
 
-from flopsx.combine.sheet import Sheet
+from flopsx.combine.rank_tables import RankTables
 from flopsx.result.cost import PHASES
 from flopsx.result.metrics import clock_of
 from flopsx.result.ranks import RankTime, Spread, Straggler, Transfer
@@ -40,18 +40,18 @@ class Timing:
         self._step_seconds = 0.0
         self._for_data: dict[int, float] = {}
 
-    def add(self, sheet: Sheet, rank: int) -> None:
-        wall, steps = sheet.head.wall_seconds, sheet.head.steps
+    def add(self, rank_tables: RankTables, rank: int) -> None:
+        wall, steps = rank_tables.head.wall_seconds, rank_tables.head.steps
         if not wall or not steps:
             return
         self._step_seconds = max(self._step_seconds, wall / steps)
-        if (run := sheet.head.run) and (in_steps := run.training + run.data):
+        if (run := rank_tables.head.run) and (in_steps := run.training + run.data):
             self._for_data[rank] = wall / steps * run.data / in_steps
-        own = [seconds / steps for seconds in _working_seconds(sheet, wall)]
+        own = [seconds / steps for seconds in _working_seconds(rank_tables, wall)]
         whole = own.copy()
         for index in range(len(own) - 1, 0, -1):
-            whole[sheet.parents[index]] += whole[index]
-        rows = self._rows.setdefault(tuple(sheet.names), [])
+            whole[rank_tables.parents[index]] += whole[index]
+        rows = self._rows.setdefault(tuple(rank_tables.names), [])
         rows.append((rank, array("d", own), array("d", whole)))
 
     @cached_property
@@ -104,15 +104,15 @@ class Timing:
                 yield name, samples.own[samples.ranks.index(rank)] - usual
 
 
-def _working_seconds(sheet: Sheet, wall: float) -> list[float]:
+def _working_seconds(rank_tables: RankTables, wall: float) -> list[float]:
     """Each node's own time less its waits. The total's is all the wall time that no module has."""
-    clock = clock_of(sheet.head.total.all_phases)
-    own = [0.0] * len(sheet.names)
-    for column in filter(any, (sheet.own[phase, clock] for phase in PHASES)):
+    clock = clock_of(rank_tables.head.total.all_phases)
+    own = [0.0] * len(rank_tables.names)
+    for column in filter(any, (rank_tables.own[phase, clock] for phase in PHASES)):
         own = [so_far + (seconds or 0.0) for so_far, seconds in zip(own, column, strict=True)]
     own[0] = wall - sum(own[1:])
-    positions = {name: index for index, name in enumerate(sheet.names)}
-    for row in sheet.head.transfers if clock in Transfer._fields else sheet.collectives:
+    positions = {name: index for index, name in enumerate(rank_tables.names)}
+    for row in rank_tables.head.transfers if clock in Transfer._fields else rank_tables.collectives:
         # NCCL's kernels run for as long as they wait for another rank.
         own[positions.get(row.module, 0)] -= getattr(row, clock) or 0.0
     # Rounding, or work on several threads or streams at once, can leave less than nothing.

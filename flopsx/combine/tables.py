@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
-from flopsx.combine.sheet import column
+from flopsx.combine.rank_tables import column
 from flopsx.combine.sums import Columns, Row, Rows, Sums
 from flopsx.result.op import Op, Shapes
 from flopsx.result.rollup import layout_of

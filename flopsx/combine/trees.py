@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from operator import sub
 from typing import Any
 
-from flopsx.combine.sheet import Sheet, column
+from flopsx.combine.rank_tables import RankTables, column
 from flopsx.combine.sums import Sums
 from flopsx.result.caveat import Caveat, Kind
 from flopsx.result.cost import COST_METRICS, PHASES, Cost, PhaseCosts
@@ -53,11 +53,16 @@ class Model:
         self._last_rank = 0
         self._namesakes: list[str] = []
 
-    def add(self, sheet: Sheet, rank: int, stages: _Stages) -> None:
-        names, calls = sheet.names, column(sheet.nodes, "calls")
-        self._costs.add([names], [calls, *(sheet.own[phase, each.name] for phase, each in _OWN)])
-        structure = [sheet.parents, *(column(sheet.nodes, name) for name in ("type", *_SIZES))]
-        local_params = column(sheet.nodes, "local_params")
+    def add(self, rank_tables: RankTables, rank: int, stages: _Stages) -> None:
+        names, calls = rank_tables.names, column(rank_tables.nodes, "calls")
+        self._costs.add(
+            [names], [calls, *(rank_tables.own[phase, each.name] for phase, each in _OWN)]
+        )
+        structure = [
+            rank_tables.parents,
+            *(column(rank_tables.nodes, name) for name in ("type", *_SIZES)),
+        ]
+        local_params = column(rank_tables.nodes, "local_params")
         layout = (names, structure, stages, calls, local_params)
         if layout == self._last and rank > self._last_rank:
             return
@@ -69,7 +74,7 @@ class Model:
             module.local_params = max(module.local_params, local_params[index])
             if rank < module.first_rank[0]:
                 module.first_rank = (rank, index)
-            shapes = sheet.nodes[index].output_shapes
+            shapes = rank_tables.nodes[index].output_shapes
             if shapes is not None and (module.output is None or rank < module.output[0]):
                 module.output = (rank, shapes)
             if calls[index]:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from flopsx.combine.sheet import Sheet
+from flopsx.combine.rank_tables import RankTables
 from flopsx.result.ranks import PartlyUsed
 from flopsx.result.unused import NO_USE, SOME_STEPS, UnusedParameter
 
@@ -15,12 +15,12 @@ class Unused:
         self._ranks_with: defaultdict[tuple[str | None, ...], list[int]] = defaultdict(list)
         self._steps: dict[int, int] = {}
 
-    def add(self, sheet: Sheet, rank: int) -> None:
-        self._steps[rank] = sheet.head.steps
+    def add(self, rank_tables: RankTables, rank: int) -> None:
+        self._steps[rank] = rank_tables.head.steps
         # A rank that ran no backward pass lists nothing, which must not pass for using all.
-        if any(any(sheet.own["backward", field]) for field in ("flops", "host_seconds")):
-            self._ranks_with[tuple(sheet.names)].append(rank)
-        for each in sheet.head.unused_parameters:
+        if any(any(rank_tables.own["backward", field]) for field in ("flops", "host_seconds")):
+            self._ranks_with[tuple(rank_tables.names)].append(rank)
+        for each in rank_tables.head.unused_parameters:
             known = self._sums.get(each.name)
             if known and known.reason != each.reason:
                 known = known._replace(reason=NO_USE)

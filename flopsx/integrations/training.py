@@ -13,13 +13,13 @@ from flopsx.capture.compile.uncompiled import passes_through
 from flopsx.capture.memory.allocations import is_out_of_memory
 from flopsx.capture.options import LOG_EVERY, Logger, Options, Timing, check_count
 from flopsx.capture.probe.patches import Method, Patch, Patches
-from flopsx.capture.profiler import Profiler, cut_short, session_of
+from flopsx.capture.profiler import Profiler, abort, session_of
 from flopsx.capture.steps.batches import Batches
 from flopsx.capture.steps.excluded import UNNAMED, Evaluations
-from flopsx.capture.steps.sources.excluded_calls import SAVERS, AsideCalls, Place
+from flopsx.capture.steps.sources.excluded_calls import SAVERS, ExcludedCalls, Place
 from flopsx.capture.warning import warn
 from flopsx.capture.windows.live import LiveLog
-from flopsx.capture.windows.snapshots import Reader
+from flopsx.capture.windows.snapshots import WindowCursor
 from flopsx.facade import Profile
 from flopsx.hardware.cards import override
 from flopsx.reports.formats.files import path_of_rank
@@ -63,12 +63,12 @@ class TrainingProfile:
     def begin(
         self,
         model: nn.Module,
-        asides: Mapping[Place, str],
+        excluded: Mapping[Place, str],
         risks: Iterable[Place] = (),
         default_directory: PathLike = ".",
         patches: Iterable[Patch] = (),
     ) -> None:
-        """`asides` has the trainer's methods whose work is no training, each with its region.
+        """`excluded` has the trainer's methods whose work is no training, each with its region.
 
         `risks` are for a trainer that tells no callback of an error: if one of these methods runs
         out of memory, the files are written before the error goes on.
@@ -81,7 +81,7 @@ class TrainingProfile:
         session.clock.batches = Batches(from_trainer=True)
         risky = partial(self._call_risky, default_directory)
         self._patches = [
-            AsideCalls(session.asides, {**SAVERS, **asides}, session.is_stepping),
+            ExcludedCalls(session.excluded, {**SAVERS, **excluded}, session.is_stepping),
             Patches([*patches, *(Patch(*each, risky) for each in risks if self._options.memory)]),
         ]
         self.resume()
@@ -103,16 +103,16 @@ class TrainingProfile:
                 self._start(self._profiler)
             if self._evaluations is not None:
                 self._evaluations.end()
-            session_of(self._profiler).asides.end_all()
+            session_of(self._profiler).excluded.end_all()
 
     def set_aside(self, name: str = UNNAMED) -> None:
         """What follows is not training, until `take_up()` or `resume()`."""
         if self._profiler is not None and self._running:
-            session_of(self._profiler).asides.begin(name)
+            session_of(self._profiler).excluded.begin(name)
 
     def take_up(self, name: str) -> None:
         if self._profiler is not None and self._running:
-            session_of(self._profiler).asides.end(name)
+            session_of(self._profiler).excluded.end(name)
 
     @passes_through
     def _call_risky(self, directory: PathLike, method: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -129,7 +129,7 @@ class TrainingProfile:
         for patches in self._patches:
             patches.apply()
         # For the evaluations that a callback runs itself.
-        self._evaluations = self._evaluations or Evaluations(session_of(profiler).asides)
+        self._evaluations = self._evaluations or Evaluations(session_of(profiler).excluded)
         session_of(profiler).calls.watch(self._evaluations)
 
     def _stop(self) -> None:
@@ -139,7 +139,7 @@ class TrainingProfile:
             self._evaluations.end()
         if self._profiler is not None and self._running:
             self._running = False
-            cut_short(self._profiler)
+            abort(self._profiler)
 
     def step(self, trainer_step: int) -> None:
         if self._profiler is not None and self._running:
@@ -148,18 +148,20 @@ class TrainingProfile:
                 self._profiler.step()
             if self._live and self._live.is_due(trainer_step):
                 self._live.send(
-                    trainer_step, partial(self._figures, session.live_windows), session.apart
+                    trainer_step,
+                    partial(self._figures, session.live_windows),
+                    session.run_unprofiled,
                 )
 
     def metrics(self) -> dict[str, float]:
         """For the trainer's own loggers: of the steps since the last call."""
         return {} if self._profiler is None else self._figures(session_of(self._profiler).windows)
 
-    def _figures(self, reader: Reader) -> dict[str, float]:
+    def _figures(self, cursor: WindowCursor) -> dict[str, float]:
         with self._guarded():
             if self._profiler is not None and self._running:
                 self._measure_peaks(self._profiler)
-                return session_of(self._profiler).live_figures(reader, self._judged)
+                return session_of(self._profiler).live_figures(cursor, self._with_peaks)
         return {}
 
     def end(self, default_directory: PathLike) -> None:
@@ -172,7 +174,7 @@ class TrainingProfile:
             if self._profiler is None or not self._has_started:
                 return
             self._measure_peaks(self._profiler)
-            self.result = profile = self._judged(self._profiler.result())
+            self.result = profile = self._with_peaks(self._profiler.result())
             directory = self._directory or default_directory
             os.makedirs(directory, exist_ok=True)
             for name in (*_FILES, _TRACE) if profile.timelines else _FILES:
@@ -180,7 +182,7 @@ class TrainingProfile:
                     name = path_of_rank(name, profile.rank.number)
                 profile.save(os.path.join(directory, name))
 
-    def _judged(self, profile: Profile) -> Profile:
+    def _with_peaks(self, profile: Profile) -> Profile:
         if self._given_peaks is None or self._given_peaks == "measure":
             return replace(profile, **self._measured)
         return profile.with_peaks(self._given_peaks)
@@ -190,13 +192,13 @@ class TrainingProfile:
         session = session_of(profiler)
         if self._given_peaks != "measure" or self._measured or not session.clock.totals()[0]:
             return
-        was_running, asides = self._running, list(session.asides.open)
+        was_running, excluded = self._running, list(session.excluded.open)
         self._stop()
         measured = profiler.result().with_peaks("measure")
         self._measured = {"peaks": measured.peaks, "hardware": measured.hardware}
         if was_running:
             self._start(profiler)
-            for name in asides:
+            for name in excluded:
                 self.set_aside(name)
 
     @contextlib.contextmanager

@@ -43,7 +43,9 @@ class ProfiledRun:
         self._complaints: set[str] = set()
 
     def arm(self) -> None:
-        signals.StandIn(self._on_signal, self._rewriter.ask if self._paths else None).install()
+        signals.SignalHandler(
+            self._on_signal, self._rewriter.ask if self._paths else None
+        ).install()
         if self._paths:
             self._rewriter.start()
         self._imports.install()
@@ -91,7 +93,7 @@ class ProfiledRun:
         """The program may go on for days, and then be killed."""
         if self._finder is not None:
             with self._imports.preferred():
-                self._save(self._judged(self._finder.finish(), may_measure=False))
+                self._save(self._with_peaks(self._finder.finish(), may_measure=False))
 
     def _rewrite(self) -> None:
         if self._finder is None or self._stage != "running" or os.getpid() != self._process:
@@ -107,7 +109,7 @@ class ProfiledRun:
                 tell(complaint)
 
     def _save_so_far(self, profile: Profile) -> None:
-        profile = self._judged(profile, may_measure=False)
+        profile = self._with_peaks(profile, may_measure=False)
         with self._saving:
             for path in self._paths_of(profile) if self._stage == "running" else ():
                 files.write(profile, path, self._view)
@@ -141,10 +143,10 @@ class ProfiledRun:
             tell(f"there is no profile: {self._problem}")
             return
         with signals.ignoring_interrupts():  # a second Ctrl-C loses nothing
-            profile = self._judged(self._finder.finish(), may_measure=False)
+            profile = self._with_peaks(self._finder.finish(), may_measure=False)
             written = self._save(profile)
         if self._options.peaks == "measure" and self._pending_signal is None:
-            profile = self._judged(profile, may_measure=True)
+            profile = self._with_peaks(profile, may_measure=True)
             written = self._save(profile)
         if not self._options.quiet and not (profile.rank and profile.rank.number):
             # The program may have closed the stream, or a signal may have come while it printed.
@@ -154,7 +156,7 @@ class ProfiledRun:
         for path in written:
             tell(f"wrote {path}")
 
-    def _judged(self, profile: Profile, may_measure: bool) -> Profile:
+    def _with_peaks(self, profile: Profile, may_measure: bool) -> Profile:
         peaks = self._options.peaks
         return profile if peaks == "measure" and not may_measure else with_peaks(profile, peaks)
 

@@ -33,7 +33,7 @@ _get_handler = signal.getsignal
 _set_wakeup = signal.set_wakeup_fd
 
 
-class StandIn:
+class SignalHandler:
     """Runs `last_word` in place of the default action, which it should end in by calling `die()`.
 
     It may be called on any thread, and more than once. The program still sees the default. Trainers

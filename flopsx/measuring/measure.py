@@ -11,7 +11,7 @@ from torch import nn
 from flopsx.capture import session
 from flopsx.capture.modules.contents import tensors_in
 from flopsx.capture.options import Timing, check_count
-from flopsx.capture.profiler import Profiler, check_model, cut_short, session_of
+from flopsx.capture.profiler import Profiler, abort, check_model, session_of
 from flopsx.facade import Profile
 from flopsx.measuring.describing import describe_call
 from flopsx.measuring.inputs import fresh_copies, function_of, inputs_of
@@ -55,7 +55,7 @@ def measure(
         function = partial(session_of(profiler).generating.call, function)
 
     def run(undo: Undo) -> None:
-        undo.append(lambda: cut_short(profiler))
+        undo.append(lambda: abort(profiler))
         torch.set_grad_enabled(backward)
         for _ in range(warmup + repeat):
             clear_gradients(model)

@@ -27,13 +27,13 @@ _RAISED_ON_CPU = frozenset(_LOSSES.split())
 _RAISED_ON_GPU = _RAISED_ON_CPU | frozenset(_DELICATE.split())
 
 
-def stand_in(request: Request) -> contextlib.AbstractContextManager[Any]:
+def emulate_device(request: Request) -> contextlib.AbstractContextManager[Any]:
     # A pass alone is counted as it is written.
     is_needed = request.autocast or request.optimizer
-    return StandIn(request) if is_needed else contextlib.nullcontext()
+    return DeviceEmulation(request) if is_needed else contextlib.nullcontext()
 
 
-class StandIn(TorchFunctionMode):
+class DeviceEmulation(TorchFunctionMode):
     def __init__(self, request: Request) -> None:
         super().__init__()
         self._low = getattr(torch, request.autocast) if request.autocast else None

@@ -15,7 +15,7 @@ from torch import Tensor
 from flopsx.capture.modules.regions import region
 from flopsx.capture.profiler import Profiler
 from flopsx.facade import Profile
-from flopsx.planning.device_emulation import stand_in
+from flopsx.planning.device_emulation import emulate_device
 from flopsx.planning.request import Request
 from flopsx.result.cost import PHASES, PhaseCosts, total_cost
 from flopsx.result.memory import Memory
@@ -61,7 +61,7 @@ def generate(
         with Profiler(model, skip=1, memory=True) as profiler:
             inputs = {**always, **make()}
             profiler.step()
-            with region(name), stand_in(request):
+            with region(name), emulate_device(request):
                 output = model(**inputs)
             profiler.step()
         return profiler.result(), output

@@ -10,7 +10,7 @@ from flopsx.capture.modules.contents import tensors_in
 from flopsx.capture.profiler import Profiler
 from flopsx.facade import Profile
 from flopsx.planning.adapters import add_adapters
-from flopsx.planning.device_emulation import stand_in
+from flopsx.planning.device_emulation import emulate_device
 from flopsx.planning.optimizer import Fused
 from flopsx.planning.request import Request
 from flopsx.planning.strategies.data_parallel import parallel_for
@@ -35,7 +35,7 @@ def run_step(
             optimizer = Fused(model.parameters(), request.optimizer, parallel.stored)
         profiler.step()
 
-        with stand_in(request) as device:
+        with emulate_device(request) as device:
             parallel.before_forward()
             roots = _roots(model(**inputs), request.train)
             if device:

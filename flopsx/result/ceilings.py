@@ -12,7 +12,7 @@ class Peaks(NamedTuple):
     bandwidth: float | None
 
 
-class Curve(NamedTuple):
+class MeasuredRates(NamedTuple):
     """The rates that one family of ops was measured at, as (size, rate) pairs by rising size.
 
     For products they are MACs a byte, and MACs a second. For the rest, bytes and bytes a second.
@@ -42,4 +42,4 @@ class Hardware:
     attention_share: float | None = None
     launch_seconds: float | None = None
     has_queue: bool = True
-    curves: tuple[Curve, ...] = ()
+    curves: tuple[MeasuredRates, ...] = ()

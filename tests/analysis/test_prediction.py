@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import flopsx
-from flopsx.result.ceilings import Curve
+from flopsx.result.ceilings import MeasuredRates
 from flopsx.result.ranks import Collective
 from tests.helpers import ROOT, Calls
 from tests.planning.jobs import words
@@ -96,7 +96,7 @@ def test_work_hides_all_but_one_gather():
 def test_measured_rates_are_interpolated():
     profile = product(64, side=64).with_peaks(CARD)
     size = 64**3 / (3 * 2 * 64**2)
-    curve = Curve("product", "bfloat16", ((size / 2, 1e6), (size * 2, 4e6)))
+    curve = MeasuredRates("product", "bfloat16", ((size / 2, 1e6), (size * 2, 4e6)))
     hardware = replace(profile.hardware, curves=(curve,), has_queue=False, launch_seconds=0.5)
     predicted = replace(profile, hardware=hardware).analysis.predicted_seconds
     assert predicted == pytest.approx(64**3 / 2e6 + 0.5)

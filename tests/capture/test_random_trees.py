@@ -21,15 +21,15 @@ class Part(nn.Module):
         super().__init__()
         self.parts, self.style = nn.ModuleList(parts), style
 
-    def forward(self, x, rng, tally, again=2):
+    def forward(self, x, rng, totals, again=2):
         for part in rng.sample(list(self.parts), len(self.parts)):
             if isinstance(part, Part):
-                x = part(x, rng, tally)
+                x = part(x, rng, totals)
             else:
-                tally["products"] += 1
+                totals["products"] += 1
                 x = part(x)
         if self.style == "recursive" and again:
-            return self(x, rng, tally, again - 1)
+            return self(x, rng, totals, again - 1)
         if self.style == "region":
             with flopsx.region(rng.choice("ab")):
                 return x.tanh()
@@ -50,11 +50,11 @@ def random_model(rng, made, depth=3):
 
 def train(model, seed):
     torch.manual_seed(seed)
-    rng, tally = random.Random(seed), collections.Counter()
+    rng, totals = random.Random(seed), collections.Counter()
     x = torch.randn(2, 4, requires_grad=True)
-    outputs = [model(x, rng, tally) for _ in range(4)]
+    outputs = [model(x, rng, totals) for _ in range(4)]
     gradients = torch.autograd.grad(sum(outputs).sum(), [x, *model.parameters()])
-    return [*outputs, *gradients], tally["products"]
+    return [*outputs, *gradients], totals["products"]
 
 
 @pytest.mark.parametrize("seed", range(40))

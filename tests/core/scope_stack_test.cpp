@@ -30,7 +30,7 @@ struct Fixture {
 
   ScriptedDevice device;
   Recording recording{true, device, events_of(device)};
-  Lane& lane = recording.join(1);
+  ThreadRecording& lane = recording.join(1);
 };
 
 }  // namespace
@@ -80,15 +80,15 @@ TEST(threads_that_come_and_go_reuse_lanes_and_lose_no_count) {
     std::vector<std::jthread> threads;
     for (std::uint64_t index = 1; index <= 8; ++index) {
       threads.emplace_back([&recording, thread = round * 8 + index] {
-        Lane& lane = recording.join(thread);
+        ThreadRecording& lane = recording.join(thread);
         lane.log.enter(recording.scopes.child(kOutside, {Site::Kind::module, 2}), 0);
         lane.log.enter(kOutside, 1);
         recording.table.row({1}).calls.add(1);
-        CHECK(recording.lane_of(thread) == &lane);
+        CHECK(recording.thread_of(thread) == &lane);
         recording.leave(lane);
       });
     }
   }
   CHECK(Snapshot(recording).counts.at(0).values.at(0) == 800);
-  CHECK(recording.has_reused_lanes() && !recording.lane_of(1) && recording.lane_of(800));
+  CHECK(recording.has_reused_threads() && !recording.thread_of(1) && recording.thread_of(800));
 }

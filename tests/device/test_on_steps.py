@@ -50,9 +50,9 @@ def test_what_is_set_aside_is_no_part_of_a_step_on_the_device_either(sim):
     with flopsx.profile(model, skip=1) as profiler:
         for _ in range(3):
             model(x)
-            session_of(profiler).asides.begin("evaluation")
+            session_of(profiler).excluded.begin("evaluation")
             sim.launch_unseen(500)
-            session_of(profiler).asides.end("evaluation")
+            session_of(profiler).excluded.end("evaluation")
             model(x)
             profiler.step()
     assert profiler.result().step_times.max == ms(8)

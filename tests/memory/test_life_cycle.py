@@ -57,9 +57,9 @@ def test_work_that_is_set_aside_has_a_peak_of_its_own():
     model = allocating()
     with flopsx.profile(model, memory=True) as profiler:
         model(100)
-        session_of(profiler).asides.begin("evaluation")
+        session_of(profiler).excluded.begin("evaluation")
         model(5000)
-        session_of(profiler).asides.end("evaluation")
+        session_of(profiler).excluded.end("evaluation")
         model(200)
     profile = checked(profiler.result())
     assert profile.memory.peak_bytes == 200

@@ -14,7 +14,7 @@ constexpr std::uint64_t kPollInterval = 64;
 }  // namespace
 
 Track& EventTimer::track_for(const StreamId& stream) {
-  return last_ && last_->queue.stream() == stream ? *last_ : source_.track(lane_, stream);
+  return last_ && last_->queue.stream() == stream ? *last_ : source_.track(thread_, stream);
 }
 
 bool EventTimer::is_open(const Track& track) const {

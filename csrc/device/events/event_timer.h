@@ -29,7 +29,7 @@ struct Track {
 
 class EventTimer final : public ThreadTimer {
  public:
-  EventTimer(EventSource& source, std::uint32_t lane) : source_(source), lane_(lane) {}
+  EventTimer(EventSource& source, std::uint32_t lane) : source_(source), thread_(lane) {}
 
   Ticket begin_op(const StreamId& stream, Tick now) override;
   void end_op(Ticket ticket, Row& row, Tick now) override;
@@ -47,7 +47,7 @@ class EventTimer final : public ThreadTimer {
   void finish(Track& track, Row& row, Tick now);
 
   EventSource& source_;
-  const std::uint32_t lane_;
+  const std::uint32_t thread_;
   Track* last_ = nullptr;  // holds this thread's latest event
   std::vector<Track*> open_;
   bool shareable_ = false;

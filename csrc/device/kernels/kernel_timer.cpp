@@ -4,7 +4,8 @@
 
 namespace flopsx {
 
-KernelTimer::KernelTimer(KernelSource& source, std::uint32_t lane) : source_(source), lane_(lane) {
+KernelTimer::KernelTimer(KernelSource& source, std::uint32_t lane)
+    : source_(source), thread_(lane) {
   follows_scopes_ = true;
 }
 
@@ -15,10 +16,10 @@ std::uint64_t KernelTimer::tag(Tag::Kind kind, std::uint64_t value) const {
 // Past the last lane that a tag has room for, kernels are listed by name.
 std::uint64_t KernelTimer::ticket_tag(const Tickets::Ticket& ticket) {
   issued_ = 1;
-  if (lane_ >> Tag::kLaneBits) return tag(Tag::Kind::place, pack_place(ticket.launcher));
-  if (!tickets_) tickets_ = &source_.ledger_.tickets_of(lane_);
+  if (thread_ >> Tag::kThreadBits) return tag(Tag::Kind::place, pack_place(ticket.launcher));
+  if (!tickets_) tickets_ = &source_.ledger_.tickets_of(thread_);
   issued_ = tickets_->issue(ticket);
-  return tag(Tag::Kind::ticket, std::uint64_t{lane_} << 32 | issued_);
+  return tag(Tag::Kind::ticket, std::uint64_t{thread_} << 32 | issued_);
 }
 
 void KernelTimer::retag(std::uint64_t tag) {

@@ -32,7 +32,7 @@ class KernelTimer final : public ThreadTimer {
   void note_stream(const StreamId& stream);
 
   KernelSource& source_;
-  const std::uint32_t lane_;
+  const std::uint32_t thread_;
   Tickets* tickets_ = nullptr;  // made when the thread first needs them
   Launcher launcher_;
   std::uint64_t tag_ = 0;    // of the innermost scope, if one is pushed

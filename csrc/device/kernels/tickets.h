@@ -16,7 +16,7 @@ struct Tag {
     place,       // `value` is a scope and a phase
     ticket,      // `value` is a lane and the number of one of its tickets
   };
-  static constexpr unsigned kLaneBits = 10;
+  static constexpr unsigned kThreadBits = 10;
 
   std::uint32_t source;  // 12 bits, which tell this profile from those just before it
   std::uint32_t period;  // 8 bits

@@ -131,7 +131,7 @@ void bind_recording(py::module_& module) {
       .def("enter_region", if_current(enter_region))
       .def("enter_recompute", if_current(enter_recompute))
       .def("enter_on_behalf", if_current(enter_on_behalf))
-      .def("set_aside", if_current(set_aside));
+      .def("set_excluded", if_current(set_excluded));
 }
 
 // Clean-up that Python code cannot promise: Ctrl-C can land on the first line of a function, before

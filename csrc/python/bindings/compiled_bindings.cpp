@@ -82,14 +82,14 @@ py::object arithmetic_of(const std::string& name, const std::string& overload,
 // Scope, phase, dtype, whether all of it is counted, slot.
 using ShareFields = std::tuple<ScopeId, int, std::optional<std::string>, bool, std::size_t>;
 
-void add_stop(Route& route, ScopeId scope, int phase, const std::string& name, bool is_fused,
+void add_call(Route& route, ScopeId scope, int phase, const std::string& name, bool is_fused,
               const std::string& device_type, const std::vector<ShareFields>& shares) {
   Table& table = route.recording->table;
   const bool counts_ops = route.recording->counts_ops;
-  Route::Stop stop{.account = nullptr,
-                   .is_fused = is_fused,
-                   .key = {scope, static_cast<Phase>(phase)},
-                   .shares = {}};
+  Route::GeneratedCall stop{.account = nullptr,
+                            .is_fused = is_fused,
+                            .key = {scope, static_cast<Phase>(phase)},
+                            .shares = {}};
   stop.account = &table.row(stop.key);
   const std::uint8_t device = stop.key.device = device_type_named(device_type);
   for (const auto& [its_scope, its_phase, dtype, counted, slot] : shares) {
@@ -143,7 +143,7 @@ void bind_compiled(py::module_& module) {
              const auto kind = is_module ? Site::Kind::module : Site::Kind::region;
              return self.recording->scopes.child(parent, {kind, site});
            })
-      .def("add_stop", add_stop)
+      .def("add_call", add_call)
       .def("add_calls",
            [](Route& self, ScopeId scope, int phase, std::uint64_t count) {
              const Key key{scope, static_cast<Phase>(phase)};
@@ -171,7 +171,7 @@ void bind_compiled(py::module_& module) {
   });
   module.def("count_generated_replay", GeneratedRun::count_replay);
   module.def("arithmetic_of", arithmetic_of);
-  module.attr("STOP_BITS") = kStopBits;
+  module.attr("CALL_BITS") = kCallBits;
   if (PyModule_AddFunctions(module.ptr(), mark_methods) != 0) throw py::error_already_set();
 }
 

@@ -31,7 +31,7 @@ StepFacts facts_of(std::uint64_t index, double seconds, bool observed, double lo
 
 // A region around the whole loop has time that no push or pop has charged yet.
 void charge_open_scopes() {
-  Lane* lane = ThreadState::current().lane;
+  ThreadRecording* lane = ThreadState::current().lane;
   if (lane && !lane->stack.empty())
     lane->stack.relocate(next_node_number(), clock::now(), [](Frame&) {});
 }

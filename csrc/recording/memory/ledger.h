@@ -37,7 +37,7 @@ using ByUse = std::array<Bytes, kUses>;
 
 // The moments that are remembered: the peak of the steps, that of the work that was set aside, and
 // the last allocation that failed.
-enum Moment : std::uint8_t { kSteps, kAside, kRefusal, kMoments };
+enum Moment : std::uint8_t { kSteps, kExcluded, kRefusal, kMoments };
 
 // The Python layer numbers the parameters and buffers of modules from 1.
 using Holder = std::uint32_t;

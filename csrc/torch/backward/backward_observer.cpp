@@ -23,16 +23,17 @@ namespace {
 // AccumulateGrad has this in place of a number, so that it runs right after the node that feeds it.
 constexpr std::uint64_t kUnnumbered = std::numeric_limits<std::uint64_t>::max();
 
-// The scope whose forward made a node. Leaves that thread's lane in `state.forward_lane`.
+// The scope whose forward made a node. Leaves that thread's lane in `state.forward_thread`.
 ScopeId origin_of(ThreadState& state, std::uint64_t thread, std::uint64_t sequence) {
   Recording& recording = *state.recording();
-  if (!state.forward_lane || state.forward_lane->thread.load() != thread) [[unlikely]] {
-    state.forward_lane = recording.lane_of(thread);
+  if (!state.forward_thread || state.forward_thread->thread.load() != thread) [[unlikely]] {
+    state.forward_thread = recording.thread_of(thread);
     state.log_reader = {};
   }
-  if (state.forward_lane) {
-    if (const auto scope = state.forward_lane->log.find(sequence, state.log_reader)) return *scope;
-  } else if (!recording.has_reused_lanes()) {
+  if (state.forward_thread) {
+    if (const auto scope = state.forward_thread->log.find(sequence, state.log_reader))
+      return *scope;
+  } else if (!recording.has_reused_threads()) {
     return kOutside;
   }
   recording.forgotten_nodes.add(1);
@@ -63,11 +64,11 @@ Frame node_frame(ThreadState& state, int task, std::uint64_t thread, std::uint64
     return frame;
   }
   const ScopeId origin = origin_of(state, thread, sequence);
-  if (state.forward_lane) {
-    if (!stack.is_in_task(task)) state.forward_lane->log.settle();
+  if (state.forward_thread) {
+    if (!stack.is_in_task(task)) state.forward_thread->log.settle();
     // A worker has no frames of its own: it acts for the thread that made the graph.
     if (stack.empty()) {
-      frame.place.regions = state.forward_lane->open_regions.load(std::memory_order_relaxed);
+      frame.place.regions = state.forward_thread->open_regions.load(std::memory_order_relaxed);
     }
   }
   frame.place.scope = recording.scopes.during(origin, frame.place.regions);

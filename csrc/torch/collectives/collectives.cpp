@@ -213,9 +213,9 @@ std::int64_t size_of_group(const c10::IValue& group) try {
   return 0;  // the op itself raises the error for an unknown group
 }
 
-class CollectiveKernel final : public c10::OperatorKernel {
+class CollectiveTap final : public c10::OperatorKernel {
  public:
-  CollectiveKernel(std::string_view kind, bool functional)
+  CollectiveTap(std::string_view kind, bool functional)
       : kind_(op_id(std::string(kind))), functional_(functional), has_data_(kind != "barrier") {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
@@ -271,7 +271,7 @@ class CollectiveKernel final : public c10::OperatorKernel {
 
 }  // namespace
 
-std::optional<c10::KernelFunction> collective_kernel(const c10::OperatorName& name) {
+std::optional<c10::KernelFunction> collective_tap(const c10::OperatorName& name) {
   const std::string_view space = name.getNamespace().value_or("");
   const bool functional = space == "_c10d_functional" || space == "_dtensor";
   if (!functional && space != "c10d") return std::nullopt;
@@ -281,7 +281,7 @@ std::optional<c10::KernelFunction> collective_kernel(const c10::OperatorName& na
   for (const auto& [start, kind] : kKinds) {
     if (!stem.starts_with(start)) continue;
     return c10::KernelFunction::makeFromBoxedFunctor(
-        std::make_unique<CollectiveKernel>(kind, functional));
+        std::make_unique<CollectiveTap>(kind, functional));
   }
   return std::nullopt;
 }

@@ -12,7 +12,7 @@
 namespace flopsx {
 
 // The tap of an op that communicates or waits. Other ops have none here.
-std::optional<c10::KernelFunction> collective_kernel(const c10::OperatorName& name);
+std::optional<c10::KernelFunction> collective_tap(const c10::OperatorName& name);
 
 // Begins a wait for the c10d::Work at this address, which is compared and never followed.
 Token enter_wait(const void* work);

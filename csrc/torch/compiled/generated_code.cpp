@@ -75,7 +75,7 @@ void Route::settle() {
   if (const std::uint64_t runs = std::exchange(runs_, 0)) {
     for (const ModuleCalls& each : module_calls) each.account->calls.add(each.count * runs);
   }
-  for (Stop& stop : stops) {
+  for (GeneratedCall& stop : stops) {
     const std::uint64_t times = std::exchange(stop.tally, 0);
     if (times == 0) continue;
     for (const auto& [key, row, slot] : stop.shares)
@@ -107,20 +107,20 @@ GeneratedRun::GeneratedRun(Route& route, std::shared_ptr<const ShareCosts> costs
 }
 
 GeneratedRun::~GeneratedRun() {
-  end_stop();
+  end_call();
   current_run = outer_;
 }
 
 void GeneratedRun::mark(std::uint64_t number) {
   GeneratedRun* run = current_run;
-  if (run && run->route_.code == number >> kStopBits) {
-    run->move_to(number & ((1 << kStopBits) - 1));
+  if (run && run->route_.code == number >> kCallBits) {
+    run->move_to(number & ((1 << kCallBits) - 1));
   }
 }
 
 bool GeneratedRun::count_replay() {
   GeneratedRun* run = current_run;
-  if (!run || !run->is_observed_ || run->in_stop_) return false;
+  if (!run || !run->is_observed_ || run->in_call_) return false;
   Route& route = run->route_;
   // Either all of the code was captured, and none of it runs, or a partition has been announced.
   const std::size_t which = route.partitions.size() == 1 && run->index_ == std::size_t(-1)
@@ -133,8 +133,8 @@ bool GeneratedRun::count_replay() {
   return true;
 }
 
-[[gnu::noinline]] void GeneratedRun::end_stop() {
-  if (std::exchange(in_stop_, false)) leave(frame_.token);
+[[gnu::noinline]] void GeneratedRun::end_call() {
+  if (std::exchange(in_call_, false)) leave(frame_.token);
 }
 
 [[gnu::flatten]] void GeneratedRun::move_to(std::size_t index) {
@@ -142,16 +142,16 @@ bool GeneratedRun::count_replay() {
   index_ = index;
   if (index >= route_.stops.size() || state.recording() != route_.recording.get() ||
       !is_observed(state)) [[unlikely]] {
-    return end_stop();
+    return end_call();
   }
   const OwnCost::Sample sample(state.lane->own_cost);
   ScopeStack& stack = state.lane->stack;
-  Route::Stop& stop = route_.stops[index];
+  Route::GeneratedCall& stop = route_.stops[index];
   const bool may_be_captured = stack.open_capture() || (stop.is_fused && stop.key.device != 0);
   if (may_be_captured && state.lane->capture.is_capturing()) [[unlikely]] {
     return capture(state, stop);
   }
-  if (!is_observed_) return end_stop();
+  if (!is_observed_) return end_call();
 
   // The rows take their time when the stop ends, and by then they are in the cache.
   __builtin_prefetch(stop.account, 1);
@@ -161,13 +161,13 @@ bool GeneratedRun::count_replay() {
     route_.tally_at(costs_);
     ++stop.tally;
   }
-  if (in_stop_ && !stop.kernel && !frame_.opaque_op && stop.account == frame_.account) return;
+  if (in_call_ && !stop.kernel && !frame_.opaque_op && stop.account == frame_.account) return;
   frame_.place.scope = stop.key.scope;
   frame_.place.phase = stop.key.phase;
   frame_.account = stop.account;
   frame_.opaque_op = stop.kernel;
   frame_.spans_device = stop.kernel || !route_.recording->counts_ops;
-  if (std::exchange(in_stop_, true)) {
+  if (std::exchange(in_call_, true)) {
     stack.replace(frame_, next_node_number(), clock::now());
   } else {
     stack.push(frame_, next_node_number(), clock::now());
@@ -176,8 +176,8 @@ bool GeneratedRun::count_replay() {
 
 // The stop's work is counted at each replay. Its scopes are moved to where the capture is, since a
 // route that was made in a skipped step could not know.
-void GeneratedRun::capture(ThreadState& state, const Route::Stop& stop) {
-  end_stop();
+void GeneratedRun::capture(ThreadState& state, const Route::GeneratedCall& stop) {
+  end_call();
   Table* table = capturing_table(state);
   if (!table) return;
   Frame frame = continuing_frame(state);
@@ -198,7 +198,7 @@ void GeneratedRun::capture(ThreadState& state, const Route::Stop& stop) {
     }
   }
   frame_.account = nullptr;
-  in_stop_ = true;
+  in_call_ = true;
   state.lane->stack.push(frame, next_node_number(), clock::now());
 }
 

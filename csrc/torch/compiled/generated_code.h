@@ -30,7 +30,7 @@ class Route {
   };
 
   // An op is counted by its tap, and has shares only for replays, which pass none.
-  struct Stop {
+  struct GeneratedCall {
     Row* account;
     Row* kernel = nullptr;  // takes the time, if ops are listed
     bool is_fused = false;
@@ -63,7 +63,7 @@ class Route {
   const std::uint64_t code;
   const ScopeId base;
   std::size_t slots = 0;
-  std::vector<Stop> stops;
+  std::vector<GeneratedCall> stops;
   std::vector<Partition> partitions;
   std::vector<ModuleCalls> module_calls;
   std::shared_ptr<Leaves> leaves;  // of a backward graph: the scope of each parameter, by address
@@ -85,7 +85,7 @@ class Route {
 
 // A mark is the number of its code, and below that an index: of a stop, or past those of a
 // partition that is about to be called, or past those of nothing.
-inline constexpr unsigned kStopBits = 24;
+inline constexpr unsigned kCallBits = 24;
 
 // While it lives, the marks of the route's code on this thread move from stop to stop. In a step
 // that is not observed, it only follows what is captured into a device graph.
@@ -105,8 +105,8 @@ class GeneratedRun {
 
  private:
   void move_to(std::size_t index);
-  [[gnu::noinline]] void capture(ThreadState& state, const Route::Stop& stop);
-  void end_stop();
+  [[gnu::noinline]] void capture(ThreadState& state, const Route::GeneratedCall& stop);
+  void end_call();
 
   Route& route_;
   const std::shared_ptr<const ShareCosts> costs_;
@@ -114,7 +114,7 @@ class GeneratedRun {
   Frame frame_;
   std::size_t index_ = -1;
   bool is_observed_ = false;
-  bool in_stop_ = false;
+  bool in_call_ = false;
 };
 
 // One node makes the gradients of all the modules in a compiled graph. This is the scope of the

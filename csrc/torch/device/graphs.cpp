@@ -17,7 +17,7 @@ std::shared_ptr<CapturedGraph> begin_capture(bool follows_nodes) {
 
 void end_capture(CapturedGraph& graph) {
   graph.close();
-  if (Lane* lane = ThreadState::current().lane) lane->stack.join_capture(nullptr);
+  if (ThreadRecording* lane = ThreadState::current().lane) lane->stack.join_capture(nullptr);
 }
 
 Table* capturing_table(ThreadState& state) {

@@ -4,8 +4,8 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/csrc/profiler/orchestration/observer.h>
 
-#include "torch/memory/detour.h"
 #include "torch/memory/following.h"
+#include "torch/memory/vtable_override.h"
 
 namespace flopsx::memory {
 namespace {
@@ -51,15 +51,15 @@ struct Listener final : profiler::ProfilerStateBase {
 
 // One for each class of torch's profilers that was met. They are never freed.
 struct Tee {
-  Detour<Reporter> detour;
+  VtableOverride<Reporter> vtable_override;
   const Tee* next;
 };
 std::atomic<const Tee*> tees{nullptr};
 
-const Detour<Reporter>* detour_of(const Reporter& reporter) {
+const VtableOverride<Reporter>* detour_of(const Reporter& reporter) {
   const Tee* tee = tees;
-  while (tee && !tee->detour.serves(reporter)) tee = tee->next;
-  return tee ? &tee->detour : nullptr;
+  while (tee && !tee->vtable_override.serves(reporter)) tee = tee->next;
+  return tee ? &tee->vtable_override : nullptr;
 }
 
 void share_usage(Reporter* self, void* block, Bytes size, std::size_t allocated,
@@ -79,9 +79,9 @@ void share_refusal(Reporter* self, Bytes size, std::size_t allocated, std::size_
 // It stays for the life of that profiler, and only forwards once flopsx has stopped.
 void listen_beside(Reporter& reporter) {
   if (!detour_of(reporter)) {
-    auto* tee = new Tee{Detour(reporter), tees};
-    tee->detour.replace(&Reporter::reportMemoryUsage, share_usage);
-    tee->detour.replace(&Reporter::reportOutOfMemory, share_refusal);
+    auto* tee = new Tee{VtableOverride(reporter), tees};
+    tee->vtable_override.replace(&Reporter::reportMemoryUsage, share_usage);
+    tee->vtable_override.replace(&Reporter::reportOutOfMemory, share_refusal);
     while (!tees.compare_exchange_weak(tee->next, tee)) continue;
   }
   detour_of(reporter)->apply(reporter);

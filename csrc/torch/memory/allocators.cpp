@@ -4,8 +4,8 @@
 
 #include <limits>
 
-#include "torch/memory/detour.h"
 #include "torch/memory/following.h"
+#include "torch/memory/vtable_override.h"
 
 namespace flopsx::memory {
 namespace {
@@ -14,10 +14,12 @@ using c10::Allocator;
 
 struct Followed {
   explicit Followed(c10::DeviceType type)
-      : allocator(*c10::GetAllocator(type)), detour(allocator), deleter(allocator.raw_deleter()) {}
+      : allocator(*c10::GetAllocator(type)),
+        vtable_override(allocator),
+        deleter(allocator.raw_deleter()) {}
 
   Allocator& allocator;
-  Detour<Allocator> detour;
+  VtableOverride<Allocator> vtable_override;
   const c10::DeleterFnPtr deleter;
 };
 
@@ -44,7 +46,8 @@ bool report_free_of(c10::DataPtr& data) {
 
 c10::DataPtr allocate_on_cpu(Allocator* self, std::size_t size) {
   try {
-    c10::DataPtr data = cpu->detour.original(&Allocator::allocate, allocate_on_cpu)(self, size);
+    c10::DataPtr data =
+        cpu->vtable_override.original(&Allocator::allocate, allocate_on_cpu)(self, size);
     if (data.get() && report_free_of(data)) {
       note_allocation(c10::kCPU, data.get(), as_bytes(size), nullptr);
     }
@@ -67,7 +70,7 @@ c10::DataPtr allocate_on_meta(Allocator* self, std::size_t size) {
   // A larger one is a question about shapes, and would overflow the sums.
   constexpr std::size_t kLargest = std::size_t{1} << 52;
   if (size == 0 || size > kLargest || !is_meta_work_the_programs()) {
-    return meta->detour.original(&Allocator::allocate, allocate_on_meta)(self, size);
+    return meta->vtable_override.original(&Allocator::allocate, allocate_on_meta)(self, size);
   }
   c10::DataPtr data = numbered_block();
   note_allocation(c10::kMeta, data.get_context(), as_bytes(size), nullptr);
@@ -79,14 +82,14 @@ c10::DataPtr allocate_on_meta(Allocator* self, std::size_t size) {
 void follow_allocators(bool on) {
   if (!cpu && on) {
     cpu = new Followed(c10::kCPU);
-    cpu->detour.replace(&Allocator::allocate, allocate_on_cpu);
-    cpu->detour.replace(&Allocator::raw_deleter, deleter_on_cpu);
+    cpu->vtable_override.replace(&Allocator::allocate, allocate_on_cpu);
+    cpu->vtable_override.replace(&Allocator::raw_deleter, deleter_on_cpu);
     meta = new Followed(c10::kMeta);
-    meta->detour.replace(&Allocator::allocate, allocate_on_meta);
+    meta->vtable_override.replace(&Allocator::allocate, allocate_on_meta);
   }
   for (Followed* each : {cpu, meta}) {
     if (!each || (each == cpu && !cpu->deleter)) continue;
-    on ? each->detour.apply(each->allocator) : each->detour.undo(each->allocator);
+    on ? each->vtable_override.apply(each->allocator) : each->vtable_override.undo(each->allocator);
   }
 }
 

@@ -68,7 +68,7 @@ void close_range(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::S
 
 RangeNamer range_namer = nullptr;
 
-std::optional<c10::KernelFunction> range_kernel(const c10::OperatorName& name) {
+std::optional<c10::KernelFunction> range_tap(const c10::OperatorName& name) {
   using namespace std::string_view_literals;
   if (name.name == "profiler::_record_function_enter_new"sv) {
     return c10::KernelFunction::makeFromBoxedFunction<open_range>();

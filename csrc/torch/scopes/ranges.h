@@ -14,7 +14,7 @@ namespace flopsx {
 
 // The tap of an op that opens or closes a range. A RecordFunction callback would see the ranges
 // too, but autograd sets up each kind of range that a callback asks for anew, twice for every node.
-std::optional<c10::KernelFunction> range_kernel(const c10::OperatorName& name);
+std::optional<c10::KernelFunction> range_tap(const c10::OperatorName& name);
 
 // Gives the region of a name, as RangeNames asks for it. Set once, by the bindings.
 using RangeNamer = std::optional<SiteNumber> (*)(std::string_view name);

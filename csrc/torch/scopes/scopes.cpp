@@ -10,14 +10,14 @@ namespace flopsx {
 namespace {
 
 Token push(ThreadState& state, Frame& frame) {
-  Lane& lane = *state.lane;
+  ThreadRecording& lane = *state.lane;
   if (frame.token == 0) frame.token = lane.stack.new_token();
   lane.stack.push(frame, next_node_number(), clock::now());
   return frame.token;
 }
 
 // A worker that runs this thread's backward pass reads them.
-void publish_regions(Lane& lane) {
+void publish_regions(ThreadRecording& lane) {
   // Relaxed: the engine's queue orders this before the worker's read.
   lane.open_regions.store(lane.stack.top().place.regions, std::memory_order_relaxed);
 }
@@ -73,7 +73,7 @@ Token enter(ThreadState& state, Frame& frame) {
 }
 
 void leave_on(ThreadState& state, Token token) {
-  if (Lane* lane = state.lane) [[likely]] {
+  if (ThreadRecording* lane = state.lane) [[likely]] {
     const OwnCost::Sample sample(lane->own_cost);
     lane->stack.pop(token, next_node_number(), clock::now());
     publish_regions(*lane);
@@ -140,7 +140,7 @@ void leave_range(Token token) {
   publish_regions(*state.lane);
 }
 
-void set_aside(SiteNumber region, bool on) {
+void set_excluded(SiteNumber region, bool on) {
   ThreadState& state = ThreadState::current();
   if (!state.lane) return;
   Table& table = state.recording()->table;

@@ -47,7 +47,7 @@ void leave_range(Token token);
 
 // Puts all that this thread does from now on into a region, or takes it out again. Unlike one that
 // is entered, it need not nest with the thread's other scopes.
-void set_aside(SiteNumber region, bool on);
+void set_excluded(SiteNumber region, bool on);
 
 // Forward work redone on behalf of `scope`, which is where the checkpoint was made.
 std::optional<ScopeId> current_scope();

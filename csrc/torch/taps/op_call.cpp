@@ -201,7 +201,7 @@ bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {
 
 // An op gets a frame of its own when the one on top does not describe it.
 [[gnu::noinline]] bool OpCall::begin_frame(bool uncounted, SiteNumber owner, const Survey& survey) {
-  Lane& lane = *state_.lane;
+  ThreadRecording& lane = *state_.lane;
   // A kernel's helper threads call ops too, but the kernel's own formula has that work.
   if (lane.stack.empty()) {
     if (at::in_parallel_region()) return false;
@@ -275,7 +275,7 @@ void OpCall::use(const LengthTensors& lengths) {
                     tap_.has_user_formula.load(std::memory_order_relaxed))) [[unlikely]] {
     return false;
   }
-  Lane& lane = *state_.lane;
+  ThreadRecording& lane = *state_.lane;
   const OwnCost::Sample sample(lane.own_cost, end_);
   // The overloads of an op share its number.
   signature_ = signature.value(reinterpret_cast<std::uintptr_t>(&tap_));

@@ -13,7 +13,7 @@
 #include "torch/taps/attention_entry.h"
 #include "torch/taps/bypass.h"
 #include "torch/taps/cost_rows.h"
-#include "torch/taps/kernels.h"
+#include "torch/taps/tap_functions.h"
 
 namespace flopsx {
 namespace {
@@ -151,12 +151,12 @@ Treatment treatment_of(const c10::OperatorHandle& op, const cost::Rule* rule) {
   return rule && !rule->formula ? Treatment::inner_ops : Treatment::tapped;
 }
 
-void make_kernel(Installed& entry) {
-  auto kernel = typed_kernel(*entry.tap);
+void make_tap_function(Installed& entry) {
+  auto kernel = typed_tap(*entry.tap);
   entry.typed = kernel.has_value();
-  if (!kernel) kernel = collective_kernel(entry.tap->name);
-  if (!kernel) kernel = range_kernel(entry.tap->name);
-  entry.kernel = kernel ? std::move(*kernel) : boxed_kernel(*entry.tap);
+  if (!kernel) kernel = collective_tap(entry.tap->name);
+  if (!kernel) kernel = range_tap(entry.tap->name);
+  entry.kernel = kernel ? std::move(*kernel) : boxed_tap(*entry.tap);
 }
 
 // The op's entry if it needs a kernel and has none yet, or else null.
@@ -164,7 +164,7 @@ Installed* prepare_tap(const c10::OperatorName& name) {
   const auto op = c10::Dispatcher::singleton().findSchema(name);
   if (!op) return nullptr;
   const cost::Rule* rule = rule_of(*op);
-  if (treatment_of(*op, rule) != Treatment::tapped && !range_kernel(name)) return nullptr;
+  if (treatment_of(*op, rule) != Treatment::tapped && !range_tap(name)) return nullptr;
 
   Installed& entry = registry.installed[name];
   if (!entry.tap) {
@@ -174,7 +174,7 @@ Installed* prepare_tap(const c10::OperatorName& name) {
   }
   entry.tap->bind(op->schema(), rule);  // again, if the op was redefined
   entry.tap->use_user_formula(registry.user_formulas.contains(name.name));
-  if (!entry.kernel.isValid()) make_kernel(entry);
+  if (!entry.kernel.isValid()) make_tap_function(entry);
   return entry.registration ? nullptr : &entry;
 }
 
@@ -192,7 +192,7 @@ std::string describe_treatment(const c10::OperatorHandle& op) {
   if (treatment != Treatment::tapped) {
     return treatment == Treatment::no_work ? "no work" : "inner ops";
   }
-  if (collective_kernel(op.operator_name())) return "collective";
+  if (collective_tap(op.operator_name())) return "collective";
   Tap tap(op.operator_name(), kNoOp);
   tap.bind(op.schema(), rule_of(op));
   return !tap.rule ? "uncounted" : tap.rule->shaped ? "contraction" : "formula";

@@ -28,7 +28,7 @@ std::atomic<std::uint32_t> observer_epoch{0};
 constinit thread_local ThreadState* ThreadState::instance_ = nullptr;
 
 void flush_thread() {
-  if (Lane* lane = ThreadState::current().lane) lane->stack.flush(clock::now());
+  if (ThreadRecording* lane = ThreadState::current().lane) lane->stack.flush(clock::now());
 }
 
 void publish_recording(std::shared_ptr<Recording> recording, bool armed) {
@@ -68,7 +68,7 @@ ThreadState& ThreadState::synchronize() {
     if (state.recording_)
       state.lane = &state.recording_->join(at::RecordFunction::currentThreadId());
   }
-  if (Lane* lane = state.lane) {
+  if (ThreadRecording* lane = state.lane) {
     lane->stack.use(state.recording_->source().timer_for(lane->index));
     state.armed() ? lane->stack.resume(changed) : lane->stack.pause();
   }
@@ -83,7 +83,7 @@ void ThreadState::leave() {
   lane->log.enter(kOutside, next_node_number());
   recording_->leave(*lane);
   lane = nullptr;
-  forward_lane = nullptr;
+  forward_thread = nullptr;
 }
 
 void ThreadState::on_thread_exit(void* pointer) {

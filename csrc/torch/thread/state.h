@@ -51,7 +51,7 @@ class ThreadState {
   // Null, with `lane`, while no recording is attached, unless the last one left frames open.
   Recording* recording() const { return recording_.get(); }
   std::shared_ptr<Recording> shared_recording() const { return recording_; }
-  Lane* lane = nullptr;
+  ThreadRecording* lane = nullptr;
 
   bool in_claimed_op = false;  // an op with a formula is running, and speaks for the ops inside it
   bool has_inherited = false;  // its scope is that of the thread that forked its work
@@ -59,7 +59,7 @@ class ThreadState {
   unsigned open_calls = 0;  // of modules
 
   // The lane that made the last backward node, and the place in its log.
-  const Lane* forward_lane = nullptr;
+  const ThreadRecording* forward_thread = nullptr;
   SequenceLog::Reader log_reader;
   int newest_task = kNoTask;
 

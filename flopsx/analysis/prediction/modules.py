@@ -41,7 +41,7 @@ def with_predicted_times(profile: _Profile) -> _Profile:
 
 def _op_times(profile: ProfileData, prediction: Prediction) -> list[float]:
     """Where the device waits for the host, each call has an equal part of that."""
-    times = list(map(prediction.kernels.seconds, profile.ops))
+    times = list(map(prediction.op_times.seconds, profile.ops))
     count = len(set(STRETCH_OF.values()))
     working = [sum(each.working for each in prediction.stretches[i::count]) for i in range(count)]
     device, calls = [0.0] * count, Counter[int]()

@@ -22,7 +22,7 @@ class UnknownPeakError(Exception):
     """The message names it."""
 
 
-class Kernels:
+class OpTimeModel:
     def __init__(self, roofline: Roofline, hardware: Hardware, is_meta: bool) -> None:
         if not (roofline.peaks and roofline.peaks.bandwidth):
             raise UnknownPeakError("bandwidth")

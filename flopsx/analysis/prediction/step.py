@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from flopsx.analysis.prediction.links import can_overlap, collective_seconds
-from flopsx.analysis.prediction.op_times import Kernels, UnknownPeakError
+from flopsx.analysis.prediction.op_times import OpTimeModel, UnknownPeakError
 from flopsx.analysis.roofline import Roofline
 from flopsx.hardware.cards import hardware_of
 from flopsx.result.ceilings import Hardware
@@ -74,7 +74,7 @@ class Prediction:
     launch_seconds: float
     stretches: tuple[Stretch, ...] = field(repr=False)
     hardware: Hardware = field(repr=False)
-    kernels: Kernels = field(repr=False, compare=False)
+    op_times: OpTimeModel = field(repr=False, compare=False)
 
 
 def predict(profile: ProfileData, roofline: Roofline) -> tuple[Prediction | None, str | None]:
@@ -89,14 +89,14 @@ def predict(profile: ProfileData, roofline: Roofline) -> tuple[Prediction | None
 
 def _predict(profile: ProfileData, roofline: Roofline) -> Prediction:
     hardware, plan = hardware_of(profile), profile.plan
-    kernels = Kernels(roofline, hardware, is_meta=profile.environment.device_type == "meta")
+    op_times = OpTimeModel(roofline, hardware, is_meta=profile.environment.device_type == "meta")
     launch = hardware.launch_seconds or _LAUNCH_SECONDS
 
     def stretches_of(ops: Iterable[Op], rows: Iterable[Collective] = ()) -> list[Stretch]:
         found = [Stretch(hardware.has_queue) for _ in set(STRETCH_OF.values())]
         for op in ops:
             stretch = found[STRETCH_OF[op.phase]]
-            stretch.device += kernels.seconds(op)
+            stretch.device += op_times.seconds(op)
             stretch.host += op.calls * launch
         for row in rows:
             stretch, seconds = found[STRETCH_OF[row.phase]], collective_seconds(row, hardware)
@@ -116,10 +116,10 @@ def _predict(profile: ProfileData, roofline: Roofline) -> Prediction:
     else:
         stretches = stretches_of(profile.ops, profile.collectives)
     own = (op for op in profile.ops if op.phase in ("forward", "backward"))
-    at_peak = sum(kernels.peak_seconds(op) for op in own if roofline.is_on_device(op))
+    at_peak = sum(op_times.peak_seconds(op) for op in own if roofline.is_on_device(op))
     step = _sum(stretches).over(steps)
     return Prediction(
-        step, at_peak / steps, prompt, token, launch, tuple(stretches), hardware, kernels
+        step, at_peak / steps, prompt, token, launch, tuple(stretches), hardware, op_times
     )
 
 

@@ -56,7 +56,7 @@ _FROZEN = Kind(
     "A frozen TorchScript module holds its weights as constants, which are not counted as "
     "parameters.",
 )
-_ASIDE = Kind(
+_EXCLUDED = Kind(
     "set aside", "The region {subject!r} is part of no step: no other figure includes its work."
 )
 _FAULT = Kind("device fault", "Device timing was turned off after a device error: {subject}")
@@ -75,7 +75,7 @@ def caveats_of(
     if not timed:
         yield _META()
     yield from (
-        _ASIDE(each.name) for each in sites.regions.values() if each.name and not each.counts
+        _EXCLUDED(each.name) for each in sites.regions.values() if each.name and not each.counts
     )
     for kind, count in (
         (_CAPTURED, recording.captured_ops()),

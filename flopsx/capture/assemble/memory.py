@@ -6,8 +6,8 @@ from dataclasses import fields, replace
 from functools import cache
 
 from flopsx.capture.assemble.places import Place
-from flopsx.capture.memory.allocations import Followed
-from flopsx.capture.memory.ledger import ASIDE, REFUSAL, STEPS, Device, Mark, Owner, Samples
+from flopsx.capture.memory.allocations import MemoryReading
+from flopsx.capture.memory.ledger import EXCLUDED, REFUSAL, STEPS, Device, Mark, Owner, Samples
 from flopsx.capture.modules.sites import Site
 from flopsx.capture.modules.tree import Branch, Tree
 from flopsx.result.caveat import Caveat, Kind
@@ -21,7 +21,7 @@ _ALWAYS_HEARD = ("cpu", "meta")
 _SILENT = Kind(
     "no memory", "Memory is not known: no allocation on {subject} was reported in an observed step."
 )
-_HIGHER_ASIDE = Kind("higher peak", "Work that is part of no step had a higher peak: {subject}.")
+_HIGHER_EXCLUDED = Kind("higher peak", "Work that is part of no step had a higher peak: {subject}.")
 _GAPS = Kind("lost allocations", "flopsx ran short of memory itself, and missed some allocations.")
 
 
@@ -29,7 +29,11 @@ class MemoryByBranch:
     """`memory` is None if nothing was heard of the device that did most of the work."""
 
     def __init__(
-        self, followed: Followed, places: Mapping[int, Place], tree: Tree, device_type: str | None
+        self,
+        followed: MemoryReading,
+        places: Mapping[int, Place],
+        tree: Tree,
+        device_type: str | None,
     ) -> None:
         self._followed = followed
         self._summary = summary = followed.summary
@@ -43,7 +47,7 @@ class MemoryByBranch:
 
         heard = [each for each in summary.devices if each.has_spoken or each.name in _ALWAYS_HEARD]
         main = [each for each in heard if _type_of(each.name) == device_type]
-        moments = (STEPS, ASIDE) if followed.asides_count else (STEPS,)
+        moments = (STEPS, EXCLUDED) if followed.excluded_counts else (STEPS,)
         peaks = [(each, moment) for each in main for moment in moments if each.marks[moment].time]
         # A job that failed before its first observed step has that moment to show.
         peaks = peaks or [(each, REFUSAL) for each in heard if each.marks[REFUSAL].time]
@@ -65,7 +69,7 @@ class MemoryByBranch:
         return iter(self._caveats)
 
     def _describe(self, device: Device, moment: int) -> None:
-        mark, aside = device.marks[moment], device.marks[ASIDE]
+        mark, aside = device.marks[moment], device.marks[EXCLUDED]
         by_kind, own = self._held(device, moment)
         at_peak: Counter[Branch] = Counter()
         for branch, size in own.items():
@@ -89,7 +93,7 @@ class MemoryByBranch:
         )
         if aside.bytes > mark.bytes:
             place = where(self._place_of(aside)[0])
-            self._caveats.append(_HIGHER_ASIDE(f"{describe_bytes(aside.bytes)}, {place}"))
+            self._caveats.append(_HIGHER_EXCLUDED(f"{describe_bytes(aside.bytes)}, {place}"))
 
     def _held(self, device: Device, moment: int) -> tuple[dict[str, int], Counter[Branch]]:
         """By kind, and by branch without its children. Both add up to what the device held."""

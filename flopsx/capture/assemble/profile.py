@@ -11,7 +11,7 @@ from flopsx.capture.assemble.nodes import region_nodes, total_node
 from flopsx.capture.assemble.places import locate
 from flopsx.capture.assemble.rows import Rows
 from flopsx.capture.assemble.steps import timed_figures
-from flopsx.capture.memory.allocations import Followed
+from flopsx.capture.memory.allocations import MemoryReading
 from flopsx.capture.modules.gradients import Gradients
 from flopsx.capture.modules.sites import Sites
 from flopsx.capture.modules.tree import Tree
@@ -37,9 +37,9 @@ def assemble(
     counted: bool,
     rank: Rank | None,
     caveats: Iterable[Caveat],
-    followed: Followed | None,
+    followed: MemoryReading | None,
 ) -> Profile:
-    tally = span.tally()
+    totals = span.totals()
     scopes, columns = span.columns()
     places = locate(scopes, sites, tree)
     every_row = Rows.of_snapshot(columns, places, counted)
@@ -59,10 +59,10 @@ def assemble(
         regions=region_nodes(every_row, sites),
         ops=ops,
         unused_parameters=gradients.unused(tree),
-        steps=tally.steps,
-        wall_seconds=tally.wall_seconds if rows.timed else None,
-        dropped_timings=tally.dropped_timings,
-        overhead_seconds=tally.overhead_seconds,
+        steps=totals.steps,
+        wall_seconds=totals.wall_seconds if rows.timed else None,
+        dropped_timings=totals.dropped_timings,
+        overhead_seconds=totals.overhead_seconds,
         notes=notes_of(found),
         caveats=found,
         collectives=rows.collectives(),
@@ -70,8 +70,8 @@ def assemble(
         rank=rank,
         environment=setting,
         memory=held.memory if held else None,
-        samples=tally.samples,
-        tokens=tally.tokens,
-        padding=tally.padding / tally.positions if tally.positions else None,
+        samples=totals.samples,
+        tokens=totals.tokens,
+        padding=totals.padding / totals.positions if totals.positions else None,
         **(timed_figures(span, places, total, setting.device_count) if rows.timed else {}),
     )

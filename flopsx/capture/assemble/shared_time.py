@@ -54,7 +54,7 @@ def account_beside(columns: dict[str, list[Any]], row: int) -> int:
 
 
 def grid_of(times: Sequence[float | None]) -> float:
-    """The extension rounds times to this, so that any sum of them is exact."""
+    """The extension cycle times to this, so that any sum of them is exact."""
     return math.ldexp(1.0, math.frexp(sum(filter(None, times)))[1] - 52)
 
 

@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from flopsx.capture.assemble.places import Place
-from flopsx.capture.windows.snapshots import Span, Tally
+from flopsx.capture.windows.snapshots import Span, StepTotals
 from flopsx.result.cost import PHASES
 from flopsx.result.metrics import device_seconds_of
 from flopsx.result.node import Node
@@ -33,9 +33,9 @@ def timed_figures(
     span: Span, places: Mapping[int, Place], total: Node, devices: int
 ) -> dict[str, Any]:
     """Fields of a profile."""
-    tally, reading = span.tally(), span.end.steps
-    times = _step_times(reading, tally)
-    if times and tally.steps == 1 and span.start is None:
+    totals, reading = span.totals(), span.end.steps
+    times = _step_times(reading, totals)
+    if times and totals.steps == 1 and span.start is None:
         whole = total.all_phases
         times = _at_least(times, (whole.busy_seconds or device_seconds_of(whole) or 0) / devices)
     return {
@@ -43,11 +43,11 @@ def timed_figures(
         "slowest_steps": _slowest_steps(reading, times, places) if times else (),
         "run": span.run(),
         "generation": _generation(span.end.tokens),
-        "garbage_seconds": tally.garbage_seconds,
+        "garbage_seconds": totals.garbage_seconds,
     }
 
 
-def _step_times(reading: "StepReading", tally: Tally | None = None) -> StepTimes | None:
+def _step_times(reading: "StepReading", totals: StepTotals | None = None) -> StepTimes | None:
     figures = reading.figures()
     if not (count := figures["count"]):
         return None
@@ -65,10 +65,10 @@ def _step_times(reading: "StepReading", tally: Tally | None = None) -> StepTimes
         deviation=math.sqrt(max(0.0, figures["squares"]) / max(1, count - 1)),
         # Where inputs proved ambiguous, the earlier steps' figures cannot be trusted either.
         samples_per_second=figures["samples_per_second"]
-        if tally and tally.samples is not None
+        if totals and totals.samples is not None
         else None,
         tokens_per_second=figures["tokens_per_second"]
-        if tally and tally.tokens is not None
+        if totals and totals.tokens is not None
         else None,
         follows_device=2 * figures["on_device"] >= count,
         histogram=histogram,

@@ -66,19 +66,19 @@ def make_route(
     def place_of(owner: Owner, scope: int) -> tuple[int, int]:
         return scope_of(owner.stack, scope), PHASES.index(owner.phase) if owner.phase else phase
 
-    for index, stop in enumerate(plan.stops):
-        if len(stop.parts) < 2 or not stop.is_fused:
-            start, its = base, place_of(stop.owner, base)
+    for index, call in enumerate(plan.generated_calls):
+        if len(call.parts) < 2 or not call.is_fused:
+            start, its = base, place_of(call.owner, base)
         else:
             start = route.scope(base, sites.of_kernel((plan.code.number, index)), False)
             its = start, phase
         shares = [
             (*place_of(owner, start), dtype, is_counted, slot)
-            for owner, dtype, is_counted, slot in stop.parts
+            for owner, dtype, is_counted, slot in call.parts
         ]
-        route.add_stop(*its, stop.name, stop.is_fused, stop.device, shares)
-    for stops in plan.partitions:
-        route.add_partition(stops.start, stops.stop)
+        route.add_call(*its, call.name, call.is_fused, call.device, shares)
+    for partition in plan.partitions:
+        route.add_partition(partition.start, partition.stop)
     for stack, count in plan.module_calls.items():
         if stack[-1] in known:
             route.add_calls(scope_of(stack, base), phase, count)

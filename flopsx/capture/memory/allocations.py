@@ -11,8 +11,8 @@ from torch.optim.optimizer import Optimizer
 from flopsx.capture.compile.uncompiled import never_compiled, passes_through
 from flopsx.capture.distributed.fsdp import AFTER_GATHERING, REDUCING
 from flopsx.capture.memory import slot
-from flopsx.capture.memory.holdings import Holder, Holdings, Routine
-from flopsx.capture.memory.ledger import ASIDE, REFUSAL, STEPS, Summary, interface, summary_of
+from flopsx.capture.memory.holdings import Holder, Holdings, ScanBackoff
+from flopsx.capture.memory.ledger import EXCLUDED, REFUSAL, STEPS, Summary, interface, summary_of
 from flopsx.capture.modules.sites import Site, Sites
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.patches import Method, Patch
@@ -28,10 +28,10 @@ _UNREAD = Kind(
 )
 
 
-class Followed(NamedTuple):
+class MemoryReading(NamedTuple):
     """If an out-of-memory error was seen, `failed` is set, and `asker` is the module it came from.
 
-    `asides_count` if what was set aside has turned out to be part of the steps.
+    `excluded_counts` if what was set aside has turned out to be part of the steps.
     """
 
     summary: Summary
@@ -39,7 +39,7 @@ class Followed(NamedTuple):
     was_observed: bool
     failed: bool
     asker: Site | None
-    asides_count: bool
+    excluded_counts: bool
 
 
 class Allocations(Probe):
@@ -48,7 +48,7 @@ class Allocations(Probe):
         self._sites = sites
         self._follower = interface.Follower()
         self._holdings = Holdings(self._follower)
-        self._routine = Routine(self._follower)
+        self._backoff = ScanBackoff(self._follower)
         self._problems = Problems()
         self._is_running = self._is_observing = self._was_observed = self._failed = False
         self._asker: Site | None = None
@@ -80,13 +80,13 @@ class Allocations(Probe):
         yield from super().caveats()
         yield from self._problems
 
-    def count(self, is_observing: bool, is_aside: bool) -> None:
+    def count(self, is_observing: bool, is_excluded: bool) -> None:
         """Blocks are followed all along, but only what is observed makes a peak."""
         if is_observing and not self._is_observing:
             self._carefully(self._check_modules)
         self._is_observing = is_observing
         self._was_observed |= is_observing
-        self._follower.count_for((ASIDE if is_aside else STEPS) if is_observing else None)
+        self._follower.count_for((EXCLUDED if is_excluded else STEPS) if is_observing else None)
 
     def meet(self, site: Site) -> None:
         if self._is_running:
@@ -100,10 +100,10 @@ class Allocations(Probe):
         """Before a stop or a result. `error` is the one that is being handled."""
         self._carefully(lambda: self._catch_up(error))
 
-    def followed(self, asides_count: bool) -> Followed:
+    def followed(self, excluded_counts: bool) -> MemoryReading:
         summary, holders = summary_of(self._follower), self._holdings.holders
-        return Followed(
-            summary, holders, self._was_observed, self._failed, self._asker, asides_count
+        return MemoryReading(
+            summary, holders, self._was_observed, self._failed, self._asker, excluded_counts
         )
 
     def _catch_up(self, error: BaseException | None) -> None:
@@ -122,7 +122,7 @@ class Allocations(Probe):
         self._holdings.read_all(list(self._sites.modules.values()))
 
     def _check_modules(self) -> None:
-        self._routine.run(self._read_modules, len(self._sites.modules))
+        self._backoff.run(self._read_modules, len(self._sites.modules))
 
     def _read_everything(self) -> None:
         self._read_modules()

@@ -34,7 +34,7 @@ class Holder:
     is_gathered: bool = False
 
 
-class Routine:
+class ScanBackoff:
     """A reading for each step, which rests while it finds nothing new and nothing is freed."""
 
     def __init__(self, follower: Follower) -> None:
@@ -60,7 +60,7 @@ class Holdings:
         self._numbers: dict[tuple[Site, str, bool], int] = {}
         self._by_parameter: dict[int, int] = {}  # by its id()
         self._loose: dict[int, int] = {}  # the same, for those of no module that has been met
-        self._optimizers: WeakKeyDictionary[Optimizer, Routine] = WeakKeyDictionary()
+        self._optimizers: WeakKeyDictionary[Optimizer, ScanBackoff] = WeakKeyDictionary()
         self._has_searched = False
 
     def read_all(self, sites: Iterable[Site]) -> None:
@@ -92,11 +92,11 @@ class Holdings:
                 self.holders[first].sites |= self.holders[other].sites
 
     def note_step_of(self, optimizer: Optimizer) -> None:
-        routine = self._optimizers.setdefault(optimizer, Routine(self._follower))
-        routine.run(lambda: self.read_optimizer(optimizer), len(optimizer.state))
+        backoff = self._optimizers.setdefault(optimizer, ScanBackoff(self._follower))
+        backoff.run(lambda: self.read_optimizer(optimizer), len(optimizer.state))
 
     def read_optimizer(self, optimizer: Optimizer) -> None:
-        self._optimizers.setdefault(optimizer, Routine(self._follower))
+        self._optimizers.setdefault(optimizer, ScanBackoff(self._follower))
         state: _Held = []
         loose: _Held = []  # such as master weights
         gradients: _Held = []  # autograd did not hand over those that are sharded or set by hand

@@ -8,7 +8,7 @@ from torch import Tensor
 from flopsx.capture.native import native
 
 # The moments that it remembers. Its kinds of memory are numbered as in `KINDS`.
-STEPS, ASIDE, REFUSAL = range(3)
+STEPS, EXCLUDED, REFUSAL = range(3)
 
 
 class Follower(Protocol):

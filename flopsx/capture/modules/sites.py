@@ -142,7 +142,7 @@ class Sites:
             )
         )
 
-    def of_aside(self, name: str) -> int:
+    def of_excluded(self, name: str) -> int:
         return self.of_region(name, counts=False)
 
     def of_kernel(self, key: object) -> int:

@@ -20,7 +20,7 @@ SAVING = "saving"
 UNNAMED = ""  # has no region
 
 
-class Asides:
+class ExcludedPeriods:
     """While one is open, the clock of steps stands still and the work goes to its region alone.
 
     They may overlap, and the latest counts.
@@ -63,7 +63,7 @@ class Asides:
     def take_back(self, name: str) -> None:
         """It was part of the open step after all."""
         if name in self.seconds:
-            self._sites.regions[self._sites.of_aside(name)].counts = True
+            self._sites.regions[self._sites.of_excluded(name)].counts = True
             self._clock.add_seconds(self.seconds.pop(name))
 
     def _change(self, names: list[str]) -> None:
@@ -74,9 +74,9 @@ class Asides:
         started, self._since = self._since, time.perf_counter()
         for name in before:
             self.seconds[name] = self.seconds.get(name, 0.0) + self._since - started
-            self._recording.set_aside(self._sites.of_aside(name), False)
+            self._recording.set_excluded(self._sites.of_excluded(name), False)
         for name in after:
-            self._recording.set_aside(self._sites.of_aside(name), True)
+            self._recording.set_excluded(self._sites.of_excluded(name), True)
         self._clock.pause() if after else self._clock.resume()
         self.on_change()
 
@@ -87,12 +87,14 @@ class Evaluations:
     One lasts until a module is put into training mode, or a model is called with gradients.
     """
 
-    def __init__(self, asides: Asides, optimizers: Iterable[torch.optim.Optimizer] = ()) -> None:
+    def __init__(
+        self, excluded: ExcludedPeriods, optimizers: Iterable[torch.optim.Optimizer] = ()
+    ) -> None:
         self.has_trained = False
-        self._asides = asides
+        self._excluded = excluded
         self._optimizers = optimizers
         self._is_open = False
-        # Whether eval mode sets a model's evaluation apart: not if it is frozen, or trains in it.
+        # Whether eval mode sets a model's evaluation run_unprofiled: not if it is frozen, or trains in it.
         self._evaluates: dict[Site, bool] = {}
         self._patches = Patches([Patch(nn.Module.__module__, "Module", "train", self._train)])
 
@@ -106,19 +108,19 @@ class Evaluations:
             self.has_trained = True
             self._evaluates[site] = training
             self.end()
-        elif not training and not self._is_open and not self._asides.open:
+        elif not training and not self._is_open and not self._excluded.open:
             if site not in self._evaluates:
                 self._evaluates[site] = self._is_optimized(module)
             if self._evaluates[site]:
                 self._is_open = True
                 self._patches.apply()
-                self._asides.begin(EVALUATION)
+                self._excluded.begin(EVALUATION)
 
     def end(self) -> None:
         self._patches.undo()
         if self._is_open:
             self._is_open = False
-            self._asides.end(EVALUATION)
+            self._excluded.end(EVALUATION)
 
     def _is_optimized(self, module: nn.Module) -> bool:
         own = {id(each) for each in module.parameters() if each.requires_grad}

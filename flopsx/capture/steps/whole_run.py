@@ -4,14 +4,14 @@ import time
 
 from flopsx.capture.compile.uncompiled import never_compiled
 from flopsx.capture.steps.clock import StepClock
-from flopsx.capture.steps.excluded import EVALUATION, SAVING, Asides
+from flopsx.capture.steps.excluded import EVALUATION, SAVING, ExcludedPeriods
 from flopsx.result.steps import RunTimes
 
 
 class WholeRun:
-    def __init__(self, clock: StepClock, asides: Asides) -> None:
+    def __init__(self, clock: StepClock, excluded: ExcludedPeriods) -> None:
         self._clock = clock
-        self._asides = asides
+        self._excluded = excluded
         self.seconds = 0.0  # until `_since`
         self._since: float | None = None
         self._data = self._compiling = 0.0
@@ -28,17 +28,17 @@ class WholeRun:
         return time.perf_counter() - self._compiling
 
     def add_loading(self, seconds: float) -> None:
-        if not self._asides.has_region():  # an evaluation's data is part of it
+        if not self._excluded.has_region():  # an evaluation's data is part of it
             self._data += seconds
             self._clock.add_loading(seconds)
 
     def add_compiling(self, seconds: float) -> None:
         self._compiling += seconds
         self._clock.leave_out(seconds)
-        self._asides.leave_out(seconds)
+        self._excluded.leave_out(seconds)
 
     def times(self) -> RunTimes:
-        evaluation, saving = map(self._asides.seconds_of, (EVALUATION, SAVING))
+        evaluation, saving = map(self._excluded.seconds_of, (EVALUATION, SAVING))
         parts = self._clock.training_seconds(), self._data, evaluation, saving, self._compiling
         return RunTimes(*parts, max(0.0, self._seconds_so_far() - sum(parts)))
 

@@ -30,12 +30,12 @@ class LiveLog:
         self,
         steps: int,
         figures: Callable[[], dict[str, float]],
-        apart: Callable[[Callable[[], object]], object],
+        run_unprofiled: Callable[[Callable[[], object]], object],
     ) -> None:
-        """`apart` keeps the logger's own work out of the steps."""
+        """`run_unprofiled` keeps the logger's own work out of the steps."""
         try:
             if (logger := self._logger) is not None and (scalars := figures()):
-                apart(lambda: logger(scalars, steps))
+                run_unprofiled(lambda: logger(scalars, steps))
         except Exception as error:
             self._logger = None
             warn(f"log is not called again, after {error!r}. The profile goes on.")

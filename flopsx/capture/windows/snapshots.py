@@ -12,7 +12,7 @@ _KEY = ("scope", "phase", "name", "accuracy", "dtype", "device", "shapes")
 _GRID = 2.0**40  # as for the times in a snapshot, so that differences add up exactly
 
 
-class Tally(NamedTuple):
+class StepTotals(NamedTuple):
     """`positions` are the tokens under an attention mask, of which it hid `padding`."""
 
     steps: int
@@ -26,36 +26,36 @@ class Tally(NamedTuple):
     dropped_timings: int
 
 
-class Moment(NamedTuple):
-    """The readings are not totals: they cover what their reader has not had yet."""
+class TotalsSnapshot(NamedTuple):
+    """The readings are not totals: they cover what their cursor has not had yet."""
 
     snapshot: "Snapshot"
-    tally: Tally
+    totals: StepTotals
     run: RunTimes
     steps: "StepReading"
     tokens: "list[StepReading]"
 
 
-class Reader:
+class WindowCursor:
     """One who takes windows. The logs keep the steps that it has not had under its `number`."""
 
     def __init__(self, number: int) -> None:
         self.number = number
-        self.last: Moment | None = None
+        self.last: TotalsSnapshot | None = None
         self.has_open_step = False  # the last window had it, since the profile had stopped
 
 
 class Span(NamedTuple):
     """From the beginning, unless there is a `start`."""
 
-    start: Moment | None
-    end: Moment
+    start: TotalsSnapshot | None
+    end: TotalsSnapshot
 
-    def tally(self) -> Tally:
+    def totals(self) -> StepTotals:
         if self.start is None:
-            return self.end.tally
-        pairs = zip(self.end.tally, self.start.tally, strict=True)
-        return Tally._make(
+            return self.end.totals
+        pairs = zip(self.end.totals, self.start.totals, strict=True)
+        return StepTotals._make(
             None if now is None else max(0, now - (then or 0)) for now, then in pairs
         )
 

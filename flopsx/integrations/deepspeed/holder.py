@@ -2,7 +2,7 @@
 
 import sys
 
-from flopsx.capture.profiler import Profiler, cut_short
+from flopsx.capture.profiler import Profiler, abort
 
 
 class Holder:
@@ -21,7 +21,7 @@ class Holder:
 
     def drop(self) -> None:
         if self.profiler is not None:
-            cut_short(self.profiler)
+            abort(self.profiler)
             self.profiler = None
 
     def __del__(self) -> None:

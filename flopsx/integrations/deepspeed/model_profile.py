@@ -8,7 +8,7 @@ from torch import nn
 
 from flopsx.capture import session
 from flopsx.capture.options import check_count
-from flopsx.capture.profiler import Profiler, check_model, cut_short
+from flopsx.capture.profiler import Profiler, abort, check_model
 from flopsx.integrations.deepspeed.config import Config, OutputFile, check_settings
 from flopsx.integrations.deepspeed.figures import check_ignored, figures_of
 from flopsx.integrations.deepspeed.report import deliver, report
@@ -55,7 +55,7 @@ def get_model_profile(
     profiler = Profiler(model, skip=warm_up, unused_parameters="ignore")
 
     def run(undo: Undo) -> None:
-        undo.append(lambda: cut_short(profiler))
+        undo.append(lambda: abort(profiler))
         with contextlib.suppress(NotImplementedError):  # an exported model keeps its one mode
             model.eval()
         for _ in range(warm_up + 1):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from flopsx.capture.profiler import Profiler, check_model, cut_short
+from flopsx.capture.profiler import Profiler, abort, check_model
 from flopsx.facade import Profile
 from flopsx.integrations.deepspeed.config import Config, OutputFile, check_settings
 from flopsx.integrations.deepspeed.figures import Figures, Ignored, check_ignored, figures_of
@@ -58,7 +58,7 @@ class FlopsProfiler:
     def stop_profile(self) -> None:
         if self._holder.profiler is not None and self.func_patched:
             # It only reports unused parameters, so there is no verdict to miss.
-            cut_short(self._holder.profiler)
+            abort(self._holder.profiler)
         self.func_patched = False
 
     def reset_profile(self) -> None:

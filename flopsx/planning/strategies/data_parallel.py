@@ -21,7 +21,7 @@ from flopsx.result.ranks import Collective
 _BUCKET_BYTES = 25 * 2**20
 
 
-class Alone:
+class SingleDevice:
     def __init__(self, model: nn.Module, request: Request) -> None:
         self._model, self._gpus = model, request.gpus
 
@@ -41,7 +41,7 @@ class Alone:
         return profile
 
 
-class Replicated(Alone):
+class Replicated(SingleDevice):
     """DDP copies the gradients into buckets, which it keeps, and sums those."""
 
     def after_backward(self) -> None:
@@ -68,7 +68,7 @@ class _Unit:
     gradients: Tensor
 
 
-class Sharded(Alone):
+class Sharded(SingleDevice):
     """Each block is a unit that is gathered for forward, and again for backward.
 
     The rest is one more, which stays. In mixed precision, shards and sums are in float32.
@@ -174,8 +174,8 @@ class Sharded(Alone):
                 parameter.grad = shard.as_strided(parameter.shape, [0] * parameter.dim())
 
 
-def parallel_for(model: nn.Module, request: Request) -> Alone:
-    kind = Alone if request.gpus == 1 else Sharded if request.is_sharded else Replicated
+def parallel_for(model: nn.Module, request: Request) -> SingleDevice:
+    kind = SingleDevice if request.gpus == 1 else Sharded if request.is_sharded else Replicated
     return kind(model, request)
 
 

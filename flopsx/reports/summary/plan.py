@@ -40,12 +40,12 @@ def assumptions(profile: Analyzed) -> list[str]:
     prediction = profile.analysis.prediction
     if prediction is None or profile.wall_seconds is not None:
         return []
-    hardware, kernels = prediction.hardware, prediction.kernels
+    hardware, op_times = prediction.hardware, prediction.op_times
     rates = "the rates that were measured for each kind and size of op"
     if not hardware.curves:
         rates = (
-            f"products at up to {kernels.product_share:.0%} of the peak, attention at "
-            f"{kernels.attention_share:.0%}, traffic at {BANDWIDTH_SHARE:.0%} of the bandwidth, "
+            f"products at up to {op_times.product_share:.0%} of the peak, attention at "
+            f"{op_times.attention_share:.0%}, traffic at {BANDWIDTH_SHARE:.0%} of the bandwidth, "
             f"{units.duration(LATENCY_SECONDS)} more for each kernel"
         )
     text = (

@@ -25,7 +25,7 @@ class Share(NamedTuple):
     is_recomputed: bool = False  # the part of its terms that a fused backward kernel does again
 
 
-class Kernel(NamedTuple):
+class FusedOp(NamedTuple):
     """It has no names, so that the kernels of equal layers are worked out once."""
 
     shares: tuple[Share, ...]
@@ -43,8 +43,8 @@ def shares_of(
     copied: dict[Owner, list[Shape]] = defaultdict(list)
     for node in nodes:
         groups[owners[node]].append(node)
-    for reader, shape in copies:
-        copied[owners[reader]] += [shape, shape]
+    for cursor, shape in copies:
+        copied[owners[cursor]] += [shape, shape]
     for owner in {**groups, **copied}:
         own = groups[owner]
         terms = Counter(filter(None, (term_of(node, node in spelled_out) for node in own)))
@@ -89,7 +89,7 @@ class Costs:
     def is_counted(self, share: Share) -> bool:
         return all(self._work_of(term) is not None for term, _ in share.terms)
 
-    def of(self, kernel: Kernel) -> Iterator["Counts"]:
+    def of(self, kernel: FusedOp) -> Iterator["Counts"]:
         """For each share. The bytes that the kernel moves are split as the shares' own would be."""
         size = self._sizes.bytes
         moved = sum(

@@ -177,15 +177,15 @@ class Fusion:
         """The nodes that each kernel is known to have written."""
         wanted: dict[Call, list[Node]] = defaultdict(list)
 
-        def note(use: Use | None, node: object, reader: Node | None) -> None:
+        def note(use: Use | None, node: object, cursor: Node | None) -> None:
             for value in use.values if use and isinstance(node, Node) else ():
                 assert isinstance(node, Node)
                 if value.call and value.call.kind == "kernel" and value not in self._holds:
                     self._holds[value] = base = node.base
                     wanted[value.call].append(base)
                     is_source = (base.inputs[0] if base.op == "getitem" else base) in self._sources
-                    if is_source and reader and (shape := value.shape or node.shape):
-                        self.copies_in[value.call].append((reader, shape))
+                    if is_source and cursor and (shape := value.shape or node.shape):
+                        self.copies_in[value.call].append((cursor, shape))
 
         for call, node in self.node_of.items():
             for use, argument in zip(call.reads, node.inputs, strict=False):

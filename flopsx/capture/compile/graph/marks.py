@@ -23,7 +23,7 @@ _numbered: dict[str, int] = {}
 class MarkedCode:
     def __init__(self, calls: Calls, key: str) -> None:
         self.number = _numbered.setdefault(key, next(_numbers))
-        self._stops = {call.statement: index for index, call in enumerate(calls.all)}
+        self._calls = {call.statement: index for index, call in enumerate(calls.all)}
         self._partitions = {each: at for at, each in enumerate(calls.partitions, len(calls.all))}
         self._end = len(calls.all) + len(calls.partitions) + 1
         self.by_name: dict[str, CodeType] = {}
@@ -35,7 +35,7 @@ class MarkedCode:
             module = compile(ast.Module([function], []), "", "exec", dont_inherit=True)
             codes = (each for each in module.co_consts if isinstance(each, CodeType))
             self.by_name[function.name] = next(codes)
-        del self._stops, self._partitions
+        del self._calls, self._partitions
 
     def _marked(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         """A call's stop begins where the last one ended, so that it has its own allocations."""
@@ -43,8 +43,8 @@ class MarkedCode:
         start = 0
         for statement in statements:
             marked.append(statement)
-            if statement in self._stops:
-                marked.insert(start, self._mark(self._stops[statement], marked[start]))
+            if statement in self._calls:
+                marked.insert(start, self._mark(self._calls[statement], marked[start]))
                 start = len(marked)
             elif isinstance(statement, ast.With):
                 statement.body = self._marked(statement.body)
@@ -57,7 +57,7 @@ class MarkedCode:
         return marked
 
     def _mark(self, index: int, beside: ast.stmt) -> ast.stmt:
-        (mark,) = ast.parse(f"{_MARK}({self.number << native.STOP_BITS | index})").body
+        (mark,) = ast.parse(f"{_MARK}({self.number << native.CALL_BITS | index})").body
         for node in ast.walk(mark):
             ast.copy_location(node, beside)
         return mark

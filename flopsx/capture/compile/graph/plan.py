@@ -9,7 +9,7 @@ from torch import nn
 
 from flopsx.capture.compile.graph.callers import Origin, find_origin, is_in_optimizer
 from flopsx.capture.compile.graph.calls import Calls
-from flopsx.capture.compile.graph.fused_ops import Costs, Kernel, Share, shares_of
+from flopsx.capture.compile.graph.fused_ops import Costs, FusedOp, Share, shares_of
 from flopsx.capture.compile.graph.fusion import Fusion, traffic_of_op
 from flopsx.capture.compile.graph.listing import Listing, Node, symbol_values
 from flopsx.capture.compile.graph.marks import MarkedCode
@@ -34,7 +34,7 @@ class Part(NamedTuple):
     slot: int
 
 
-class Stop(NamedTuple):
+class GeneratedCall(NamedTuple):
     """One call of the generated code. An op has `parts` only if a device graph may replay it."""
 
     owner: Owner
@@ -69,11 +69,13 @@ class Plan:
         outermost = {stack[0] for stack in self.module_calls} if not weights else ()
         self.telling = [each for each in outermost if not each.startswith("L['self']")]
 
-        self._slots: dict[Kernel, int] = {}
+        self._slots: dict[FusedOp, int] = {}
         device = min(set(graph.device_types) - {"cpu", "meta"}, default="cpu")
         self._may_replay = may_be_captured(graph)
         self.partitions = list(calls.partitions.values()) or [range(len(calls.all))]
-        self.stops = self._stops(listing, calls, sizes, owners, spelled_out, device)
+        self.generated_calls = self._generated_calls(
+            listing, calls, sizes, owners, spelled_out, device
+        )
         self.code = MarkedCode(calls, graph.cache_key)
         self.costs_at = functools.lru_cache(_REMEMBERED_SIZES)(self._costs_at)
         self.costs_at(symbol_values(self.symbols, inputs))
@@ -125,7 +127,7 @@ class Plan:
             return trace.align(listing, is_backward=True)
         return None
 
-    def _stops(
+    def _generated_calls(
         self,
         listing: Listing,
         calls: Calls,
@@ -133,14 +135,18 @@ class Plan:
         owners: dict[Node, Owner],
         spelled_out: set[Node],
         device: str,
-    ) -> list[Stop]:
+    ) -> list[GeneratedCall]:
         fusion, costs = Fusion(listing, calls, sizes), Costs(sizes)
         outputs = {each for each in listing.outputs if isinstance(each, Node)}
-        stops: list[Stop] = []
+        generated_calls: list[GeneratedCall] = []
         slots = 0
         for call in reversed(calls.all):
             # A call that stands for no node prepares for the next.
-            following = stops[-1].owner if stops else next(reversed(owners.values()), Owner())
+            following = (
+                generated_calls[-1].owner
+                if generated_calls
+                else next(reversed(owners.values()), Owner())
+            )
             owner = owners[fusion.node_of[call]] if call in fusion.node_of else following
             is_fused, name = call.kind != "op", f"inductor::{call.name}"
             nodes, copies = fusion.nodes_in[call], fusion.copies_in[call]
@@ -149,11 +155,11 @@ class Plan:
             elif self._may_replay and (node := fusion.node_of.get(call)):
                 nodes, name, traffic = [node], f"{node.space}::{node.op}", traffic_of_op(node)
             else:
-                stops.append(Stop(owner))
+                generated_calls.append(GeneratedCall(owner))
                 continue
             shares = list(shares_of(nodes, copies, owners, spelled_out, outputs))
             shares = shares or [(owner, Share((), (), None))]
-            kernel = Kernel(tuple(share for _, share in shares), tuple(traffic))
+            kernel = FusedOp(tuple(share for _, share in shares), tuple(traffic))
             if (first := self._slots.setdefault(kernel, slots)) == slots:
                 slots += len(shares)
             parts = tuple(
@@ -161,8 +167,8 @@ class Plan:
                 for slot, (its, share) in enumerate(shares, first)
             )
             where = "cpu" if call.name.startswith("cpp_") else device
-            stops.append(Stop(parts[0].owner, name, is_fused, where, parts))
-        return stops[::-1]
+            generated_calls.append(GeneratedCall(parts[0].owner, name, is_fused, where, parts))
+        return generated_calls[::-1]
 
 
 @never_compiled

@@ -12,7 +12,7 @@ from flopsx.capture.probe.patches import Method, Patch, Patches
 from flopsx.capture.steps.excluded import EVALUATION, SAVING
 
 if TYPE_CHECKING:
-    from flopsx.capture.steps.excluded import Asides
+    from flopsx.capture.steps.excluded import ExcludedPeriods
 
 Place = tuple[str, str, str]  # a module, a class in it or "", and a function of that
 
@@ -39,14 +39,17 @@ SAVERS: dict[Place, str] = dict.fromkeys(
 )
 
 
-class AsideCalls(Patches):
+class ExcludedCalls(Patches):
     """Only on the thread that `is_stepping`: a save in the background holds no step up."""
 
     def __init__(
-        self, asides: "Asides", places: Mapping[Place, str], is_stepping: Callable[[], bool]
+        self,
+        excluded: "ExcludedPeriods",
+        places: Mapping[Place, str],
+        is_stepping: Callable[[], bool],
     ) -> None:
         super().__init__([Patch(*each, partial(self._call, name)) for each, name in places.items()])
-        self._asides = asides
+        self._excluded = excluded
         self._is_stepping = is_stepping
 
     @passes_through
@@ -62,9 +65,9 @@ class AsideCalls(Patches):
     def _begin(self, name: str) -> bool:
         if not self._is_stepping() or native.is_in_module():
             return False
-        self._asides.begin(name)
+        self._excluded.begin(name)
         return True
 
     @never_compiled
     def _end(self, name: str) -> None:
-        self._asides.end(name)
+        self._excluded.end(name)

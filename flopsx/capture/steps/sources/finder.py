@@ -14,7 +14,7 @@ from flopsx.capture.options import Options
 from flopsx.capture.session import Session
 from flopsx.capture.steps.batches import Batches
 from flopsx.capture.steps.excluded import EVALUATION, Evaluations
-from flopsx.capture.steps.sources.excluded_calls import SAVERS, TRANSFORMERS, AsideCalls
+from flopsx.capture.steps.sources.excluded_calls import SAVERS, TRANSFORMERS, ExcludedCalls
 from flopsx.capture.steps.sources.model_calls import CalledAgain
 from flopsx.capture.steps.sources.optimizers import Optimizers
 from flopsx.capture.warning import warn
@@ -41,8 +41,8 @@ class StepFinder:
         self._session = Session(Options(**options), steps)
         self._clock = self._session.clock
         self._clock.batches = self._batches = Batches(from_trainer=False)
-        self._aside_calls = AsideCalls(
-            self._session.asides, TRANSFORMERS | SAVERS, self._session.is_stepping
+        self._excluded_calls = ExcludedCalls(
+            self._session.excluded, TRANSFORMERS | SAVERS, self._session.is_stepping
         )
         self.after_step: Callable[[], None] = lambda: None
         self._step_on = step_on
@@ -50,7 +50,7 @@ class StepFinder:
         self._lock = threading.RLock()
         self._optimizers = Optimizers(self)
         self._called_again = CalledAgain(self._end_step)
-        self._evaluations = Evaluations(self._session.asides, self._optimizers.rounds.all)
+        self._evaluations = Evaluations(self._session.excluded, self._optimizers.cycle.all)
         self._begun = False
         self._has_weights: dict[Site, bool] = {}
         self._late_range = contextlib.ExitStack()
@@ -68,7 +68,7 @@ class StepFinder:
             raise
         if self._step_on != "model":
             self._optimizers.start()
-        self._aside_calls.apply()
+        self._excluded_calls.apply()
         self._session.calls.watch(self._on_call)
         return self
 
@@ -87,16 +87,16 @@ class StepFinder:
         """On any thread. It neither stops nor waits for the device, and `use` is no step's time."""
         with self._lock:
             profile = self._result or self._explained(self._session.build_profile(waits=False))
-        self._session.apart(lambda: use(profile))
+        self._session.run_unprofiled(lambda: use(profile))
 
     def _stop(self) -> Profile:
         clock, session = self._clock, self._session
-        self._aside_calls.undo()
+        self._excluded_calls.undo()
         self._evaluations.end()
         self._end_trial()
         clock.drop_idle_time()  # what follows the last step is not part of one
         if not self._evaluations.has_trained and clock.index == 0:
-            session.asides.take_back(EVALUATION)  # with no training, it is what the program does
+            session.excluded.take_back(EVALUATION)  # with no training, it is what the program does
         session.detach()
         return self._explained(session.build_profile())
 
@@ -130,13 +130,13 @@ class StepFinder:
             self._judge(optimizer) if self._begun else self._begin(in_step=False)
 
     def _judge(self, optimizer: Optimizer) -> None:
-        clock, rounds = self._clock, self._optimizers.rounds
-        if rounds.is_repeat(optimizer):
+        clock, cycle = self._clock, self._optimizers.cycle
+        if cycle.is_repeat(optimizer):
             clock.tick_at_mark()
             if self._trial is not None:
                 clock.is_observing = clock.observes(clock.index)
         self._end_trial()
-        verdict = rounds.judge(optimizer)
+        verdict = cycle.judge(optimizer)
         if verdict == "ends" or clock.is_done:
             self._end_step()
         elif verdict == "late":
@@ -162,7 +162,7 @@ class StepFinder:
                 self._evaluations(site)
             elif self._is_model(site):
                 self._called_again(site)
-            if self._is_model(site) and not self._session.asides.open:
+            if self._is_model(site) and not self._session.excluded.open:
                 self._note_batch(site)
 
     def _note_batch(self, site: Site) -> None:

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from flopsx.capture._native import Recording, StepLog
 
 
-class Collector(Probe):
+class GcProbe(Probe):
     def __init__(self, recording: "Recording", log: "StepLog") -> None:
         super().__init__(recording)
         # It is native, so a collection runs no Python code that a signal or a tracer could enter.

@@ -24,7 +24,7 @@ class Listener(Protocol):
     def on_optimizer_step(self, optimizer: Optimizer) -> None: ...
 
 
-class Rounds:
+class OptimizerCycle:
     """A step ends when each awaited optimizer has stepped, and none steps twice in it.
 
     At first all are awaited. One that another overtakes is idle or slower, and no longer is.
@@ -66,7 +66,7 @@ class Optimizers:
     """Tells a listener of each optimizer that is made, and of each outermost step."""
 
     def __init__(self, listener: Listener) -> None:
-        self.rounds = Rounds()
+        self.cycle = OptimizerCycle()
         self._listener = listener
         self._patches = Patches([Patch(Optimizer.__module__, "Optimizer", "__init__", self._made)])
         self._hooks: list[Any] = []
@@ -96,7 +96,7 @@ class Optimizers:
     def _made(self, initialize: Method, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         initialize(optimizer, *args, **kwargs)
         if type(optimizer).__hash__ is not None:
-            self.rounds.add(optimizer)
+            self.cycle.add(optimizer)
             self._listener.on_optimizer_made()
 
     @never_compiled
@@ -113,4 +113,4 @@ class Optimizers:
         if outer is None:
             self._listener.on_optimizer_step(optimizer)
         elif optimizer not in outer.f_locals.get("args", ())[:1]:
-            self.rounds.note_inner_step(optimizer)
+            self.cycle.note_inner_step(optimizer)

@@ -9,7 +9,7 @@
 
 namespace flopsx {
 
-c10::KernelFunction boxed_kernel(const Tap& tap);
-std::optional<c10::KernelFunction> typed_kernel(const Tap& tap);
+c10::KernelFunction boxed_tap(const Tap& tap);
+std::optional<c10::KernelFunction> typed_tap(const Tap& tap);
 
 }  // namespace flopsx

@@ -15,9 +15,9 @@ namespace flopsx::memory {
 
 // Serves the objects of one class, and has to outlive them.
 template <class Base>
-class Detour {
+class VtableOverride {
  public:
-  explicit Detour(const Base& object) : original_(table_of(object).load()) { copy_table(); }
+  explicit VtableOverride(const Base& object) : original_(table_of(object).load()) { copy_table(); }
 
   template <class Method, class Result, class... Arguments>
   void replace(Method method, Result (*function)(Base*, Arguments...)) {

@@ -1,9 +1,9 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "torch/taps/kernels.h"
 #include "torch/taps/op_call.h"
 #include "torch/taps/operands/describe.h"
 #include "torch/taps/operands/lengths.h"
+#include "torch/taps/tap_functions.h"
 
 namespace flopsx {
 namespace {
@@ -71,7 +71,7 @@ class BoxedKernel final : public c10::OperatorKernel {
 
 }  // namespace
 
-c10::KernelFunction boxed_kernel(const Tap& tap) {
+c10::KernelFunction boxed_tap(const Tap& tap) {
   return c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(tap));
 }
 

@@ -15,8 +15,9 @@
 
 namespace flopsx {
 
-struct Lane {
-  Lane(Table& table, const CaptureState& capture, ThreadTimer& timer, std::uint32_t index)
+struct ThreadRecording {
+  ThreadRecording(Table& table, const CaptureState& capture, ThreadTimer& timer,
+                  std::uint32_t index)
       : capture(capture), stack(table, log, this->capture, timer), index(index) {}
 
   ThreadTimer& timer() const { return stack.timer(); }

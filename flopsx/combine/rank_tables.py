@@ -9,7 +9,7 @@ from flopsx.result.cost import COST_METRICS, PHASES
 from flopsx.result.profile import ProfileData
 
 
-class Sheet(NamedTuple):
+class RankTables(NamedTuple):
     """`head` is the profile without its modules, ops and collectives.
 
     The rows of the tables are the result's own types or the reader's mirrors of them, which have
@@ -27,20 +27,20 @@ class Sheet(NamedTuple):
     collectives: Sequence[Any]
 
 
-def sheet_of(profile: ProfileData, label: str) -> Sheet:
+def tables_of(profile: ProfileData, label: str) -> RankTables:
     nodes = [profile.total, *profile.modules]
     above = {id(child): index for index, node in enumerate(nodes) for child in node.children}
     head = replace(profile, total=replace(profile.total, children=()), ops=(), collectives=())
     return _sheet(label, head, nodes, [above.get(id(node)) for node in nodes], profile)
 
 
-class SheetReader:
+class RankTablesReader:
     def __init__(self) -> None:
         from flopsx.storage import reader  # only reading needs msgspec
 
         self._read, self._head_of = reader.Reader().read, reader.head_of
 
-    def read(self, name: str) -> Sheet:
+    def read(self, name: str) -> RankTables:
         document = self._read(name)
         parents = [None, *column(document.nodes[1:], "parent")]
         return _sheet(name, self._head_of(document), document.nodes, parents, document)
@@ -59,7 +59,7 @@ def _column_getter(field: str) -> Callable[[Iterable[Any]], list[Any]]:
 
 def _sheet(
     label: str, head: ProfileData, nodes: Sequence[Any], parents: Sequence[Any], tables: Any
-) -> Sheet:
+) -> RankTables:
     costs = [node.own or node for node in nodes]  # a file has `own` only where it differs
     by_phase = {phase: column(costs, phase) for phase in PHASES}
     own = {
@@ -68,4 +68,4 @@ def _sheet(
         for metric in COST_METRICS
     }
     names = [None, *column(nodes[1:], "name")]
-    return Sheet(label, head, nodes, names, parents, own, tables.ops, tables.collectives)
+    return RankTables(label, head, nodes, names, parents, own, tables.ops, tables.collectives)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from flopsx.combine.sheet import Sheet
+from flopsx.combine.rank_tables import RankTables
 from flopsx.result.caveat import Caveat, Kind
 from flopsx.result.ranks import Rank, describe_ranks
 
@@ -16,7 +16,7 @@ _MISSING_RANKS = Kind(
 )
 
 
-class Roster:
+class RankValidator:
     def __init__(self) -> None:
         self.world_size = 0
         self._labels: dict[int, str] = {}
@@ -26,9 +26,9 @@ class Roster:
     def ranks(self) -> tuple[int, ...]:
         return tuple(sorted(self._labels))
 
-    def admit(self, sheet: Sheet) -> Rank:
-        label, rank = sheet.label, sheet.head.rank
-        if sheet.head.job is not None:
+    def admit(self, rank_tables: RankTables) -> Rank:
+        label, rank = rank_tables.label, rank_tables.head.rank
+        if rank_tables.head.job is not None:
             raise ValueError(f"{label} is merged already: give the ranks' own profiles")
         if rank is None:
             raise ValueError(
@@ -42,7 +42,7 @@ class Roster:
                 f"{label} is damaged: its world_size is {rank.world_size:,}, and a job can have "
                 f"{_MOST_RANKS:,} ranks at most"
             )
-        counted = sheet.head.total.forward.macs is not None
+        counted = rank_tables.head.total.forward.macs is not None
         first, other, other_counted = self._first = self._first or (label, rank, counted)
         if other.world_size != rank.world_size:
             raise ValueError(

@@ -6,9 +6,9 @@
 #include <array>
 #include <tuple>
 
-#include "torch/taps/kernels.h"
 #include "torch/taps/op_call.h"
 #include "torch/taps/operands/describe.h"
+#include "torch/taps/tap_functions.h"
 
 namespace flopsx {
 namespace {
@@ -98,7 +98,7 @@ template <class Result, class... Arguments>
 struct TypedOp {
   std::string_view name;
   std::string_view overload;
-  c10::KernelFunction (*make_kernel)(const Tap&);
+  c10::KernelFunction (*make_tap_function)(const Tap&);
 };
 
 template <class... Ops>
@@ -140,11 +140,11 @@ constexpr auto& kTypedOps = kTable<
 
 }  // namespace
 
-std::optional<c10::KernelFunction> typed_kernel(const Tap& tap) {
+std::optional<c10::KernelFunction> typed_tap(const Tap& tap) {
   if (!tap.rule) return std::nullopt;
   for (const TypedOp& op : kTypedOps) {
     if (tap.name.name == op.name && tap.name.overload_name == op.overload) {
-      return op.make_kernel(tap);
+      return op.make_tap_function(tap);
     }
   }
   return std::nullopt;
