@@ -35,23 +35,4 @@ class MeasuredSum {
   std::atomic<bool> known_{false};
 };
 
-// The largest amount that was added, and unknown until then.
-class Maximum {
- public:
-  void add(std::uint64_t amount) {
-    std::uint64_t seen = above_.load(std::memory_order_relaxed);
-    while (seen <= amount &&
-           !above_.compare_exchange_weak(seen, amount + 1, std::memory_order_relaxed)) {
-    }
-  }
-
-  std::optional<std::uint64_t> load() const {
-    const std::uint64_t above = above_.load(std::memory_order_relaxed);
-    return above ? std::optional(above - 1) : std::nullopt;
-  }
-
- private:
-  std::atomic<std::uint64_t> above_{0};
-};
-
 }  // namespace flopsx

@@ -56,6 +56,8 @@ struct Row : Totals {
   Counter shapes_seen;
   Counter repeats_known;
   const Shapes shapes;
+  // For a collective: its group's sequence number after the latest call, or 0 if that is unknown.
+  std::atomic<std::uint64_t> sequence{0};
 };
 
 class Table {

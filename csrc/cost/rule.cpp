@@ -8,18 +8,41 @@ const Rules& Rules::builtin() {
   // Never destroyed: other threads may still run ops while the process exits.
   static const Rules& rules = *[] {
     auto* all = new Rules;
-    for (const auto add_family :
-         {add_attention_rules, add_convolution_rules, add_indexing_rules, add_linalg_rules,
-          add_loss_rules, add_matmul_rules, add_movement_rules, add_norm_rules, add_optimizer_rules,
-          add_pointwise_rules, add_recurrent_rules, add_reduction_rules, add_resampling_rules}) {
-      add_family(*all);
+    for (const auto& [family, add_rules] : {
+             std::pair{Family::attention, &add_attention_rules},
+             {Family::convolution, add_convolution_rules},
+             {Family::indexing, add_indexing_rules},
+             {Family::linalg, add_linalg_rules},
+             {Family::loss, add_loss_rules},
+             {Family::product, add_matmul_rules},
+             {Family::copy, add_movement_rules},
+             {Family::normalization, add_norm_rules},
+             {Family::optimizer, add_optimizer_rules},
+             {Family::pointwise, add_pointwise_rules},
+             {Family::recurrent, add_recurrent_rules},
+             {Family::reduction, add_reduction_rules},
+             {Family::resampling, add_resampling_rules},
+         }) {
+      all->default_family_ = family;
+      add_rules(*all);
     }
     return all;
   }();
   return rules;
 }
 
-void Rules::add(std::string_view ops, const Rule& rule) {
+const char* name_of(Family family) {
+  static constexpr const char* kNames[] = {
+      "product",       "convolution", "attention", "transformer layer", "recurrent",
+      "normalization", "softmax",     "loss",      "pointwise",         "dropout",
+      "random",        "reduction",   "sort",      "indexing",          "copy",
+      "fill",          "resampling",  "linalg",    "optimizer"};
+  static_assert(std::size(kNames) == static_cast<std::size_t>(Family::optimizer) + 1);
+  return kNames[static_cast<std::size_t>(family)];
+}
+
+void Rules::add(Family family, std::string_view ops, Rule rule) {
+  rule.family = family;
   for (const std::string_view op : split(ops)) {
     const std::string name = (op.find("::") == op.npos ? "aten::" : "") + std::string(op);
     if (!by_name_.emplace(name, rule).second) throw std::logic_error("two rules for " + name);

@@ -14,6 +14,32 @@
 
 namespace flopsx::cost {
 
+// What kind of work an op does. Findings, predictions and `Op.family` go by it.
+enum class Family : std::uint8_t {
+  product,
+  convolution,
+  attention,
+  transformer_layer,
+  recurrent,
+  normalization,
+  softmax,
+  loss,
+  pointwise,
+  dropout,
+  random,
+  reduction,
+  sort,
+  indexing,
+  copy,
+  fill,
+  resampling,
+  linalg,
+  optimizer,
+};
+
+// The name that Python sees.
+const char* name_of(Family family);
+
 // An attention call's mask. What an unknown one removes is missing from `masked_macs`.
 enum class Mask : std::uint8_t { none, known, unknown };
 
@@ -86,19 +112,23 @@ struct Rule {
 
   // It does the work of several modules, so no one weight says whose it is.
   bool spans_modules = false;
+  Family family = Family::pointwise;  // set by Rules::add()
 };
 
 class Rules {
  public:
   static const Rules& builtin();
 
-  void add(std::string_view ops, const Rule& rule);
+  // Without a family, the ops get that of the file of rules that is being added.
+  void add(std::string_view ops, const Rule& rule) { add(default_family_, ops, rule); }
+  void add(Family family, std::string_view ops, Rule rule);
 
   // Takes a full name such as "aten::add_". Null if the op is unknown.
   const Rule* find(std::string_view op) const;
 
  private:
   std::unordered_map<std::string, Rule> by_name_;
+  Family default_family_ = Family::pointwise;
 };
 
 std::vector<std::string_view> split(std::string_view text, char separator = ' ');

@@ -108,8 +108,32 @@ PyObject* ask(const char* method, const char* format, Arguments... arguments) {
   return answer;
 }
 
+// The arguments of `Module._call_impl`, as a vectorcall gets them. The first is the module.
+struct CallArguments {
+  PyObject* const* values;
+  std::size_t count;
+  PyObject* keywords;
+};
+
+void report_outermost_call(SiteNumber site, const CallArguments& call) {
+  const Py_ssize_t positional = PyVectorcall_NARGS(call.count);
+  const Py_ssize_t named = call.keywords ? PyTuple_GET_SIZE(call.keywords) : 0;
+  PyObject *args = PyTuple_New(positional - 1), *kwargs = PyDict_New();
+  for (Py_ssize_t index = 1; args && index < positional; ++index) {
+    PyTuple_SET_ITEM(args, index - 1, Py_NewRef(call.values[index]));
+  }
+  for (Py_ssize_t index = 0; kwargs && index < named; ++index) {
+    PyObject* name = PyTuple_GET_ITEM(call.keywords, index);
+    if (PyDict_SetItem(kwargs, name, call.values[positional + index]) != 0) Py_CLEAR(kwargs);
+  }
+  if (args && kwargs) Py_XDECREF(ask("on_outermost", "iOO", site, args, kwargs));
+  Py_XDECREF(args);
+  Py_XDECREF(kwargs);
+}
+
 // False if the module cannot be observed, with a Python error set if the listener raised.
-[[gnu::noinline]] bool prepare(PyObject* module) {
+[[gnu::noinline]] bool prepare(const CallArguments& call) {
+  PyObject* module = call.values[0];
   if (has_untapped_ops()) {
     Py_XDECREF(ask("on_new_ops", nullptr));
     if (PyErr_Occurred()) return false;
@@ -138,7 +162,7 @@ PyObject* ask(const char* method, const char* format, Arguments... arguments) {
   }
   if (watching_outermost && caller == kNoSite && unobserved_calls == 0 &&
       current_backward_task() == kNoTask) {
-    if (const KnownModule* known = find(module)) Py_XDECREF(ask("on_outermost", "i", known->site));
+    if (const KnownModule* known = find(module)) report_outermost_call(known->site, call);
   }
   return !PyErr_Occurred();
 }
@@ -155,12 +179,13 @@ Token enter_call(ThreadState& state, KnownModule& known) {
 }
 
 // Null if the call is not to be observed.
-KnownModule* ready(PyObject* module) {
+KnownModule* ready(const CallArguments& call) {
+  PyObject* module = call.values[0];
   const ThreadState& state = ThreadState::current();
   if (!runs_the_program(state) || (!state.armed() && unobserved_calls != 0)) return nullptr;
   KnownModule* known = find(module);
   if (known && state.armed() && !needs_preparing(state, *known)) return known;
-  return prepare(module) && ThreadState::current().armed() ? find(module) : nullptr;
+  return prepare(call) && ThreadState::current().armed() ? find(module) : nullptr;
 }
 
 // A call of TorchScript, or one of a module's first.
@@ -183,7 +208,7 @@ KnownModule* ready(PyObject* module) {
 [[gnu::noinline]] PyObject* any_call(PyObject* function, PyObject* const* arguments,
                                      std::size_t count, PyObject* keywords) {
   if (PyVectorcall_NARGS(count) == 0) return original_call(function, arguments, count, keywords);
-  KnownModule* known = ready(arguments[0]);
+  KnownModule* known = ready({arguments, count, keywords});
   // The listener handles its own errors. What gets here is the user's, such as KeyboardInterrupt.
   if (!known && PyErr_Occurred()) return nullptr;
   const bool is_unusual = known && known->is_unusual();

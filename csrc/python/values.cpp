@@ -142,7 +142,10 @@ PyObject* row_columns(const Snapshot& snapshot) {
       .add("accuracy", labels, [](auto& row) { return name_of(row.key.accuracy, kAccuracies); })
       .add("dtype", labels, [](auto& row) { return dtype_name(row.key.dtype); })
       .add("device", labels, [](auto& row) { return device_name(row.key.device); })
-      .add("shapes", labels, [](auto& row) { return shapes_of(row.shapes); });
+      .add("shapes", labels, [](auto& row) { return shapes_of(row.shapes); })
+      .add("sequence", labels, [](auto& row) {
+        return row.sequence ? PyLong_FromUnsignedLongLong(row.sequence) : none();
+      });
   for (const auto& [name, values] : snapshot.counts) {
     columns.add(name, values, [](auto& count) { return count ? to_python(*count) : none(); });
   }

@@ -37,7 +37,9 @@ Snapshot::Snapshot(const Recording& recording) {
   });
   std::ranges::stable_sort(rows, {}, [](const auto& keyed) { return keyed.first; });
   labels.reserve(rows.size());
-  for (const auto& [key, row] : rows) labels.push_back({Key::unpack(key), row->shapes});
+  for (const auto& [key, row] : rows)
+    labels.push_back(
+        {Key::unpack(key), row->shapes, row->sequence.load(std::memory_order_relaxed)});
 
   for_each_metric([&](std::string_view name, Unit unit, auto field) {
     std::vector<std::optional<Count>> amounts;

@@ -19,6 +19,7 @@ struct Snapshot {
   struct Label {
     Key key;
     Shapes shapes;  // points into the recording
+    std::uint64_t sequence;
   };
 
   // One metric, with a value for each label.

@@ -37,10 +37,3 @@ TEST(a_region_can_be_taken_out_of_a_scope) {
   const ScopeId within = tree.child(tree.during(tree.child(kOutside, kept), aside), module);
   CHECK(tree.without(within, 2) == tree.child(tree.child(kOutside, kept), module));
 }
-
-TEST(a_maximum_is_unknown_at_first_and_never_falls) {
-  Maximum maximum;
-  CHECK(!maximum.load());
-  for (const std::uint64_t amount : {0, 7, 3}) maximum.add(amount);
-  CHECK(maximum.load() == 7u);
-}

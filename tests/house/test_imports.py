@@ -74,7 +74,7 @@ def layer_of(module):
 
 
 def test_an_import_inside_a_function_is_seen():
-    source = "def f():\n    from flopsx.reports import text"
+    source = "def f():\n    from flopsx.reports.formats import text"
     assert list(imports_in(source)) == ["flopsx.reports.formats.text"]
 
 

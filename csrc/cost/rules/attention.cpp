@@ -239,15 +239,15 @@ void add_attention_rules(Rules& rules) {
       rules, "torch_attn::_varlen_attn torch_attn::_varlen_attn_out",
       "torch_attn::_varlen_attn_backward", /*only_on_meta=*/true);
 
-  rules.add("_native_multi_head_attention _triton_multi_head_attention",
+  rules.add(Family::transformer_layer, "_native_multi_head_attention _triton_multi_head_attention",
             {multi_head_attention, "query key value num_head mask?", 0, 3});
-  rules.add("_transformer_encoder_layer_fwd",
+  rules.add(Family::transformer_layer, "_transformer_encoder_layer_fwd",
             {.formula = encoder_layer,
              .operands = "src ffn_weight_1 num_heads use_gelu mask?",
              .factor = 0,
              .shaped = 2,
              .spans_modules = true});
-  rules.add("_transform_bias_rescale_qkv", {per_operand_element, "qkv"});
+  rules.add(Family::pointwise, "_transform_bias_rescale_qkv", {per_operand_element, "qkv"});
 }
 
 }  // namespace flopsx::cost

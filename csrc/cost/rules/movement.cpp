@@ -7,13 +7,18 @@ void add_movement_rules(Rules& rules) {
   rules.add(
       "clone cat stack _stack _chunk_cat block_diag repeat repeat_interleave roll rot90 flip tril "
       "triu diag_embed constant_pad_nd im2col channel_shuffle native_channel_shuffle pixel_shuffle "
-      "pixel_unshuffle max_unpool2d max_unpool3d where masked_fill masked_scatter index_fill "
-      "masked_scatter_backward select_backward slice_backward diagonal_backward select_scatter "
+      "pixel_unshuffle max_unpool2d max_unpool3d masked_scatter "
+      "masked_scatter_backward select_scatter "
       "slice_scatter diagonal_scatter as_strided_scatter complex lu_unpack _reshape_copy "
       "_local_scalar_dense _pack_padded_sequence _pin_memory _foreach_clone int_repr "
       "_make_per_tensor_quantized_tensor _make_per_channel_quantized_tensor quantized::cat "
       "quantized::cat_out quantized::cat_relu quantized::cat_relu_out",
       {bytes_only});
+
+  rules.add(Family::pointwise, "where masked_fill", {bytes_only});
+  rules.add(Family::indexing, "index_fill", {bytes_only});
+  // The gradient of a slice is a tensor of zeros with the slice's gradient in it.
+  rules.add(Family::fill, "select_backward slice_backward diagonal_backward", {bytes_only});
 
   // Changes of layout.
   rules.add(
@@ -30,16 +35,23 @@ void add_movement_rules(Rules& rules) {
       {bytes_only});
 
   // These overwrite their first argument, or take only its shape.
-  rules.add(
-      "copy _foreach_copy copy_sparse_to_sparse fill zero _foreach_zero uniform normal_ bernoulli_ "
-      "normal_functional random exponential cauchy geometric log_normal _philox_normal "
-      "_philox_uniform _philox_randint _fill_mem_eff_dropout_mask",
-      {bytes_only, {}, 0, 0, "self"});
-  rules.add(
-      "normal bernoulli poisson binomial _standard_gamma _sample_dirichlet _philox_key_split "
-      "_philox_key_fold_in randperm arange range linspace logspace eye tril_indices triu_indices "
-      "_copy_from _copy_from_and_resize _linalg_check_errors",
-      {bytes_only});
+  constexpr Rule kOverwrites{bytes_only, {}, 0, 0, "self"};
+  rules.add("copy _foreach_copy copy_sparse_to_sparse", kOverwrites);
+  rules.add(Family::fill, "fill zero _foreach_zero", kOverwrites);
+  rules.add(Family::dropout, "bernoulli_ _fill_mem_eff_dropout_mask", kOverwrites);
+  rules.add(Family::random,
+            "uniform normal_ normal_functional random exponential cauchy geometric log_normal "
+            "_philox_normal _philox_uniform _philox_randint",
+            kOverwrites);
+
+  rules.add(Family::dropout, "bernoulli", {bytes_only});
+  rules.add(Family::random,
+            "normal poisson binomial _standard_gamma _sample_dirichlet _philox_key_split "
+            "_philox_key_fold_in randperm",
+            {bytes_only});
+  rules.add(Family::fill, "arange range linspace logspace eye tril_indices triu_indices",
+            {bytes_only});
+  rules.add("_copy_from _copy_from_and_resize _linalg_check_errors", {bytes_only});
 
   // Allocations and factories, whose fill or copy is an op of its own.
   rules.add(

@@ -68,13 +68,14 @@ void add_norm_rules(Rules& rules) {
   rules.add("_weight_norm_interface_backward", {per_operand_element, "0", kRmsNormBackward});
 
   rules.add(
+      Family::softmax,
       "_softmax _log_softmax _safe_softmax _masked_softmax softmax log_softmax _sparse_softmax "
       "_sparse_log_softmax _nested_tensor_softmax_with_shape quantized::softmax",
       {per_operand_element, "0", kSoftmaxFlops});
-  rules.add(
-      "_softmax_backward_data _log_softmax_backward_data _masked_softmax_backward "
-      "_sparse_softmax_backward_data _sparse_log_softmax_backward_data",
-      {per_operand_element, "0", kSoftmaxBackwardFlops});
+  rules.add(Family::softmax,
+            "_softmax_backward_data _log_softmax_backward_data _masked_softmax_backward "
+            "_sparse_softmax_backward_data _sparse_log_softmax_backward_data",
+            {per_operand_element, "0", kSoftmaxBackwardFlops});
 }
 
 }  // namespace flopsx::cost

@@ -38,8 +38,7 @@ void add_pointwise_rules(Rules& rules) {
       "onednn::qmul inductor::accumulate_grad");
   add(2,
       "leaky_relu leaky_relu_backward _prelu_kernel rrelu_with_noise rrelu_with_noise_functional "
-      "rrelu_with_noise_backward hardsigmoid_backward _add_relu native_dropout "
-      "native_dropout_backward _fused_dropout _masked_scale quantize_per_tensor "
+      "rrelu_with_noise_backward hardsigmoid_backward _add_relu quantize_per_tensor "
       "quantize_per_channel quantize_per_tensor_dynamic dequantize quantized::add_relu "
       "quantized::add_relu_out quantized::add_scalar_relu quantized::add_scalar_relu_out "
       "quantized::mul_relu quantized::mul_relu_out quantized::mul_scalar_relu "
@@ -61,6 +60,8 @@ void add_pointwise_rules(Rules& rules) {
   add(8, "silu_backward glu_jvp glu_backward_jvp");
   add(10, "gelu_backward mish_backward");
 
+  rules.add(Family::dropout, "native_dropout native_dropout_backward _fused_dropout _masked_scale",
+            {per_result_element, {}, 2});
   rules.add("_quantize_tensor _quantize_tensor_dual", {per_operand_element, "input", 2});
 
   // Tagged as pointwise, but the result is one boolean.

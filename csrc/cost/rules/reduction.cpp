@@ -46,11 +46,11 @@ void add_reduction_rules(Rules& rules) {
     rules.add(ops, {per_operand_element, "0", flops});
   };
   add(1,
-      "sum nansum mean prod all any amax amin argmax argmin max min count_nonzero nonzero "
-      "nonzero_static _is_all_true _is_any_true cumsum cumprod cummax cummin _cummax_helper "
-      "_cummin_helper topk kthvalue median nanmedian bincount histc histogram "
+      "sum nansum mean prod all any amax amin argmax argmin max min count_nonzero "
+      "_is_all_true _is_any_true cumsum cumprod cummax cummin _cummax_helper "
+      "_cummin_helper bincount histc histogram "
       "_histogramdd_bin_edges _histogramdd_from_bin_cts _histogramdd_from_bin_tensors "
-      "unique_consecutive unique_dim_consecutive multinomial segment_reduce hash_tensor "
+      "segment_reduce hash_tensor "
       "_sparse_sum _sparse_csr_sum _sparse_csr_prod _foreach_max");
   add(2,
       "aminmax _aminmax norm native_norm linalg_vector_norm linalg__powsum _foreach_norm "
@@ -58,10 +58,15 @@ void add_reduction_rules(Rules& rules) {
   add(3, "dist");
   add(4, "var std var_mean std_mean logsumexp logcumsumexp _logcumsumexp");
   rules.add("_segment_reduce_backward", {per_result_element});
+  rules.add(Family::indexing, "nonzero nonzero_static", {per_operand_element, "0"});
+  rules.add(Family::random, "multinomial", {per_operand_element, "0"});
+  rules.add(Family::sort,
+            "topk kthvalue median nanmedian unique_consecutive unique_dim_consecutive",
+            {per_operand_element, "0"});
   rules.add("trace", {trace, "self"});
 
-  rules.add("sort mode unique_dim _unique _unique2", {sort, "self dim?"});
-  rules.add("searchsorted bucketize", {sorted_search, "sorted_sequence|boundaries"});
+  rules.add(Family::sort, "sort mode unique_dim _unique _unique2", {sort, "self dim?"});
+  rules.add(Family::sort, "searchsorted bucketize", {sorted_search, "sorted_sequence|boundaries"});
   rules.add("isin", {membership, "1"});
 
   // Subtract, raise to the power, add; and the same again with the chain rule.

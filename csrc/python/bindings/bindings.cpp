@@ -180,6 +180,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("uninstall_taps", uninstall_taps);
   module.def("has_untapped_ops", has_untapped_ops);
   module.def("op_statuses", op_statuses, py::arg("name") = "");
+  module.def("family_of", family_of);
   module.def("set_user_formula", set_user_formula);
   module.def("set_formula_handler", [](py::handle handler) { set_formula_handler(handler.ptr()); });
 

@@ -43,6 +43,9 @@ constexpr std::pair<std::string_view, const char*> kKinds[] = {
     {"waittensor", "wait"},
 };
 
+// torch names a group by a counter, or by a hash of 40 characters.
+constexpr std::size_t kLongestGroupName = 64;
+
 // The row of a wait for something that was not seen to start.
 OpId unmatched_wait = kNoOp;
 
@@ -132,18 +135,22 @@ Token enter_launch(ThreadState& state, const Launch& launch) {
   return enter(state, frame);
 }
 
-Launch launch_here(ThreadState& state, OpId kind, std::int64_t group_size) {
+Launch launch_here(ThreadState& state, OpId kind, std::int64_t group_size,
+                   std::string_view group_name) {
   const Place place = continuing_frame(state).place;
   const Key key{place.scope, place.phase, kind, Accuracy::collective, kNoDtype};
-  const std::array shapes{group_size, kEndOfOperand};
-  Row& row = state.recording()->table.row(key, shapes, state.lane->op_cursor);
+  std::array<std::int64_t, kLongestGroupName + 3> shapes{group_size, kEndOfOperand};
+  std::size_t length = 2;
+  for (const unsigned char byte : group_name.substr(0, kLongestGroupName)) shapes[length++] = byte;
+  shapes[length++] = kEndOfOperand;
+  Row& row = state.recording()->table.row(key, {shapes.data(), length}, state.lane->op_cursor);
   return {state.epoch(), &row, place, state.recording()->scopes.innermost_module(place.scope)};
 }
 
 Token enter_wait_for(std::optional<Launch> launch) {
   ThreadState& state = ThreadState::current();
   if (!launch) {
-    launch = launch_here(state, unmatched_wait, 0);
+    launch = launch_here(state, unmatched_wait, 0, {});
     launch->row->calls.add(1);
   }
   return enter_launch(state, *launch);
@@ -203,20 +210,48 @@ torch::CustomClassHolder* object_in(const c10::IValue& value) {
   return object_in(value.toObjectRef().getSlot(0));
 }
 
-// Zero if it cannot be told.
-std::int64_t size_of_group(const c10::IValue& group) try {
-  if (group.isString()) return c10d::resolve_process_group(group.toStringRef())->getSize();
-  if (group.isObject() && group.toObjectRef().type()->name()->name() != "ProcessGroup") return 0;
-  const auto* object = static_cast<const c10d::ProcessGroup*>(object_in(group));
-  return object ? object->getSize() : 0;
+// What is known of a call's process group. The caller keeps the group alive during the call.
+struct Group {
+  c10d::ProcessGroup* object = nullptr;
+  std::int64_t size = 0;
+  std::string_view name;
+};
+
+Group group_in(const c10::IValue& value) {
+  Group group;
+  try {
+    if (value.isString()) {
+      group.object = c10d::resolve_process_group(value.toStringRef()).get();
+    } else if (!value.isObject() || value.toObjectRef().type()->name()->name() == "ProcessGroup") {
+      group.object = static_cast<c10d::ProcessGroup*>(object_in(value));
+    }
+    if (group.object) group.size = group.object->getSize();
+    if (group.object && group.object->hasBackends()) group.name = group.object->getGroupName();
+  } catch (const std::exception&) {
+    // The op itself raises the error for an unknown group.
+  }
+  return group;
+}
+
+// The back end's own count of the group's collectives, which all ranks agree on. Zero if it has
+// none.
+std::uint64_t sequence_number_of(c10d::ProcessGroup* group) try {
+  using Type = c10d::ProcessGroup::BackendType;
+  const Type type = group ? group->getBackendType() : Type::UNDEFINED;
+  const bool counts =
+      type == Type::GLOO || type == Type::NCCL || type == Type::XCCL || type == Type::UCC;
+  return counts ? group->getSequenceNumberForGroup() : 0;
 } catch (const std::exception&) {
-  return 0;  // the op itself raises the error for an unknown group
+  return 0;
 }
 
 class CollectiveTap final : public c10::OperatorKernel {
  public:
   CollectiveTap(std::string_view kind, bool functional)
-      : kind_(op_id(std::string(kind))), functional_(functional), has_data_(kind != "barrier") {}
+      : kind_(op_id(std::string(kind))),
+        functional_(functional),
+        has_data_(kind != "barrier"),
+        is_numbered_(kind != "send" && kind != "recv") {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
     const auto run = [&] { op.redispatchBoxed(keys_below_tap(keys), stack); };
@@ -236,12 +271,14 @@ class CollectiveTap final : public c10::OperatorKernel {
       return run();
     }
     // A functional collective calls the plain one, which is counted. Its meta kernel calls nothing.
-    const auto group = schema.argumentIndexWithName(functional_ ? "group_name" : "process_group");
-    if (!group || (functional_ && !on_meta)) return run();
+    const auto group_at =
+        schema.argumentIndexWithName(functional_ ? "group_name" : "process_group");
+    if (!group_at || (functional_ && !on_meta)) return run();
 
     state.arena.reset();
     std::uint64_t bytes = has_data_ ? largest_buffer(arguments, state.arena) : 0;
-    const Launch launch = last_launch = launch_here(state, kind_, size_of_group(arguments[*group]));
+    const Group group = group_in(arguments[*group_at]);
+    const Launch launch = last_launch = launch_here(state, kind_, group.size, group.name);
     for_each_tensor(arguments[0], [&](const at::Tensor& filled) {
       if (const void* storage = storage_of(filled)) launches.add(storage, launch);
     });
@@ -257,6 +294,8 @@ class CollectiveTap final : public c10::OperatorKernel {
     if (functional_) bytes = std::max(bytes, largest_buffer(results, state.arena));
     launch.row->calls.add(1);
     launch.row->bytes.add(bytes);
+    if (is_numbered_)
+      launch.row->sequence.store(sequence_number_of(group.object), std::memory_order_relaxed);
     if (const void* work = results.empty() ? nullptr : object_in(results.back())) {
       launches.add(work, launch);
       time_wait_at_end_of_backward(work);
@@ -267,6 +306,7 @@ class CollectiveTap final : public c10::OperatorKernel {
   const OpId kind_;
   const bool functional_;
   const bool has_data_;
+  const bool is_numbered_;  // back ends do not count point-to-point calls with the collectives
 };
 
 }  // namespace
@@ -311,11 +351,11 @@ Token enter_wait_in_scope() {
       launches.find(state.epoch(), [&](const Launch& each) { return each.module == module; }));
 }
 
-Token enter_broadcasts(std::int64_t group_size) {
+Token enter_broadcasts(std::int64_t group_size, const std::string& group_name) {
   static const OpId broadcast = op_id("broadcast");
   ThreadState& state = ThreadState::current();
   if (!is_observed(state)) return 0;
-  return enter_launch(state, launch_here(state, broadcast, group_size));
+  return enter_launch(state, launch_here(state, broadcast, group_size, group_name));
 }
 
 Token enter_coalesced() {

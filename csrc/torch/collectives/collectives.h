@@ -1,5 +1,6 @@
-// Collectives and point-to-point calls. Each has a row, whose shape is the size of its group, and
-// which also takes the time of any later wait for it.
+// Collectives and point-to-point calls. Each has a row, which also takes the time of any later wait
+// for it. The row's two shapes are the size of its process group and the bytes of that group's
+// name.
 #pragma once
 
 #include <ATen/core/boxing/KernelFunction.h>
@@ -22,7 +23,7 @@ Token enter_wait(const void* work);
 Token enter_wait_in_scope();
 
 // Around a call that both starts broadcasts and waits for them in C++, as DDP's for its buffers.
-Token enter_broadcasts(std::int64_t group_size);
+Token enter_broadcasts(std::int64_t group_size, const std::string& group_name);
 
 // The calls that this thread has just coalesced are launched now, and make one Work of their own.
 // The last of them stands for all.

@@ -3,7 +3,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <algorithm>
-#include <list>
 #include <mutex>
 #include <unordered_map>
 #include <unordered_set>
@@ -22,21 +21,12 @@ using c10::DispatchKey;
 
 enum class Treatment { tapped, inner_ops, no_work };
 
-// Asks for blocks of the sizes that a registration has just freed, and so gets those same ones.
-// Left free, they would be holes in the program's heap: see install_taps().
-struct Filling {
-  c10::OperatorName name;
-  std::list<c10::impl::AnnotatedKernel> kernels{1};
-  std::array<void*, 4> rest_of_handle{};
-};
-
 struct Installed {
   // These two are kept after uninstalling, for calls that are still in flight.
   std::unique_ptr<Tap> tap;
   c10::KernelFunction kernel;
   bool typed = false;
   std::optional<c10::RegistrationHandleRAII> registration;
-  std::unique_ptr<Filling> filling;
 };
 
 // Runs under the dispatcher's lock, so it only takes notes.
@@ -51,6 +41,7 @@ struct Registry {
   std::unordered_map<std::string, OpId> ids;
   std::vector<std::string> names{""};
   std::unordered_set<std::string> user_formulas;
+  std::unordered_map<std::string, cost::Family> families;  // of the ops that have had a tap
   std::optional<c10::RegistrationHandleRAII> listener;
   std::optional<c10::RegistrationHandleRAII> attention_entry;
 
@@ -86,7 +77,8 @@ bool is_foreign(const c10::OperatorHandle& op) {
 
 const cost::Rule* rule_by_tag(const c10::OperatorHandle& op) {
   static constexpr cost::Rule kPointwise{cost::per_result_element};
-  static constexpr cost::Rule kViewCopy{cost::per_result_element, {}, 0};
+  static constexpr cost::Rule kViewCopy{
+      .formula = cost::per_result_element, .factor = 0, .family = cost::Family::copy};
   if (op.hasTag(at::Tag::pointwise)) return &kPointwise;
   return op.hasTag(at::Tag::view_copy) ? &kViewCopy : nullptr;
 }
@@ -172,6 +164,7 @@ Installed* prepare_tap(const c10::OperatorName& name) {
     const std::lock_guard lock(registry.pending_mutex);
     registry.seen[name] = entry.tap.get();
   }
+  if (rule && rule->formula) registry.families.emplace(name.name, rule->family);
   entry.tap->bind(op->schema(), rule);  // again, if the op was redefined
   entry.tap->use_user_formula(registry.user_formulas.contains(name.name));
   if (!entry.kernel.isValid()) make_tap_function(entry);
@@ -180,7 +173,6 @@ Installed* prepare_tap(const c10::OperatorName& name) {
 
 void register_tap(Installed& entry) {
   if (entry.registration) return;
-  entry.filling.reset();
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   entry.registration.emplace(dispatcher.registerImpl(
       entry.tap->name, DispatchKey::BackendSelect, entry.kernel, std::nullopt, nullptr, "flopsx"));
@@ -230,11 +222,7 @@ void uninstall_taps() {
   registry.listener.reset();
   registry.attention_entry.reset();
   forget_bypasses();
-  for (auto& [name, entry] : registry.installed) {
-    if (!entry.registration) continue;
-    entry.registration.reset();
-    entry.filling.reset(new Filling{name});
-  }
+  for (auto& [name, entry] : registry.installed) entry.registration.reset();
 }
 
 bool has_untapped_ops() { return any_pending.load(std::memory_order_relaxed); }
@@ -246,6 +234,14 @@ OpId op_id(const std::string& name) {
 }
 
 const std::vector<std::string>& op_names() { return registry.names; }
+
+const char* family_of(const std::string& name) {
+  if (const auto found = registry.families.find(name); found != registry.families.end()) {
+    return cost::name_of(found->second);
+  }
+  const cost::Rule* rule = cost::Rules::builtin().find(name);
+  return rule && rule->formula ? cost::name_of(rule->family) : nullptr;
+}
 
 void set_user_formula(const std::string& name, bool on) {
   on ? void(registry.user_formulas.insert(name)) : void(registry.user_formulas.erase(name));

@@ -40,4 +40,7 @@ std::optional<cost::Cost> cost_by_rule(const std::string& name, const std::strin
 using OpStatus = std::tuple<std::string, std::string, std::string, bool>;
 std::vector<OpStatus> op_statuses(const std::string& name = {});
 
+// The family in the cost rule of the op with this name, or null if the op has no rule.
+const char* family_of(const std::string& name);
+
 }  // namespace flopsx

@@ -60,8 +60,13 @@ def _broadcast_buffers(broadcast: Method, ddp: Any, /, *args: Any, **kwargs: Any
     """The first collective of a step, and so where the others wait for a rank with late data."""
     if torch.compiler.is_dynamo_compiling():
         return broadcast(ddp, *args, **kwargs)
-    token = native.enter_broadcasts(ddp.process_group.size())
+    token = native.enter_broadcasts(ddp.process_group.size(), _name_of(ddp.process_group))
     try:
         return broadcast(ddp, *args, **kwargs)
     finally:
         native.leave(token)
+
+
+def _name_of(group: Any) -> str:
+    """torch raises for the name of a group that has no back end."""
+    return group.group_name if group._device_types else ""

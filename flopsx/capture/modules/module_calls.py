@@ -1,8 +1,7 @@
 """Has the extension see every module call, and answers its questions about them."""
 
-import sys
 from collections.abc import Callable, Iterator
-from types import FrameType, FunctionType
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,7 +19,8 @@ from flopsx.result.caveat import Caveat, Kind
 if TYPE_CHECKING:
     from flopsx.capture._native import Recording
 
-Watcher = Callable[[Site], None]
+# Gets the site of a module that is called from outside any module, and the call's arguments.
+Watcher = Callable[[Site, tuple[Any, ...], dict[str, Any]], None]
 
 # A shared module has a node under each parent that calls it, and each has its own output.
 _SHARED_OUTPUTS = 255
@@ -64,14 +64,6 @@ class ModuleCalls(Probe):
             self._watchers = [each for each in self._watchers if each != watcher]
             native.watch_outermost_calls(bool(self._watchers))
 
-    def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """For a watcher: the arguments of the call, from torch's function that hands them on."""
-        frame: FrameType | None = sys._getframe(2)
-        while frame and frame.f_code is not ModuleCalls.on_outermost.__code__:
-            frame = frame.f_back
-        names = frame.f_back.f_locals if frame and frame.f_back else {}
-        return names.get("args", ()), names.get("kwargs", {})
-
     # The extension calls these in the middle of the user's module calls.
 
     @never_compiled
@@ -95,6 +87,6 @@ class ModuleCalls(Probe):
         tap_new_ops()
 
     @never_compiled
-    def on_outermost(self, site: int) -> None:
+    def on_outermost(self, site: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for watcher in self._watchers:
-            watcher(self._sites.modules[site])
+            watcher(self._sites.modules[site], args, kwargs)

@@ -94,11 +94,11 @@ class Evaluations:
         self._excluded = excluded
         self._optimizers = optimizers
         self._is_open = False
-        # Whether eval mode sets a model's evaluation run_unprofiled: not if it is frozen, or trains in it.
+        # Whether eval mode sets a model's evaluation apart: not if it is frozen, or trains in it.
         self._evaluates: dict[Site, bool] = {}
         self._patches = Patches([Patch(nn.Module.__module__, "Module", "train", self._train)])
 
-    def __call__(self, site: Site) -> None:
+    def __call__(self, site: Site, *_: object) -> None:
         site = site.unwrapped()
         module = site.module()
         if module is None or site.is_bare:

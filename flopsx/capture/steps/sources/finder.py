@@ -152,7 +152,7 @@ class StepFinder:
             self._session.end_trial(self._trial)
             self._trial = None
 
-    def _on_call(self, site: Site) -> None:
+    def _on_call(self, site: Site, *inputs: Any) -> None:
         with self._guarded():
             if not self._session.is_running:
                 return
@@ -163,9 +163,9 @@ class StepFinder:
             elif self._is_model(site):
                 self._called_again(site)
             if self._is_model(site) and not self._session.excluded.open:
-                self._note_batch(site)
+                self._note_batch(site, inputs)
 
-    def _note_batch(self, site: Site) -> None:
+    def _note_batch(self, site: Site, inputs: Any) -> None:
         self._clock.has_called = True
         module = site.unwrapped().module()
         # In training, a call without gradients is a teacher's or a target's, on the same batch.
@@ -173,7 +173,6 @@ class StepFinder:
             return
         if self._session.generating.is_open():
             self._batches.give_up(on_tokens=False)  # each token would count its sample again
-        inputs = self._session.calls.inputs()
         self._batches.add(site, module, *inputs, is_observed=self._clock.is_observing)
 
     def _begin(self, in_step: bool) -> None:

@@ -40,7 +40,7 @@ class _Call:
         self.since = time.perf_counter()
         self._called_again = CalledAgain(lambda: on_token(self))
 
-    def __call__(self, site: Site) -> None:
+    def __call__(self, site: Site, *_: object) -> None:
         if threading.get_ident() == self.thread and not site.is_bare:
             self.has_called = True
             self._called_again(site)

@@ -31,7 +31,7 @@ class CalledAfterOptimizer:
         self._on_boundary = on_boundary
         self._optimizer_steps = 0
 
-    def __call__(self, _: Site) -> None:
+    def __call__(self, *_: object) -> None:
         if self._recording.optimizer_steps() != self._optimizer_steps:
             self._optimizer_steps = self._recording.optimizer_steps()
             self._on_boundary()
