@@ -11,7 +11,7 @@ from typing import Any
 from flopsx.analysis.prediction.modules import with_predicted_times
 from flopsx.analysis.summary import Analyzed
 from flopsx.combine import diff as diffing
-from flopsx.hardware.cards import hardware_of, override, override_hardware, peaks_of
+from flopsx.hardware.cards import hardware_of, override
 from flopsx.storage.files import PathLike
 
 
@@ -28,11 +28,10 @@ class Profile(Analyzed):
         if peaks == "measure":
             from flopsx.calibrate.calibration import measure_device
 
-            rates, hardware = measure_device(self)
+            hardware = measure_device(self)
         else:
-            rates = override(peaks_of(self), peaks)
-            hardware = override_hardware(hardware_of(self), peaks)
-        return with_predicted_times(replace(self, peaks=rates, hardware=hardware))
+            hardware = override(hardware_of(self), peaks, self.environment.device_type != "cpu")
+        return with_predicted_times(replace(self, hardware=hardware))
 
     def save(self, path: PathLike, **options: Any) -> None:
         """Writes the JSON that `flopsx.load()` reads, atomically.
@@ -100,9 +99,9 @@ class Diff(diffing.DiffData[Profile]):
 
 def load(path: PathLike) -> Profile:
     """Reads what `Profile.save()` wrote. A file that is not such a profile raises ValueError."""
-    from flopsx.storage import saved
+    from flopsx.storage import reader
 
-    return Profile(**_fields_of(saved.load(path)))
+    return Profile(**_fields_of(reader.load(path)))
 
 
 def diff(a: Profile, b: Profile, *, by: str | None = None, per: str | None = None) -> Diff:

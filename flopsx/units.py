@@ -1,5 +1,11 @@
 """Numbers and names as reports show them."""
 
+import re
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+_MOST_NAMED = 10
 _PREFIXES = ("", "k", "M", "G", "T", "P", "E", "Z", "Y")
 
 
@@ -48,3 +54,34 @@ def printable(name: str) -> str:
     if name.isprintable():
         return name
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
+
+
+def describe_bytes(size: float) -> str:
+    """81_234_567 is "81.2 MB"."""
+    for unit in ("B", "kB", "MB", "GB", "TB", "PB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} EB"
+
+
+def describe_shapes(shapes: Sequence[Sequence[int]]) -> str:
+    """((4, 8), (8, 16)) is "[4×8] [8×16]"."""
+    return " ".join(f"[{'×'.join(map(str, shape))}]" for shape in shapes)
+
+
+def block_pattern(module: str | None) -> str | None:
+    """A module's name with a * in place of each block's number."""
+    return module and re.sub(r"(?<![^.])\d+(?![^.])", "*", module)
+
+
+def where(module: str | None) -> str:
+    return "outside any module" if module is None else f"in {module or 'the top module'}"
+
+
+def excerpt(items: Sequence[_Item], describe: Callable[[_Item], str], attribute: str) -> list[str]:
+    """Describes the first few items, and names the profile's attribute that has the rest."""
+    lines = list(map(describe, items[:_MOST_NAMED]))
+    if len(items) > _MOST_NAMED:
+        lines.append(f"and {len(items) - _MOST_NAMED} more in profile.{attribute}")
+    return lines

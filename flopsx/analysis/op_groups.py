@@ -3,8 +3,8 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from flopsx.result.names import block_pattern, where
-from flopsx.result.op import Op, describe_shapes
+from flopsx.result.op import Op
+from flopsx.units import block_pattern, describe_shapes, where
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -45,3 +45,8 @@ def seconds_of(ops: Iterable[Op]) -> float:
 def heaviest(ops: Iterable[Op]) -> list[Op]:
     """The group of `like_ops()` with the most FLOPs."""
     return max(like_ops(ops), key=lambda group: sum(op.flops for op in group))
+
+
+def is_backward_op(op: Op) -> bool:
+    """Whether the op computes gradients. Its phase does not tell, since it may also recompute."""
+    return "backward" in op.name

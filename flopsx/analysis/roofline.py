@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Literal
 
-from flopsx.hardware.cards import peaks_of
+from flopsx.hardware.cards import hardware_of
 from flopsx.result.cost import PHASES, Cost
 from flopsx.result.metrics import device_seconds_of
 from flopsx.result.node import Node
@@ -23,7 +23,7 @@ BOUNDS: tuple[Bound | None, ...] = (None, "compute", "memory", "host")
 
 class Roofline:
     def __init__(self, profile: ProfileData) -> None:
-        self.peaks = peaks_of(profile)
+        self.peaks = hardware_of(profile)
         self._profile = profile
         self._environment = profile.environment
         self._flops = dict(self.peaks.flops) if self.peaks else {}
@@ -33,7 +33,7 @@ class Roofline:
 
     def is_on_device(self, op: Op) -> bool:
         """The peaks say nothing of an op that ran elsewhere, such as on a GPU's host."""
-        return self._environment.device_type in (None, op.device) or _is_declared(op)
+        return self._environment.device_type in (None, op.device) or op.family == "declared"
 
     def precision(self, op: Op) -> str:
         """The name of the peak that the op's products are held against."""
@@ -41,7 +41,7 @@ class Roofline:
             return self._usual_precision
         if op.dtype == "float32" and op.macs:
             settings = self._environment
-            by_cudnn = "conv" in op.name or "cudnn_rnn" in op.name
+            by_cudnn = op.family in ("convolution", "recurrent")
             if settings.tf32_convolution if by_cudnn else settings.tf32_matmul:
                 return "tf32"
         dtype = op.dtype or "unknown"
@@ -147,10 +147,6 @@ class Roofline:
                 below = [whole[child.name, phase] for child in node.children]
                 whole[name, phase] = _sum([split, *below]) if below else split
         return own, whole
-
-
-def _is_declared(op: Op) -> bool:
-    return op.name.startswith("region::")
 
 
 def is_waiting(cost: Cost) -> bool:

@@ -10,7 +10,7 @@ from flopsx.analysis.prediction.step import Prediction, predict
 from flopsx.analysis.roofline import Bound, Roofline
 from flopsx.analysis.utilization import Usage, usage
 from flopsx.result.caveat import HIDDEN_WORK
-from flopsx.result.ceilings import Peaks
+from flopsx.result.hardware import Hardware
 from flopsx.result.node import Node
 from flopsx.result.op import Op
 from flopsx.result.profile import ProfileData
@@ -29,7 +29,7 @@ class Analysis:
     bytes_per_second: float | None
     mfu: float | None
     hfu: float | None
-    peaks: Peaks | None
+    peaks: Hardware | None
     findings: tuple[Finding, ...]
     usage: Usage = field(repr=False)
     roofline: Roofline = field(repr=False, compare=False)

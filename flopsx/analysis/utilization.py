@@ -8,7 +8,7 @@ from flopsx.result.profile import ProfileData
 
 
 class Usage(NamedTuple):
-    """Sums, so that the usage of a stretch of steps is the difference of two.
+    """The totals from which the rates, the MFU and the HFU follow.
 
     `model_seconds` is how long the forward and backward MACs take at the peak, and
     `hardware_seconds` that with recomputation. They are None if `lack` names something missing.
@@ -20,13 +20,6 @@ class Usage(NamedTuple):
     model_seconds: float | None
     hardware_seconds: float | None
     lack: str | None
-
-    def since(self, earlier: "Usage") -> "Usage":
-        amounts = (
-            None if now is None else now - (then or 0)
-            for now, then in zip(self[:-1], earlier[:-1], strict=True)
-        )
-        return Usage._make([*amounts, self.lack])
 
     def per_second(self, amount: float | None) -> float | None:
         return amount / self.seconds if amount is not None and self.seconds else None

@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ from flopsx.calibrate.efficiencies import launch_seconds, measure_rates
 from flopsx.capture import session
 from flopsx.capture.assemble.environment import device_name, has_tf32
 from flopsx.hardware.cards import with_listed_links
-from flopsx.result.ceilings import Hardware, Peaks
 from flopsx.result.environment import Environment
+from flopsx.result.hardware import Hardware
 from flopsx.result.profile import ProfileData
 
 _DTYPES = ("float64", "float32", "bfloat16", "float16")
@@ -23,7 +24,7 @@ _SAMPLING_SECONDS = 0.1
 _COPY_BYTES = 2**28  # with its copy, more than a processor's caches hold
 
 
-def measure_device(profile: ProfileData) -> tuple[Peaks, Hardware]:
+def measure_device(profile: ProfileData) -> Hardware:
     """The efficiencies are those of the kinds of op that the profile has."""
     peaks, device = measure_peaks(profile.environment), _find_device(profile.environment)
     with (
@@ -33,13 +34,14 @@ def measure_device(profile: ProfileData) -> tuple[Peaks, Hardware]:
         torch.enable_grad(),
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
     ):
-        measured = Hardware(
-            _memory_of(device),
+        measured = replace(
+            peaks,
+            memory_bytes=_memory_of(device),
             launch_seconds=launch_seconds(device),
             has_queue=device.type != "cpu",
             curves=measure_rates(profile.ops, device, peaks),
         )
-    return peaks, with_listed_links(measured, device_name(device))
+    return with_listed_links(measured, device_name(device))
 
 
 def default_device() -> torch.device:
@@ -47,7 +49,7 @@ def default_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
-def measure_peaks(environment: Environment) -> Peaks:
+def measure_peaks(environment: Environment) -> Hardware:
     """For the device that a profile ran on, which this machine must have."""
     session.require_idle()
     device = _find_device(environment)
@@ -61,7 +63,7 @@ def measure_peaks(environment: Environment) -> Peaks:
         target = torch.empty_like(source)
         bandwidth = 2 * _COPY_BYTES / _fastest(lambda: target.copy_(source), device)
         threads = f", threads: {torch.get_num_threads()}" if device.type == "cpu" else ""
-    return Peaks(
+    return Hardware(
         f"measured on {device_name(device)}{threads}",
         tuple((name, rate) for name, rate in rates.items() if rate),
         bandwidth,

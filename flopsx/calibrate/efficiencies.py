@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from flopsx.analysis.prediction.families import POINTWISE, PRODUCT, family_of
+from flopsx.analysis.prediction.benchmarks import POINTWISE, PRODUCT, benchmark_of
 from flopsx.capture.modules.contents import tensors_in
 from flopsx.capture.profiler import Profiler
-from flopsx.result.ceilings import MeasuredRates, Peaks
+from flopsx.result.hardware import Hardware, MeasuredRates
 from flopsx.result.op import Op
 
 _SLOW_SECONDS = 0.03  # nothing larger is tried after a call that took this long
@@ -39,21 +39,21 @@ class _Trial(NamedTuple):
 
 
 def measure_rates(
-    ops: Sequence[Op], device: torch.device, peaks: Peaks
+    ops: Sequence[Op], device: torch.device, peaks: Hardware
 ) -> tuple[MeasuredRates, ...]:
     rates = dict(peaks.flops)
     wanted: dict[tuple[str, str], list[Op]] = {(POINTWISE, "float32"): []}
     for op in ops:
         if op.calls and op.dtype and op.dtype in rates:
-            wanted.setdefault((family_of(op), op.dtype), []).append(op)
+            wanted.setdefault((benchmark_of(op), op.dtype), []).append(op)
     curves = []
-    for (family, dtype), members in wanted.items():
+    for (benchmark, dtype), members in wanted.items():
         make = partial(_varied, dtype=getattr(torch, dtype), device=device)
         # Large enough to fill the device: a product of this side takes some milliseconds.
         side = 2 ** round(math.log2(rates.get(dtype, 1e11) * 0.01) / 3)
-        trials = _trials(family, make, min(8192, max(side, 256)), members)
+        trials = _trials(benchmark, make, min(8192, max(side, 256)), members)
         if points := _points(trials, device):
-            curves.append(MeasuredRates(family, dtype, points))
+            curves.append(MeasuredRates(benchmark, dtype, points))
     return tuple(curves)
 
 
@@ -111,19 +111,19 @@ def _size(*values: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors_in(values))
 
 
-def _trials(family: str, make: _Make, side: int, ops: Sequence[Op]) -> Iterator[_Trial]:
+def _trials(benchmark: str, make: _Make, side: int, ops: Sequence[Op]) -> Iterator[_Trial]:
     """From the smallest up, and for ops like these."""
-    if family == PRODUCT:
+    if benchmark == PRODUCT:
         yield from _products(make, side)
-    elif "attention" in family:
+    elif ops and ops[0].macs and ops[0].family == "attention":
         shapes = max(ops, key=lambda op: op.macs).shapes
         head = min(shapes[0][-1], 256) if shapes and shapes[0] else 64
-        yield from _attention(make, side, head, "causal" in family, "backward" in family)
-    elif "convolution" in family:
-        yield from _convolutions(make, side, "backward" in family)
+        yield from _attention(make, side, head, "causal" in benchmark, "backward" in benchmark)
+    elif ops and ops[0].macs:
+        yield from _convolutions(make, side, "backward" in benchmark)
     else:
         for rows in (4, 64, 512, 4096, 16384, 65536)[: 5 + (side > 2048)]:
-            function, *arguments = _BY_BYTES[family](make(rows, _WIDTH), make(rows, _WIDTH))
+            function, *arguments = _BY_BYTES[benchmark](make(rows, _WIDTH), make(rows, _WIDTH))
             call = partial(function, *arguments)
             yield (trial := _Trial(call, _size(arguments, call())))
             if all(op.bytes <= trial.bytes * op.calls for op in ops) and rows >= 512:

@@ -26,6 +26,20 @@ _failed: set[str] = set()
 _seen_in_torch: set[object] = set()
 
 
+class _Families(dict[str, str | None]):
+    """The family of each op by its name, looked up in the cost rules at first use."""
+
+    def __missing__(self, name: str) -> str | None:
+        if name.startswith("region::"):
+            return "declared"
+        if family := native.family_of(name):
+            return self.setdefault(name, family)
+        return "fused" if name.startswith("inductor::") else "custom" if name in _formulas else None
+
+
+FAMILIES = _Families()
+
+
 def register_formula(op: Any, formula: Formula) -> None:
     """Gives a cost to `op`, in all its overloads, in every profile from now on.
 

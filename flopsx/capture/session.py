@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TypeVar
 
 from torch import nn
@@ -90,7 +91,7 @@ class Session:
         self.run = WholeRun(clock, self.excluded)
         self.generating = Generating(recording, self.sites, self.calls, clock)
         self.windows, self.live_windows = WindowCursor(0), WindowCursor(1)
-        compiler = Compiler(recording, self.run.add_compiling)
+        self._compiler = compiler = Compiler(recording, self.run.add_compiling)
         self._probes: list[Probe] = [
             CompiledGraphs(recording, self.sites, compiler),
             compiler,
@@ -377,6 +378,7 @@ class Session:
             caveats=self._caveats(),
             followed=followed,
         )
+        profile = replace(profile, recompile_seconds=self._compiler.recompile_seconds)
         if self._timeline and not is_window:
             return self._timeline.added_to(profile, self.sites, tree, self.clock.open_step())
         return profile

@@ -19,7 +19,7 @@ _MORE_NOTES = Kind("more notes", "The ranks' own profiles have {count:,} more no
 
 
 def joined_caveats(heads: Mapping[int, ProfileData]) -> Iterator[Caveat]:
-    """The commonest first. Programs look for kinds, so none is lost to the limit."""
+    """The commonest caveats, with at least one of each kind, since programs look for kinds."""
     fewest, most = (pick(head.steps for head in heads.values()) for pick in (min, max))
     if fewest != most:
         behind = describe_ranks(rank for rank, head in heads.items() if head.steps == fewest)

@@ -1,44 +1,35 @@
 """What changed between two profiles, for each step, sample or token."""
 
 import math
+from collections import namedtuple
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from flopsx.combine.noise import Interval, interval
 from flopsx.result.cost import COST_METRICS, Cost
 from flopsx.result.node import own_memory
 from flopsx.result.profile import ProfileData
-from flopsx.result.tuples import LaterFields
 
 _Profile = TypeVar("_Profile", bound=ProfileData)
 _Key = TypeVar("_Key", str, str | None)
 
 UNITS = ("step", "sample", "token")
-_LISTED = [metric for metric in COST_METRICS if metric.listed]
+_LISTED = [metric.name for metric in COST_METRICS if metric.listed]
 
 
-class _Figures(NamedTuple):
-    time: float | None
-    flops: float | None
-    macs: float | None
-    bytes: float | None
-    params: float | None
+METRICS = ("time", "flops", "macs", "bytes", "params", "memory", *_LISTED)
 
-
-METRICS = (*_Figures._fields, "memory", *(metric.name for metric in _LISTED))
-
-
-class Figures(LaterFields, _Figures, more=METRICS[len(_Figures._fields) :]):
-    """Over all phases. None where it was not measured.
-
-    Sums are for one step, sample or token, and `params` and maxima as they are. It unpacks into
-    five. The rest of METRICS are attributes: `memory` is the peak, or a module's part of it.
-    """
+# The figures of all phases, None where not measured. They are for one step, sample or token, except
+# for `params` and `memory`, which is the peak or a module's part of it.
+if TYPE_CHECKING:
+    Figures = Any
+else:
+    Figures = namedtuple("Figures", METRICS, defaults=[None] * len(METRICS))
 
 
 class Change(NamedTuple):
-    """`before` or `after` is None where only one profile has it. No name means no module."""
+    """A module or op in two profiles, with None for one that lacks it. No name is no module."""
 
     name: str | None
     before: Figures | None
@@ -55,7 +46,7 @@ class Change(NamedTuple):
         return None if before is None or after is None else after - before
 
     def growth(self, metric: str) -> float | None:
-        """0.25 for a quarter more, and infinite for something out of nothing."""
+        """The relative change: 0.25 for a quarter more, and infinite for growth from zero."""
         before, delta = self.values(metric)[0], self.delta(metric)
         if not delta:
             return delta
@@ -121,7 +112,7 @@ def is_empty(profile: ProfileData) -> bool:
 
 
 def _fair_unit(a: ProfileData, b: ProfileData) -> str:
-    """The finest that both have. Steps that hold the same work compare as they are."""
+    """The finest unit of work that both profiles know, or the step if their steps are equal."""
     for unit in ("token", "sample"):
         first, second = count_of(a, unit), count_of(b, unit)
         if first and second:
@@ -140,12 +131,9 @@ def _work(profile: ProfileData, per: str, which: str) -> int:
 def _figures(
     cost: Cost, seconds: float | None, params: int | None, work: int, memory: int | None = None
 ) -> Figures:
-    values = {"time": seconds, "flops": cost.flops, "macs": cost.macs, "bytes": cost.bytes}
-    kept = {"params": params, "memory": memory}
-    for metric in _LISTED:
-        (kept if metric.combines == "max" else values)[metric.name] = getattr(cost, metric.name)
+    values = {"time": seconds} | {n: getattr(cost, n) for n in ("flops", "macs", "bytes", *_LISTED)}
     shares = {name: None if value is None else value / work for name, value in values.items()}
-    return Figures(**shares, **kept)
+    return Figures(**shares, params=params, memory=memory)
 
 
 def _total(profile: ProfileData, work: int) -> Figures:

@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from flopsx.combine.rank_tables import RankTables, column
+from flopsx.combine.trees import names_in
 from flopsx.result.caveat import Caveat, Kind
 from flopsx.result.memory import Memory, NodeMemory
 from flopsx.result.ranks import describe_ranks
+from flopsx.storage.document import ProfileTables
 
 _UNFOLLOWED = Kind("no memory", "Memory was not followed on {subject}, whose peak may be higher.")
 
 
 class Memories:
-    """What a module held at the peak is that rank's. Its other figures are the most on any rank."""
+    """Takes each module's bytes at the peak from that rank, and its other figures' maxima."""
 
     def __init__(self) -> None:
         self._ranks: dict[int, Memory] = {}
@@ -21,12 +22,12 @@ class Memories:
         self._at_peak: dict[str | None, int] = {}
         self._most: dict[str | None, tuple[int, ...]] = {}
 
-    def add(self, rank_tables: RankTables, rank: int) -> None:
-        if (memory := rank_tables.head.memory) is None:
+    def add(self, tables: ProfileTables, rank: int) -> None:
+        if (memory := tables.head.memory) is None:
             self._without.append(rank)
             return
         self._ranks[rank] = memory
-        pairs = zip(rank_tables.names, column(rank_tables.nodes, "memory"), strict=True)
+        pairs = zip(names_in(tables.nodes), tables.nodes["memory"], strict=True)
         nodes = {name: each for name, each in pairs if each}
         for name, each in nodes.items():
             held = (each.activation_bytes, each.gradient_bytes, each.optimizer_bytes)
@@ -43,7 +44,7 @@ class Memories:
         return NodeMemory(activations, gradients, optimizer, self._at_peak.get(name, 0))
 
     def highest(self) -> Memory | None:
-        """A failure or growth on another rank is not lost."""
+        """The memory of the rank with the highest peak, with any other rank's failure or growth."""
         ranks = sorted(self._ranks.items(), key=lambda pair: (-pair[1].peak_bytes, pair[0]))
         if not ranks:
             return None

@@ -1,40 +1,49 @@
-"""`merge()`, which reads one rank at a time and keeps only sums."""
+"""`merge()`, which reads one rank at a time and adds it to running totals."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 from flopsx.combine.caveats import joined_caveats
 from flopsx.combine.memory import Memories
-from flopsx.combine.rank_tables import RankTables, RankTablesReader, tables_of
-from flopsx.combine.steps import Steps
+from flopsx.combine.steps import is_split, split_caveats, step_fields
 from flopsx.combine.stragglers import Timing
-from flopsx.combine.tables import OpTable, Table
+from flopsx.combine.sums import OpSums, Sums
 from flopsx.combine.timelines import Timelines
 from flopsx.combine.trees import Model
 from flopsx.combine.unused import Unused
 from flopsx.combine.validation import RankValidator
-from flopsx.result.cost import PHASES, PhaseCosts
-from flopsx.result.node import Node
-from flopsx.result.profile import ProfileData, notes_of
-from flopsx.result.ranks import Collective, Job, Transfer
+from flopsx.result.metrics import add_up
+from flopsx.result.profile import ProfileData
+from flopsx.result.ranks import Collective, Job
+from flopsx.result.tables import combiners_of, nodes_in, rows_in
+from flopsx.storage.document import TABLES, ProfileTables, tables_of
 from flopsx.storage.files import PathLike
+from flopsx.storage.reader import read_tables
 
 
 def merge(profiles: Iterable[ProfileData | PathLike], partial: bool) -> ProfileData:
     if isinstance(profiles, ProfileData | str | os.PathLike):
         raise TypeError('merge() takes a list of profiles or paths, such as glob("p.rank*.json")')
-    merger, reader = _Merger(), None
+    merger = _Merger()
     for index, each in enumerate(profiles):
         if isinstance(each, ProfileData):
-            merger.add(tables_of(each, f"profiles[{index}]"))
+            merger.add(tables_of(each), f"profiles[{index}]")
         elif isinstance(each, str | os.PathLike):
-            reader = reader or RankTablesReader()
-            merger.add(reader.read(os.fspath(each)))
+            merger.add(read_tables(each), os.fspath(each))
         else:
             raise TypeError(f"merge() takes profiles or paths, not {type(each).__name__}")
     return merger.result(partial)
+
+
+def _common(values: Sequence[Any]) -> Any:
+    return values[0] if len(set(values)) == 1 else None
+
+
+def _largest(values: Iterable[float | None]) -> float | None:
+    return max((each for each in values if each is not None), default=None)
 
 
 class _Merger:
@@ -44,70 +53,68 @@ class _Merger:
         self._timing = Timing()
         self._unused = Unused()
         self._memories = Memories()
-        self._steps = Steps()
         self._timelines = Timelines()
-        self._ops = OpTable()
-        self._collectives = Table(Collective)
-        self._transfers = Table(Transfer)
-        self._regions: dict[str, Node] = {}
+        self._ops = OpSums()
+        # A job can have hundreds of groups that do the same work, and those share a row.
+        key = ("name", "module", "phase", "group_size")
+        self._collectives = Sums(key, {**combiners_of(Collective), "group": _common})
+        summed = (name for name in TABLES["regions"] if name == "calls" or "." in name)
+        first = dict.fromkeys(TABLES["regions"].keys() - {"name"}, itemgetter(0))
+        self._regions = Sums(["name"], {**first, **dict.fromkeys(summed, add_up)})
         self._heads: dict[int, ProfileData] = {}
+        self._is_split = False
 
-    def add(self, rank_tables: RankTables) -> None:
-        rank = self._validator.admit(rank_tables)
-        self._heads[rank.number] = replace(
-            rank_tables.head, regions=(), transfers=(), timelines=(), unused_parameters=()
-        )
-        self._model.add(rank_tables, rank.number, rank.stages)
-        self._timing.add(rank_tables, rank.number)
-        self._unused.add(rank_tables, rank.number)
-        self._memories.add(rank_tables, rank.number)
-        self._steps.add(rank_tables, rank.number, self._heads[rank.number])
-        self._timelines.add(rank_tables.head.timelines, rank.number)
-        self._ops.add(rank_tables.ops)
-        self._collectives.add(rank_tables.collectives)
-        self._transfers.add(rank_tables.head.transfers)
-        for region in rank_tables.head.regions:
-            known = self._regions.get(region.name)
-            self._regions[region.name] = _both(known, region) if known else region
+    def add(self, tables: ProfileTables, label: str) -> None:
+        rank = self._validator.admit(tables.head, label)
+        self._heads[rank.number] = replace(tables.head, timelines=(), unused_parameters=())
+        self._model.add(tables.nodes, rank.number, rank.stages)
+        self._timing.add(tables, rank.number)
+        self._unused.add(tables, rank.number)
+        self._memories.add(tables, rank.number)
+        self._timelines.add(tables.head.timelines, rank.number)
+        self._ops.add(tables.ops)
+        self._collectives.add(tables.collectives)
+        self._regions.add(tables.regions)
+        self._is_split = self._is_split or is_split(tables)
 
     def result(self, partial: bool) -> ProfileData:
         self._validator.check_complete(partial)
         heads = [self._heads[rank] for rank in self._validator.ranks]
         total = self._model.total(self._memories.of_node)
         unused, partly_used = self._unused.split()
-        walls = [head.wall_seconds for head in heads if head.wall_seconds is not None]
-        overheads = [head.overhead_seconds for head in heads if head.overhead_seconds is not None]
         # Ranks on unlike devices have no peak in common, and the joined name matches none.
         devices = sorted({name for head in heads if (name := head.environment.device_name)})
         spreads = self._timing.spreads([None, *(node.name for node in total.descendants())])
+        collectives = rows_in(Collective, self._collectives.table())
         caveats = (
             *self._validator.caveats(),
             *self._model.caveats(),
             *self._memories.caveats(),
-            *self._steps.caveats(),
+            *split_caveats(heads, self._is_split),
             *self._timelines.caveats(),
             *joined_caveats(self._heads),
         )
         return ProfileData(
             total=total,
-            regions=tuple(self._regions.values()),
-            ops=tuple(self._ops.rows()),
+            regions=nodes_in(self._regions.table()),
+            ops=self._ops.rows(),
             unused_parameters=unused,
             steps=max(head.steps for head in heads),
-            wall_seconds=max(walls, default=None),
+            wall_seconds=_largest(head.wall_seconds for head in heads),
             dropped_timings=sum(head.dropped_timings for head in heads),
-            notes=notes_of(caveats),
             caveats=caveats,
-            environment=heads[0].environment._replace(
+            environment=replace(
+                heads[0].environment,
                 device_name=" + ".join(devices) or None,
                 device_count=sum(head.environment.device_count for head in heads),
             ),
-            peaks=heads[0].peaks if len(devices) < 2 else None,
             hardware=heads[0].hardware if len(devices) < 2 else None,
             call=heads[0].call,
-            overhead_seconds=max(overheads, default=None),
-            collectives=tuple(self._collectives.rows()),
-            transfers=tuple(self._transfers.rows()),
+            overhead_seconds=_largest(head.overhead_seconds for head in heads),
+            collectives=tuple(
+                row if row.group else row._replace(sequence=None) for row in collectives
+            ),
+            recompile_seconds=sum(head.recompile_seconds for head in heads),
             memory=self._memories.highest(),
             timelines=self._timelines.joined(),
             job=Job(
@@ -116,15 +123,7 @@ class _Merger:
                 tuple(spreads),
                 tuple(self._timing.stragglers()),
                 partly_used,
-                waits_for_data=tuple(self._timing.waits_for_data()),
+                tuple(self._timing.waits_for_data()),
             ),
-            **self._steps.fields(),
+            **step_fields(self._heads, self._is_split),
         )
-
-
-def _both(first: Node, second: Node) -> Node:
-    def added(a: PhaseCosts, b: PhaseCosts) -> dict[str, Any]:
-        return {phase: getattr(a, phase) + getattr(b, phase) for phase in PHASES}
-
-    own = PhaseCosts(**added(first.own, second.own))
-    return replace(first, calls=first.calls + second.calls, own=own, **added(first, second))

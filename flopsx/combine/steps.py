@@ -6,10 +6,10 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from flopsx.combine.rank_tables import RankTables
 from flopsx.result.caveat import Caveat, Kind
 from flopsx.result.profile import ProfileData
 from flopsx.result.steps import Generation, RunTimes, SlowStep, StepTimes, quantiles
+from flopsx.storage.document import ProfileTables
 
 _SPLIT_MODEL = Kind(
     "shared samples",
@@ -19,58 +19,51 @@ _SPLIT_MODEL = Kind(
 _SUMS_PARTS = ("all_reduce", "reduce_scatter")
 
 
-class Steps:
-    def __init__(self) -> None:
-        self._heads: dict[int, ProfileData] = {}
-        self._is_split = False
+def is_split(tables: ProfileTables) -> bool:
+    """Whether the rank is a stage of a pipeline, or has a layer that sums its output over ranks."""
+    rows = zip(*(tables.collectives[name] for name in ("name", "module", "phase")), strict=True)
+    sums = (module and phase == "forward" and name in _SUMS_PARTS for name, module, phase in rows)
+    head = tables.head
+    return bool((head.rank and head.rank.stages) or ((head.samples or head.tokens) and any(sums)))
 
-    def add(self, rank_tables: RankTables, rank: int, head: ProfileData) -> None:
-        self._heads[rank] = head
-        # A stage of a pipeline, or a layer that adds its output up with other ranks'.
-        self._is_split = self._is_split or bool(head.rank and head.rank.stages)
-        if not self._is_split and (head.samples or head.tokens):
-            self._is_split = any(
-                row.phase == "forward" and row.module and row.name in _SUMS_PARTS
-                for row in rank_tables.collectives
-            )
 
-    def caveats(self) -> Iterator[Caveat]:
-        if self._is_split and any(head.samples or head.tokens for head in self._heads.values()):
-            yield _SPLIT_MODEL()
+def split_caveats(heads: Iterable[ProfileData], is_split: bool) -> Iterator[Caveat]:
+    if is_split and any(head.samples or head.tokens for head in heads):
+        yield _SPLIT_MODEL()
 
-    def fields(self) -> dict[str, Any]:
-        by_rank = dict(sorted(self._heads.items()))
-        heads = list(by_rank.values())
-        times = _pooled([head.step_times for head in heads])
-        if times and self._is_split:
-            times = replace(times, samples_per_second=None, tokens_per_second=None)
-        padded = [(head.padding, head.tokens or 1) for head in heads if head.padding is not None]
-        runs = [head.run for head in heads if head.run]
-        generations = [head.generation for head in heads if head.generation]
-        first_token = _pooled([each.first_token for each in generations])
-        return {
-            "step_times": times,
-            "slowest_steps": _slowest(by_rank),
-            "samples": None if self._is_split else _sum(head.samples for head in heads),
-            "tokens": None if self._is_split else _sum(head.tokens for head in heads),
-            "padding": sum(a * n for a, n in padded) / sum(n for _, n in padded)
-            if padded
-            else None,
-            "run": RunTimes._make(map(fmean, zip(*runs, strict=True))) if runs else None,
-            "generation": first_token
-            and Generation(first_token, _pooled([each.between_tokens for each in generations])),
-            "garbage_seconds": _sum(head.garbage_seconds for head in heads),
-        }
+
+def step_fields(ranks: Mapping[int, ProfileData], is_split: bool) -> dict[str, Any]:
+    """The merged profile's fields about steps."""
+    by_rank = dict(sorted(ranks.items()))
+    heads = list(by_rank.values())
+    times = _pooled([head.step_times for head in heads])
+    if times and is_split:
+        times = replace(times, samples_per_second=None, tokens_per_second=None)
+    padded = [(head.padding, head.tokens or 1) for head in heads if head.padding is not None]
+    runs = [head.run for head in heads if head.run]
+    generations = [head.generation for head in heads if head.generation]
+    first_token = _pooled([each.first_token for each in generations])
+    return {
+        "step_times": times,
+        "slowest_steps": _slowest(by_rank),
+        "samples": None if is_split else _sum(head.samples for head in heads),
+        "tokens": None if is_split else _sum(head.tokens for head in heads),
+        "padding": sum(a * n for a, n in padded) / sum(n for _, n in padded) if padded else None,
+        "run": RunTimes._make(map(fmean, zip(*runs, strict=True))) if runs else None,
+        "generation": first_token
+        and Generation(first_token, _pooled([each.between_tokens for each in generations])),
+        "garbage_seconds": _sum(head.garbage_seconds for head in heads),
+    }
 
 
 def _sum(values: Iterable[Any]) -> Any:
-    """A sum that lacks a rank would mislead."""
+    """The sum over the ranks, or None if any rank lacks the figure."""
     known = list(values)
     return None if None in known else sum(known)
 
 
 def _pooled(given: Sequence[StepTimes | None]) -> StepTimes | None:
-    """The quantiles are over all ranks. The mean and the series are those of the slowest."""
+    """Step times with quantiles over all ranks, and the mean and series of the slowest rank."""
     if not (known := [each for each in given if each]):
         return None
     counts: Counter[int] = Counter()
@@ -103,7 +96,7 @@ def _slowest(heads: Mapping[int, ProfileData]) -> tuple[SlowStep, ...]:
 
 
 def _culprit(views: Sequence[SlowStep]) -> SlowStep:
-    """Ranks that lost their time in a collective were waiting for one that lost it elsewhere."""
+    """The view of the rank that delayed a step. A rank that lost time in a collective waited."""
     most = max(each.lost_seconds or 0.0 for each in views)
     losers = [each for each in views if 2 * (each.lost_seconds or 0.0) >= most]
     chosen = max(losers, key=lambda each: (each.cause != "collective", each.lost_seconds or 0.0))

@@ -10,20 +10,20 @@ from functools import cached_property
 from itertools import compress
 from statistics import median_low
 
-from flopsx.combine.rank_tables import RankTables
+from flopsx.combine.trees import Name, names_in
 from flopsx.result.cost import PHASES
 from flopsx.result.metrics import clock_of
-from flopsx.result.ranks import RankTime, Spread, Straggler, Transfer
+from flopsx.result.ranks import RankTime, Spread, Straggler
+from flopsx.result.tables import with_descendants
+from flopsx.storage.document import ProfileTables
 
 # A rank that loses less of a step than this is not called a straggler.
 _LEAST_SHARE = 0.1
 _MOST_STRAGGLERS = 5
 
-_Name = str | None  # None is the total, whose own time is that outside any module
-
 
 class _Samples:
-    """One module's seconds a step, on each rank that ran it."""
+    """One module's seconds per step, on each rank that ran it."""
 
     __slots__ = ("own", "ranks", "whole")
 
@@ -36,28 +36,26 @@ class _Samples:
 class Timing:
     def __init__(self) -> None:
         # For each list of names: the ranks that have it, each with its own and whole seconds.
-        self._rows: dict[tuple[_Name, ...], list[tuple[int, array[float], array[float]]]] = {}
+        self._rows: dict[tuple[Name, ...], list[tuple[int, array[float], array[float]]]] = {}
         self._step_seconds = 0.0
         self._for_data: dict[int, float] = {}
 
-    def add(self, rank_tables: RankTables, rank: int) -> None:
-        wall, steps = rank_tables.head.wall_seconds, rank_tables.head.steps
+    def add(self, tables: ProfileTables, rank: int) -> None:
+        wall, steps = tables.head.wall_seconds, tables.head.steps
         if not wall or not steps:
             return
         self._step_seconds = max(self._step_seconds, wall / steps)
-        if (run := rank_tables.head.run) and (in_steps := run.training + run.data):
+        if (run := tables.head.run) and (in_steps := run.training + run.data):
             self._for_data[rank] = wall / steps * run.data / in_steps
-        own = [seconds / steps for seconds in _working_seconds(rank_tables, wall)]
-        whole = own.copy()
-        for index in range(len(own) - 1, 0, -1):
-            whole[rank_tables.parents[index]] += whole[index]
-        rows = self._rows.setdefault(tuple(rank_tables.names), [])
+        own = [seconds / steps for seconds in _working_seconds(tables, wall)]
+        whole = with_descendants(own, tables.nodes["parent"])
+        rows = self._rows.setdefault(names_in(tables.nodes), [])
         rows.append((rank, array("d", own), array("d", whole)))
 
     @cached_property
-    def _samples(self) -> dict[_Name, _Samples]:
-        """For use once all ranks are added."""
-        found: dict[_Name, _Samples] = {}
+    def _samples(self) -> dict[Name, _Samples]:
+        """Each module's times on all ranks. It must not be read before all ranks are added."""
+        found: dict[Name, _Samples] = {}
         for names, rows in self._rows.items():
             ranks, *tables = zip(*rows, strict=True)
             by_module = (zip(*table, strict=True) for table in tables)
@@ -70,7 +68,7 @@ class Timing:
                     samples.whole.extend(compress(whole, ran))
         return found
 
-    def spreads(self, order: Sequence[_Name]) -> Iterator[Spread]:
+    def spreads(self, order: Sequence[Name]) -> Iterator[Spread]:
         for name in order:
             if samples := self._samples.get(name):
                 ranked = sorted(zip(samples.whole, samples.ranks, strict=True))
@@ -78,7 +76,7 @@ class Timing:
                 yield Spread(name, len(ranked), *(RankTime(rank, time) for time, rank in chosen))
 
     def stragglers(self) -> Iterator[Straggler]:
-        """The slowest first."""
+        """The ranks that work much longer than the median rank, the slowest first."""
         steps = self._samples.get(None)
         if steps is None:
             return
@@ -96,7 +94,7 @@ class Timing:
             if (longer := self._for_data.get(each.rank, 0.0) - usual) > 0:
                 yield RankTime(each.rank, longer)
 
-    def _losses(self, rank: int) -> Iterator[tuple[_Name, float]]:
+    def _losses(self, rank: int) -> Iterator[tuple[Name, float]]:
         for name, samples in self._samples.items():
             if rank in samples.ranks:
                 # What no other rank runs, as in a pipeline's stage, counts in full.
@@ -104,16 +102,19 @@ class Timing:
                 yield name, samples.own[samples.ranks.index(rank)] - usual
 
 
-def _working_seconds(rank_tables: RankTables, wall: float) -> list[float]:
+def _working_seconds(tables: ProfileTables, wall: float) -> list[float]:
     """Each node's own time less its waits. The total's is all the wall time that no module has."""
-    clock = clock_of(rank_tables.head.total.all_phases)
-    own = [0.0] * len(rank_tables.names)
-    for column in filter(any, (rank_tables.own[phase, clock] for phase in PHASES)):
+    clock = clock_of(tables.head.total.all_phases)
+    names = names_in(tables.nodes)
+    own = [0.0] * len(names)
+    for column in filter(any, (tables.nodes[f"own.{phase}.{clock}"] for phase in PHASES)):
         own = [so_far + (seconds or 0.0) for so_far, seconds in zip(own, column, strict=True)]
     own[0] = wall - sum(own[1:])
-    positions = {name: index for index, name in enumerate(rank_tables.names)}
-    for row in rank_tables.head.transfers if clock in Transfer._fields else rank_tables.collectives:
-        # NCCL's kernels run for as long as they wait for another rank.
-        own[positions.get(row.module, 0)] -= getattr(row, clock) or 0.0
+    positions = {name: index for index, name in enumerate(names)}
+    # NCCL's kernels run for as long as they wait for another rank, so their time is waiting too.
+    for module, seconds in zip(
+        tables.collectives["module"], tables.collectives[clock], strict=True
+    ):
+        own[positions.get(module, 0)] -= seconds or 0.0
     # Rounding, or work on several threads or streams at once, can leave less than nothing.
     return [seconds if seconds > 1e-12 else 0.0 for seconds in own]

@@ -7,7 +7,7 @@ from flopsx.result.timeline import LEFT_OUT_RANKS, MOST_SLICES, Timeline
 
 
 class Timelines:
-    """Keeps those of the first ranks that fit, in whatever order they come."""
+    """Keeps the timelines of the lowest ranks that fit, in whatever order the ranks are added."""
 
     def __init__(self) -> None:
         self._kept: dict[int, Timeline] = {}

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 
-from flopsx.combine.rank_tables import RankTables
+from flopsx.combine.trees import names_in
 from flopsx.result.ranks import PartlyUsed
 from flopsx.result.unused import NO_USE, SOME_STEPS, UnusedParameter
+from flopsx.storage.document import ProfileTables
 
 
 class Unused:
@@ -15,12 +16,12 @@ class Unused:
         self._ranks_with: defaultdict[tuple[str | None, ...], list[int]] = defaultdict(list)
         self._steps: dict[int, int] = {}
 
-    def add(self, rank_tables: RankTables, rank: int) -> None:
-        self._steps[rank] = rank_tables.head.steps
-        # A rank that ran no backward pass lists nothing, which must not pass for using all.
-        if any(any(rank_tables.own["backward", field]) for field in ("flops", "host_seconds")):
-            self._ranks_with[tuple(rank_tables.names)].append(rank)
-        for each in rank_tables.head.unused_parameters:
+    def add(self, tables: ProfileTables, rank: int) -> None:
+        self._steps[rank] = tables.head.steps
+        # A rank that ran no backward pass lists nothing, which does not mean that it used all.
+        if any(any(tables.nodes[f"own.backward.{field}"]) for field in ("flops", "host_seconds")):
+            self._ranks_with[names_in(tables.nodes)].append(rank)
+        for each in tables.head.unused_parameters:
             known = self._sums.get(each.name)
             if known and known.reason != each.reason:
                 known = known._replace(reason=NO_USE)
@@ -30,7 +31,7 @@ class Unused:
                 self._never_on[each.name].append(rank)
 
     def split(self) -> tuple[tuple[UnusedParameter, ...], tuple[PartlyUsed, ...]]:
-        """The steps of the first kind are summed over the ranks."""
+        """The parameters that all ranks missed, with steps summed, and those that some did."""
         everywhere, partly = [], []
         trees = [(set(names), ranks) for names, ranks in self._ranks_with.items()]
         for name, parameter in self._sums.items():

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from flopsx.combine.rank_tables import RankTables
 from flopsx.result.caveat import Caveat, Kind
+from flopsx.result.profile import ProfileData
 from flopsx.result.ranks import Rank, describe_ranks
 
-# Beyond any job. Listing the missing ranks of a far larger one would fill the memory.
+# No job has more ranks. Listing the missing ranks of a far larger one would fill the memory.
 _MOST_RANKS = 2**20
 
 _MISSING_RANKS = Kind(
@@ -26,9 +26,9 @@ class RankValidator:
     def ranks(self) -> tuple[int, ...]:
         return tuple(sorted(self._labels))
 
-    def admit(self, rank_tables: RankTables) -> Rank:
-        label, rank = rank_tables.label, rank_tables.head.rank
-        if rank_tables.head.job is not None:
+    def admit(self, profile: ProfileData, label: str) -> Rank:
+        rank = profile.rank
+        if profile.job is not None:
             raise ValueError(f"{label} is merged already: give the ranks' own profiles")
         if rank is None:
             raise ValueError(
@@ -42,7 +42,7 @@ class RankValidator:
                 f"{label} is damaged: its world_size is {rank.world_size:,}, and a job can have "
                 f"{_MOST_RANKS:,} ranks at most"
             )
-        counted = rank_tables.head.total.forward.macs is not None
+        counted = profile.total.forward.macs is not None
         first, other, other_counted = self._first = self._first or (label, rank, counted)
         if other.world_size != rank.world_size:
             raise ValueError(

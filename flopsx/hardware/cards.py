@@ -8,7 +8,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from flopsx.result.ceilings import Hardware, Peaks
+from flopsx.result.hardware import Hardware
 from flopsx.result.profile import ProfileData
 
 Given = str | Mapping[str, float]
@@ -31,63 +31,57 @@ _HIGHEST_RATE = 1e30
 _LISTED = "listed for "
 
 
-def peaks_of(profile: ProfileData) -> Peaks | None:
-    """Those given to the profile, or else those of its card. Only a whole name is a match."""
-    if profile.peaks is not None:
-        return profile.peaks
-    card = _reported(profile.environment.device_name)
-    return _peaks_of_card(card) if card else None
+def hardware_of(profile: ProfileData) -> Hardware | None:
+    """The hardware that the profile was given, or else that of the card that it ran on."""
+    given = profile.hardware
+    if given is None:
+        card = _reported(profile.environment.device_name)
+        return _listed(card) if card else None
+    # Early files of format 1 name a card, but have only its peaks.
+    name = given.source.partition(_LISTED)[2] if given.link is None else None
+    card = next((each for each in _table()["cards"] if each["name"] == name), None)
+    return _with_peaks_of(given, _listed(card)) if card else given
 
 
-def hardware_of(profile: ProfileData) -> Hardware:
-    if profile.hardware is not None:
-        return profile.hardware
-    # A file from before there was any has the card's name in its peaks.
-    name = peaks.source.partition(_LISTED)[2] if (peaks := peaks_of(profile)) else None
-    cards = (card for card in _table()["cards"] if card["name"] == name)
-    unlisted = Hardware(has_queue=profile.environment.device_type != "cpu")
-    return next(map(_hardware_of_card, cards), unlisted)
-
-
-def override(known: Peaks | None, given: Given) -> Peaks:
-    """A card's name replaces all the known peaks, and rates replace those that they name."""
+def override(known: Hardware | None, given: Given, has_queue: bool = True) -> Hardware:
+    """A card's name replaces all the known figures, and rates replace those that they name."""
     card, rates = _read(given)
-    known = _peaks_of_card(card) if card else known
+    known = _listed(card) if card else known
     if known and not rates:
         return known
     source = f"{', '.join(rates)} as given" + (f", the rest {known.source}" if known else "")
-    flops = dict(known.flops if known else ()) | {k: rates[k] for k in rates if k in _DTYPES}
-    bandwidth = rates.get("bandwidth", known.bandwidth if known else None)
-    return Peaks(source, tuple(flops.items()), bandwidth)
-
-
-def override_hardware(known: Hardware, given: Given) -> Hardware:
-    card, rates = _read(given)
-    known = _hardware_of_card(card) if card else known
-    # Measured rates would hide the peaks that were given.
-    has_peaks = not rates.keys().isdisjoint((*_DTYPES, "bandwidth"))
+    known = known or Hardware("", (), None, has_queue=has_queue)
+    flops = {key: rate for key, rate in rates.items() if key in _DTYPES}
     return replace(
         known,
+        source=source,
+        flops=tuple((dict(known.flops) | flops).items()),
+        bandwidth=rates.get("bandwidth", known.bandwidth),
         memory_bytes=int(rates["memory"]) if "memory" in rates else known.memory_bytes,
         link=rates.get("link", known.link),
         network=rates.get("network", known.network),
-        curves=() if has_peaks else known.curves,
+        # Measured rates would hide the peaks that were given.
+        curves=() if flops or "bandwidth" in rates else known.curves,
     )
 
 
 def with_listed_links(measured: Hardware, device_name: str | None) -> Hardware:
-    """One device cannot measure them."""
+    """Adds the card's listed links, which cannot be measured on one device."""
     if not (card := _reported(device_name)):
         return measured
     return replace(
-        _hardware_of_card(card),
+        _with_peaks_of(measured, _listed(card)),
         memory_bytes=measured.memory_bytes,
         launch_seconds=measured.launch_seconds,
         curves=measured.curves,
     )
 
 
-def name_of(peaks: Peaks) -> str:
+def _with_peaks_of(peaks: Hardware, rest: Hardware) -> Hardware:
+    return replace(rest, source=peaks.source, flops=peaks.flops, bandwidth=peaks.bandwidth)
+
+
+def name_of(peaks: Hardware) -> str:
     """The device, as a sentence calls it."""
     found = re.search(rf"(?:{_LISTED}|measured on )(.*?)(?:, threads: \d+)?$", peaks.source)
     return found[1] if found else "the given device"
@@ -98,14 +92,12 @@ def _table() -> Any:
     return json.loads(files("flopsx.hardware").joinpath("cards.json").read_text("utf-8"))
 
 
-def _peaks_of_card(card: Mapping[str, Any]) -> Peaks:
-    flops = tuple((dtype, rate * 1e12) for dtype, rate in card["tflops"].items())
-    return Peaks(_LISTED + card["name"], flops, card["gb_per_second"] * 1e9)
-
-
-def _hardware_of_card(card: Mapping[str, Any]) -> Hardware:
+def _listed(card: Mapping[str, Any]) -> Hardware:
     memory, link, network = card["memory"], card["link"], card.get("network")
     return Hardware(
+        source=_LISTED + card["name"],
+        flops=tuple((dtype, rate * 1e12) for dtype, rate in card["tflops"].items()),
+        bandwidth=card["gb_per_second"] * 1e9,
         memory_bytes=int(memory["gib"] * 2**30 * (15 / 16 if memory.get("ecc") else 1)),
         link=link["gb_per_second"] * 1e9,
         network=network and network["gb_per_second"] * 1e9,

@@ -195,7 +195,7 @@ class TrainingProfile:
         was_running, excluded = self._running, list(session.excluded.open)
         self._stop()
         measured = profiler.result().with_peaks("measure")
-        self._measured = {"peaks": measured.peaks, "hardware": measured.hardware}
+        self._measured = {"hardware": measured.hardware}
         if was_running:
             self._start(profiler)
             for name in excluded:

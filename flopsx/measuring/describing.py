@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from flopsx.result.call import Call
-from flopsx.result.op import describe_shapes
+from flopsx.result.environment import Call
+from flopsx.units import describe_shapes
 
 _MOST_ARGUMENTS = 8
 _MOST_ITEMS = 3

@@ -21,7 +21,7 @@ from flopsx.result.cost import PHASES, PhaseCosts, total_cost
 from flopsx.result.memory import Memory
 from flopsx.result.node import Node
 from flopsx.result.op import Op
-from flopsx.result.rollup import combine_rows
+from flopsx.result.tables import combine_rows
 
 _CACHES = ("cache", "past_key_values", "cache_params")  # as releases of Transformers call it
 _COUNTS = ("macs", "flops", "bytes")

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
+from flopsx.analysis.prediction.capacity import capacity_of
 from flopsx.calibrate.calibration import default_device
 from flopsx.facade import Profile
-from flopsx.hardware.cards import hardware_of
 from flopsx.planning import configs
 from flopsx.planning.generation import generate
 from flopsx.planning.memo import remembered_kernels
 from flopsx.planning.request import Request, check, describe
 from flopsx.planning.sizing import Sizer
 from flopsx.planning.training import run_step
+from flopsx.result.caveat import PLAIN, Caveat
 from flopsx.result.plan import Plan
-from flopsx.result.profile import with_caveats
 
 
 def plan(request: Request, peaks: str | None, stage: configs.Stage) -> Profile:
@@ -39,8 +39,10 @@ def plan(request: Request, peaks: str | None, stage: configs.Stage) -> Profile:
     with stage("measuring this machine") if peaks == "measure" else contextlib.nullcontext():
         profile = profile.with_peaks(peaks)
     if profile.analysis.prediction:  # which says what its times are
-        profile = with_caveats(profile, *(c for c in profile.caveats if c.kind != "meta device"))
-    capacity, job = hardware_of(profile).memory_bytes, profile.plan
+        profile = replace(
+            profile, caveats=tuple(c for c in profile.caveats if c.kind != "meta device")
+        )
+    capacity, job = capacity_of(profile), profile.plan
     if capacity is None or job is None:
         return profile
 
@@ -102,7 +104,8 @@ class Runner:
         ]
         if self._is_unfused:
             notes.append("Attention ran unfused, which gives the same MACs and more bytes.")
-        return replace(profile, notes=(*notes, *profile.notes), plan=job)
+        caveats = (Caveat(PLAIN, None, None, note) for note in notes)
+        return replace(profile, caveats=(*caveats, *profile.caveats), plan=job)
 
 
 def _needs_values(error: Exception) -> bool:

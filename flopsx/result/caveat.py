@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass
 
-# The kind of a note that came as a bare sentence, as all do in files without `caveats`.
+# The kind of a caveat that is only a sentence.
 PLAIN = "note"
-# The kind that says that work ran which is in no op's row.
+# The kind of a caveat about work that ran but is in no op's row.
 HIDDEN_WORK = "hidden work"
+# The kind of a caveat that counts the recompiles of one function.
+RECOMPILES = "recompiles"
 
 
 @dataclass(frozen=True, slots=True)
 class Caveat:
-    """`count` is how many things it is about, and `subject` names one. `text` is its note."""
+    """A note and its data: the `count` of things that it concerns, and a `subject` among them."""
 
     kind: str
     count: int | None
@@ -20,7 +22,7 @@ class Caveat:
 
 @dataclass(frozen=True, slots=True)
 class Kind:
-    """A kind of caveat, declared where it is found. Calling it makes one."""
+    """A kind of caveat with the template of its sentence. Calling a kind makes a caveat."""
 
     name: str
     sentence: str

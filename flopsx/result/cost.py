@@ -4,21 +4,21 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from operator import attrgetter
 
-from flopsx.result.metrics import combine_all, metrics_named, seconds_of
+from flopsx.result.metrics import METRICS, add_up, seconds_of
 
 PHASES = ("forward", "backward", "recompute", "optimizer")
 
 
 @dataclass(frozen=True, slots=True)
 class Cost:
-    """Counts are exact, and None under `detail="module"`.
+    """The counts and times of some work. Counts are exact, and None under `detail="module"`.
 
     `host_seconds` is None on the meta device. `device_seconds` is stream time, and None where
     nothing was timed on a device. `device_wait_seconds` is how long the device was waiting for the
     host meanwhile, during ops or between them. `kernel_seconds` is how long the kernels, copies and
-    fills ran, and None without kernel records. `busy_seconds` is that with each moment of a
-    device counted once, where kernels overlap. `shared_seconds` is the part of `seconds` that is
-    an estimate: shares of fused kernels that span modules. It is None where there are none.
+    fills ran, and None without kernel records. `busy_seconds` is the same with overlapping
+    kernels counted once. `shared_seconds` is the part of `seconds` that is
+    estimated from fused ops that span modules, and None where there are none.
     `predicted_seconds` is None unless a profile from the meta device has been given peaks.
     """
 
@@ -35,7 +35,7 @@ class Cost:
 
     @property
     def seconds(self) -> float | None:
-        """What rates are based on: the time of kernels, or else the stream's or the host's."""
+        """The time that rates are based on: kernel time, or else stream time or host time."""
         return seconds_of(self)
 
     @property
@@ -47,14 +47,13 @@ class Cost:
         return total_cost((self, other))
 
 
-NO_COST = Cost()  # shared by the many phases without work
-COST_METRICS = metrics_named(each.name for each in fields(Cost))
+COST_METRICS = tuple(METRICS[each.name] for each in fields(Cost))
 _values_of = attrgetter(*(metric.name for metric in COST_METRICS))
 
 
 def total_cost(costs: Iterable[Cost]) -> Cost:
-    """Of one cost or more."""
-    return Cost(*combine_all(COST_METRICS, zip(*map(_values_of, costs), strict=True)))
+    """The sum of one cost or more."""
+    return Cost(*map(add_up, zip(*map(_values_of, costs), strict=True)))
 
 
 @dataclass(frozen=True, slots=True)

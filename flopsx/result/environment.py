@@ -1,5 +1,6 @@
-"""Where a profile was taken, and by which rules."""
+"""Where a profile was taken, by which counting rules, and of which call."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 # Reword this when a rule changes: `diff` warns of profiles that were counted differently.
@@ -9,8 +10,9 @@ COUNTING_RULES = (
 )
 
 
-class Environment(NamedTuple):
-    """The device is the one that did most of the work, and `device_count` how many shared it.
+@dataclass(frozen=True, slots=True)
+class Environment:
+    """The software versions, and the device that did most of the work or `device_count` such.
 
     The TF32 flags say whether float32 products and convolutions ran as TF32 on that device.
     """
@@ -26,3 +28,15 @@ class Environment(NamedTuple):
     python_version: str | None = None
     runtime_version: str | None = None
     counting_rules: str = COUNTING_RULES
+
+
+class Call(NamedTuple):
+    """The call that `measure()` ran. `text` has its shapes and dtypes: "Net([4×8] float32)".
+
+    `mode` is "train" or "eval", or "mixed" if only some modules are training. Without `backward`,
+    the call ran under `no_grad`.
+    """
+
+    text: str
+    mode: str
+    backward: bool

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from flopsx.units import describe_bytes
+
 # The keys of `by_kind`, and what a sentence calls them.
 KINDS = {
     "parameters": "parameters",
@@ -80,15 +82,6 @@ class Memory:
     out_of_memory: OutOfMemory | None = None
     rank: int | None = None
     optimizer_peak_bytes: int | None = None
-
-
-def describe_bytes(size: float) -> str:
-    """81_234_567 is "81.2 MB"."""
-    for unit in ("B", "kB", "MB", "GB", "TB", "PB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:.3g} EB"
 
 
 def describe_kinds(by_kind: Mapping[str, int]) -> str:

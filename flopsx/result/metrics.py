@@ -1,51 +1,28 @@
-"""Every figure that is measured, declared once.
+"""Declares every figure that is measured.
 
-A record, such as a `Cost` or an `Op`, carries a metric by having a field of its name. All that
-adds, saves, merges, compares or shows records goes by these declarations, and never by position.
+A record, such as a `Cost` or an `Op`, carries a metric by having a field of the metric's name. The
+code that adds, saves, merges, compares or shows records goes by these declarations.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 Unit = Literal["count", "bytes", "seconds"]
-# When it has a value: unless detail="module", unless the work ran on the meta device, where a
-# source has measured it, or always.
-Known = Literal["counted", "timed", "measured", "always"]
 
 
-@dataclass(frozen=True, slots=True)
-class Metric:
-    """`title` heads its column.
+class Metric(NamedTuple):
+    """A figure that adds up over calls, modules and ranks. `title` heads its column.
 
-    `diff` and the reports show a `listed` metric for any profile that has it. The others are
-    shown only where a layout names them.
+    `known` says when the metric has a value: "counted" unless detail="module", "timed" unless the
+    work ran on the meta device, and "measured" where a source of times supplied it. Reports and
+    `diff` show a `listed` metric whenever a profile has it, and the others only where asked.
     """
 
     name: str
     title: str
     unit: Unit
-    known: Known
-    combines: Literal["sum", "max"] = "sum"
+    known: Literal["counted", "timed", "measured", "always"]
     listed: bool = True
-
-    def combine(self, values: Sequence[Any]) -> Any:
-        """None is what was not measured, and stays only if no value is known."""
-        if None in values:
-            values = [value for value in values if value is not None]
-            if not values:
-                return None
-        return sum(values) if self.combines == "sum" else max(values)
-
-    def combine_into(self, totals: list[Any], cells: Iterable[int], values: Iterable[Any]) -> None:
-        """Combines each value with the total in its cell."""
-        is_sum = self.combines == "sum"
-        for cell, value in zip(cells, values, strict=True):
-            if value is not None:
-                if (total := totals[cell]) is None:
-                    totals[cell] = value
-                elif value:
-                    totals[cell] = total + value if is_sum else max(total, value)
 
 
 METRICS = {
@@ -66,28 +43,15 @@ METRICS = {
     )
 }
 
-# The clocks that can stand for "the time" of some work, the truest first.
+# The metrics that can stand for the time of some work, the most accurate first.
 CLOCKS = ("kernel_seconds", "device_seconds", "host_seconds")
 
 
-def metrics_named(names: Iterable[str]) -> tuple[Metric, ...]:
-    """Refuses a field that is no metric, which nothing would know how to combine."""
-    names = tuple(names)
-    if unknown := [name for name in names if name not in METRICS]:
-        raise TypeError(f"declare {', '.join(unknown)} in flopsx/result/metrics.py")
-    return tuple(METRICS[name] for name in names)
-
-
-def combine_all(metrics: Sequence[Metric], columns: Iterable[Sequence[Any]]) -> list[Any]:
-    """`combine` for each, without the call where all is known or nothing is."""
-    return [
-        (sum(values) if metric.combines == "sum" else max(values))
-        if not (unknown := values.count(None))
-        else None
-        if unknown == len(values)
-        else metric.combine(values)
-        for metric, values in zip(metrics, columns, strict=True)
-    ]
+def add_up(values: Sequence[Any]) -> Any:
+    """The sum of the values that were measured, or None if none was."""
+    if not (unknown := values.count(None)):
+        return sum(values)
+    return None if unknown == len(values) else sum(each for each in values if each is not None)
 
 
 def clock_of(record: object) -> str:
@@ -104,5 +68,5 @@ def seconds_of(record: object) -> float | None:
 
 
 def device_seconds_of(record: object) -> float | None:
-    """Its time if that is a device's, by either source."""
+    """The record's kernel time or stream time, or None if only the host was timed."""
     return None if clock_of(record) == CLOCKS[-1] else seconds_of(record)

@@ -7,6 +7,8 @@ from flopsx.result.cost import PhaseCosts
 from flopsx.result.memory import NodeMemory
 from flopsx.result.op import Shapes
 
+SIZES = ("params", "trainable_params", "active_params", "param_bytes")
+
 
 @dataclass(frozen=True, slots=True)
 class Node(PhaseCosts):
@@ -34,7 +36,7 @@ class Node(PhaseCosts):
 
     @property
     def own_params(self) -> int:
-        """Those that no child holds. Children that share parameters can make it too low."""
+        """The parameters that no child holds. Children that share parameters make this too low."""
         return max(0, self.params - sum(child.params for child in self.children))
 
     def descendants(self) -> Iterator["Node"]:
@@ -47,7 +49,7 @@ class Node(PhaseCosts):
 
 
 def own_memory(node: Node, figure: str) -> int | None:
-    """A field of its `memory`, without the children's. Like `own_params`, it can be too low."""
+    """A field of the node's `memory` without its children's. Tied weights make this too low."""
     if node.memory is None:
         return None
     below = (getattr(child.memory, figure) for child in node.children if child.memory)

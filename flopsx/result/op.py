@@ -4,12 +4,19 @@ from typing import NamedTuple
 
 from flopsx.result.cost import COST_METRICS, Cost
 from flopsx.result.metrics import seconds_of
-from flopsx.result.tuples import LaterFields, all_fields
 
 Shapes = tuple[tuple[int, ...], ...]
 
 
-class _Op(NamedTuple):
+class Op(NamedTuple):
+    """The calls of one op in one module and phase, with one dtype.
+
+    `module` is None outside any module. An op with MACs has a row for each of its first 16 input
+    `shapes` there, and one with None for the rest. `accuracy` is "exact", "upper bound" (the figure
+    depends on values in device memory) or "uncounted". `masked_macs` is the part of `macs` that a
+    causal mask or a window removes. `family` comes from the op's cost rule: see docs/counting.md.
+    """
+
     name: str
     module: str | None
     phase: str
@@ -21,27 +28,17 @@ class _Op(NamedTuple):
     macs: int
     flops: int
     bytes: int
-    masked_macs: int
-    host_seconds: float | None
-    device_seconds: float | None
-
-
-class Op(LaterFields, _Op):
-    """The calls of one op in one module and phase, with one dtype.
-
-    `module` is None outside any module. A contraction has a row for each of its first 16 input
-    `shapes` there, and one with None for the rest. `accuracy` is "exact", "upper bound" (the figure
-    depends on values in device memory) or "uncounted". `masked_macs` is the part of `macs` that a
-    causal mask or a window removes.
-    """
-
+    masked_macs: int = 0
+    host_seconds: float | None = None
+    device_seconds: float | None = None
     kernel_seconds: float | None = None
     shared_seconds: float | None = None
     predicted_seconds: float | None = None
+    family: str | None = None
 
     @property
     def seconds(self) -> float | None:
-        """What rates are based on: the time of kernels, or else the stream's or the host's."""
+        """The time that rates are based on: kernel time, or else stream time or host time."""
         return seconds_of(self)
 
     @property
@@ -49,26 +46,18 @@ class Op(LaterFields, _Op):
         return Cost(**{name: getattr(self, name) for name in _IN_COST})
 
 
-_IN_COST = [metric.name for metric in COST_METRICS if metric.name in all_fields(Op)]
+_IN_COST = [metric.name for metric in COST_METRICS if metric.name in Op._fields]
 
 
-class _UncountedOp(NamedTuple):
+class UncountedOp(NamedTuple):
+    """An op without a formula. Its time leaves out that of the counted ops that it called."""
+
     name: str
     calls: int
     host_seconds: float | None
     device_seconds: float | None
-
-
-class UncountedOp(LaterFields, _UncountedOp):
-    """An op without a formula. Its time leaves out that of the counted ops that it called."""
-
     kernel_seconds: float | None = None
 
     @property
     def seconds(self) -> float | None:
         return seconds_of(self)
-
-
-def describe_shapes(shapes: Shapes) -> str:
-    """((4, 8), (8, 16)) is "[4×8] [8×16]"."""
-    return " ".join(f"[{'×'.join(map(str, shape))}]" for shape in shapes)

@@ -1,40 +1,29 @@
 """The result of profiling, as plain data. `flopsx.Profile` adds what can be done with it."""
 
 import difflib
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field, fields, replace
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
-from flopsx.result.call import Call
-from flopsx.result.caveat import PLAIN, Caveat
-from flopsx.result.ceilings import Hardware, Peaks
+from flopsx.result.caveat import Caveat
 from flopsx.result.cost import PHASES, Cost
-from flopsx.result.environment import Environment
+from flopsx.result.environment import Call, Environment
+from flopsx.result.hardware import Hardware
 from flopsx.result.memory import Memory
-from flopsx.result.node import Node
+from flopsx.result.node import SIZES, Node
 from flopsx.result.op import Op, UncountedOp
 from flopsx.result.plan import Plan
-from flopsx.result.ranks import Collective, Job, Rank, Transfer
-from flopsx.result.rollup import combine_rows
+from flopsx.result.ranks import Collective, Job, Rank
 from flopsx.result.steps import Generation, RunTimes, SlowStep, StepTimes
+from flopsx.result.tables import combine_rows
 from flopsx.result.timeline import Timeline
-from flopsx.result.tuples import all_fields, from_values
 from flopsx.result.unused import UnusedParameter
 
 # What wrappers add to the names in named_modules(). A profile leaves them out.
 _WRAPPER_NAMES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
-_ROW_FIELDS = (
-    "name",
-    "type",
-    "calls",
-    "params",
-    "trainable_params",
-    "active_params",
-    "param_bytes",
-    "local_params",
-)
+_ROW_FIELDS = ("name", "type", "calls", *SIZES, "local_params")
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,20 +32,8 @@ class ProfileData:
 
     `total` holds all that ran: its children are the models, and its own cost is the work outside
     them. `regions` cut across that tree, so their costs are not added to it. `caveats` say what
-    could not be measured, and `notes` are their sentences.
-
-    `peaks` are those given to `with_peaks()`. `overhead_seconds` estimates the
-    host time that flopsx itself took. A profile of one process of a distributed job has a `rank`,
-    and one from `merge()` has a `job`. `memory` is None unless memory was followed.
-
-    `samples` and `tokens` are the work of the observed steps, and `padding` is the share of the
-    tokens that an attention mask hid. `garbage_seconds` is the part of the wall time that Python's
-    collector took. `step_times`, `slowest_steps` and `run` cover unobserved steps too.
-
-    `timelines` has one for each rank, if they were asked for.
-
-    `hardware` goes with `peaks`, `plan` is the job of `flopsx model`, and `call` is what
-    `measure()` ran.
+    could not be measured. `step_times`, `slowest_steps` and `run` cover unobserved steps too.
+    docs/api.md describes every field.
     """
 
     total: Node
@@ -66,15 +43,12 @@ class ProfileData:
     steps: int
     wall_seconds: float | None
     dropped_timings: int
-    notes: tuple[str, ...]
-    environment: Environment = field(default_factory=Environment)
-    peaks: Peaks | None = None
+    environment: Environment = Environment()  # noqa: RUF009 (it is frozen)
     overhead_seconds: float | None = None
     collectives: tuple[Collective, ...] = ()
     rank: Rank | None = None
     job: Job | None = None
     caveats: tuple[Caveat, ...] = ()
-    transfers: tuple[Transfer, ...] = ()
     memory: Memory | None = None
     step_times: StepTimes | None = None
     slowest_steps: tuple[SlowStep, ...] = ()
@@ -88,13 +62,17 @@ class ProfileData:
     call: Call | None = None
     timelines: tuple[Timeline, ...] = ()
     garbage_seconds: float | None = None
+    recompile_seconds: float = 0.0
 
-    def __post_init__(self) -> None:
-        # Format 1 has notes alone, and a program may replace them. Each note keeps one caveat.
-        if tuple(self.notes) != notes_of(self.caveats):
-            known = {each.text: each for each in self.caveats}
-            found = (known.get(note) or Caveat(PLAIN, None, None, note) for note in self.notes)
-            object.__setattr__(self, "caveats", tuple(found))
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """The sentences of the `caveats`."""
+        return tuple(each.text for each in self.caveats)
+
+    @property
+    def transfers(self) -> tuple[Collective, ...]:
+        """The collectives whose kernels were recorded."""
+        return tuple(row for row in self.collectives if row.busy_seconds is not None)
 
     @cached_property
     def modules(self) -> tuple[Node, ...]:
@@ -105,8 +83,8 @@ class ProfileData:
     def uncounted(self) -> tuple[UncountedOp, ...]:
         """The ops that ran without a formula, slowest first."""
         ops = (op for op in self.ops if op.accuracy == "uncounted")
-        rows = map(attrgetter(*all_fields(UncountedOp)), ops)
-        totals = combine_rows(UncountedOp, (from_values(UncountedOp, row) for row in rows))
+        rows = map(UncountedOp._make, map(attrgetter(*UncountedOp._fields), ops))
+        totals = combine_rows(UncountedOp, rows)
         return tuple(sorted(totals, key=lambda op: -(op.seconds or 0)))
 
     @cached_property
@@ -155,15 +133,3 @@ class ProfileData:
             | (asdict(node.memory) if node.memory else {})
             for node in self.modules
         ]
-
-
-_Profile = TypeVar("_Profile", bound=ProfileData)
-
-
-def notes_of(caveats: Iterable[Caveat]) -> tuple[str, ...]:
-    return tuple(each.text for each in caveats)
-
-
-def with_caveats(profile: _Profile, *caveats: Caveat) -> _Profile:
-    """A copy that has these in place of its own."""
-    return replace(profile, caveats=caveats, notes=notes_of(caveats))

@@ -4,9 +4,6 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import NamedTuple
 
-from flopsx.result.metrics import seconds_of
-from flopsx.result.tuples import LaterFields
-
 _MOST_RUNS = 8
 
 
@@ -22,8 +19,11 @@ class Rank(NamedTuple):
 class Collective(NamedTuple):
     """The calls of one collective, or of send or recv, that one module started in one phase.
 
-    `bytes` sums the larger of each call's input and output. The times are those spent in the calls
-    and in waiting for them later. A row named "wait" has the waits for work of unknown origin.
+    `bytes` sums the larger of each call's input and output. The host and stream times were spent in
+    the calls and in later waits for them. A row named "wait" has the waits of unknown origin. With
+    kernel records, `kernel_seconds` is the duration of the kernels, and `busy_seconds` is the part
+    that no other kernel overlapped. `group` is torch's name for the process group, and `sequence`
+    is that group's count of collectives after the row's latest call.
     """
 
     name: str
@@ -34,25 +34,15 @@ class Collective(NamedTuple):
     bytes: int
     host_seconds: float | None
     device_seconds: float | None
+    kernel_seconds: float | None = None
+    busy_seconds: float | None = None
+    group: str | None = None
+    sequence: int | None = None
 
     @property
     def wait_seconds(self) -> float | None:
-        """How long the rank waited: on its stream where there is one."""
-        return seconds_of(self)
-
-
-class Transfer(NamedTuple):
-    """The kernels of the `Collective` with the same first four fields, by kernel records.
-
-    `kernel_seconds` is their true duration, and `busy_seconds` the part that nothing hid.
-    """
-
-    name: str
-    module: str | None
-    phase: str
-    group_size: int | None
-    kernel_seconds: float
-    busy_seconds: float | None
+        """How long the rank waited: on its stream if one was timed, or else on the host."""
+        return self.host_seconds if self.device_seconds is None else self.device_seconds
 
     @property
     def hidden_share(self) -> float | None:
@@ -62,14 +52,14 @@ class Transfer(NamedTuple):
 
 
 class RankTime(NamedTuple):
-    """Seconds a step, without the waits for communication."""
+    """A rank's seconds per step, without its waits for communication."""
 
     rank: int
     seconds: float
 
 
 class Spread(NamedTuple):
-    """A module's time, its children's included, over the ranks that ran it. None is the step."""
+    """How a module's inclusive time varies over the ranks. The module None is the whole step."""
 
     module: str | None
     ranks: int
@@ -79,9 +69,10 @@ class Spread(NamedTuple):
 
 
 class Straggler(NamedTuple):
-    """It works `lost_seconds` a step longer than the median rank, which is `share` of a step.
+    """A rank that works `lost_seconds` per step longer than the median, or `share` of a step.
 
-    It loses most in the own code of `module`, namely `module_seconds`. None is outside any module.
+    The rank loses the most time, `module_seconds`, in the own code of `module`. None stands for the
+    code outside any module.
     """
 
     rank: int
@@ -100,21 +91,18 @@ class PartlyUsed(NamedTuple):
     unused_on: tuple[int, ...]
 
 
-class _Job(NamedTuple):
+class Job(NamedTuple):
+    """What `merge()` found about the `ranks` that it was given.
+
+    `waits_for_data` has the stragglers that wait longer for their data loaders than the median
+    rank does, each with the extra seconds per step.
+    """
+
     world_size: int
     ranks: tuple[int, ...]
     spreads: tuple[Spread, ...]
     stragglers: tuple[Straggler, ...]
     partly_used: tuple[PartlyUsed, ...]
-
-
-class Job(LaterFields, _Job):
-    """What merging found. `ranks` are those that were merged.
-
-    `waits_for_data` has the stragglers that wait for their loaders longer than the median rank,
-    each with the seconds a step by which it does.
-    """
-
     waits_for_data: tuple[RankTime, ...] = ()
 
 

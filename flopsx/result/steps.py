@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from flopsx.result.names import where
+from flopsx.units import where
 
 # Bucket n holds the times from BUCKET_RATIO**n nanoseconds on. Its middle is within 1% of them all.
 BUCKET_RATIO = 1.02

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import flopsx
-from flopsx.result.ceilings import MeasuredRates
+from flopsx.result.hardware import MeasuredRates
 from flopsx.result.ranks import Collective
 from tests.helpers import ROOT, Calls
 from tests.planning.jobs import words

@@ -18,7 +18,6 @@ from flopsx.result.cost import Cost, PhaseCosts
 from flopsx.result.environment import Environment
 from flopsx.result.node import Node
 from flopsx.result.op import Op
-from flopsx.result.profile import with_caveats
 from flopsx.result.ranks import Collective, Rank, describe_ranks
 from tests.distributed.stack import Stack, inputs
 from tests.helpers import ROOT, assert_consistent, run_python, train
@@ -138,7 +137,7 @@ def test_no_kind_of_caveat_is_lost_among_many():
     common = [Caveat("common", None, None, f"Note {n}.") for n in range(30)]
     rare = Caveat("rare", 3, "a", "Three were lost.")
     merged = flopsx.merge(
-        [with_caveats(rank(0, 2), *common), with_caveats(rank(1, 2), *common, rare)]
+        [replace(rank(0, 2), caveats=tuple(common)), replace(rank(1, 2), caveats=(*common, rare))]
     )
     assert merged.caveats[:20] == (
         *common[:19],

@@ -13,7 +13,6 @@ from torch import nn
 
 import flopsx
 from flopsx.result.caveat import Caveat
-from flopsx.result.profile import with_caveats
 from flopsx.storage.files import check_writable
 from tests.helpers import ROOT, assert_consistent, batch, linear, observe, run_python
 from tests.result.samples import FORMAT_1, awkwardly_named, retimed, small
@@ -39,7 +38,7 @@ def times_only():
         lambda: observe(lambda: None),
         lambda: retimed(small(), lambda op: 1 / 3, waiting=0.1).with_peaks("H100 SXM"),
         lambda: replace(small(), notes=("\udc80 層",)),
-        lambda: with_caveats(small(), Caveat("lost", 3, "first", "Three were lost.")),
+        lambda: replace(small(), caveats=(Caveat("lost", 3, "first", "Three were lost."),)),
     ],
 )
 def test_a_loaded_profile_equals_the_original(make, tmp_path):

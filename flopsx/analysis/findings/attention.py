@@ -1,19 +1,17 @@
 """Attention that is written out as products and a softmax."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from flopsx.analysis.findings.evidence import Evidence, slowest
 from flopsx.analysis.findings.finding import Finding
-from flopsx.analysis.findings.remedies import matrix_sizes
+from flopsx.analysis.findings.remedies import BATCHED_PRODUCTS, matrix_sizes
 from flopsx.analysis.op_groups import grouped, seconds_of
 from flopsx.result.op import Op
 
 _LEAST_SHARE = 0.2
-_BATCHED = ("aten::bmm", "aten::baddbmm")
 # What scaled_dot_product_attention calls where it has no fused kernel.
 _FALLBACK = "aten::_safe_softmax"
-_ON_SCORES = re.compile(r"softmax|masked_fill|where|bernoulli|dropout|::(mul|div|add)_?$")
+_ON_SCORES = ("masked_fill", "where", "mul", "div", "add")
 
 
 def unfused_ops(evidence: Evidence, ops: Sequence[Op]) -> list[Op]:
@@ -27,7 +25,7 @@ def _on_scores(ops: Sequence[Op]) -> list[Op]:
     softmax = next((op for op in ops if op.name in ("aten::_softmax", _FALLBACK)), None)
     if softmax is None:
         return []
-    batched = [op for op in ops if op.name in _BATCHED]
+    batched = [op for op in ops if op.name in BATCHED_PRODUCTS]
     sizes = list(filter(None, (matrix_sizes(op) for op in batched if op.phase != "backward")))
     # The result of one product, the scores, is the first operand of another.
     if not {(rows, columns) for rows, _, columns in sizes} & {each[:2] for each in sizes}:
@@ -35,7 +33,7 @@ def _on_scores(ops: Sequence[Op]) -> list[Op]:
     # The same ops also work on queries and keys, which are smaller.
     least = softmax.bytes / (softmax.calls or 1) / 4
     large = (op for op in ops if op.bytes >= least * op.calls)
-    return batched + [op for op in large if _ON_SCORES.search(op.name)]
+    return batched + [op for op in large if _works_on_scores(op)]
 
 
 def unfused(evidence: Evidence, ops: Sequence[Op]) -> Iterator[Finding]:
@@ -62,3 +60,8 @@ def unfused(evidence: Evidence, ops: Sequence[Op]) -> Iterator[Finding]:
     )
     share = min(1.0, seconds_of(ops) / evidence.wall)
     yield Finding("attention", share, text, module, main[0].name, type=kind)
+
+
+def _works_on_scores(op: Op) -> bool:
+    name = op.name.removeprefix("aten::").removesuffix("_")
+    return op.family in ("softmax", "dropout") or name in _ON_SCORES

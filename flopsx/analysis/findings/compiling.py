@@ -2,11 +2,9 @@
 
 from typing import NamedTuple
 
+from flopsx.result.caveat import RECOMPILES
 from flopsx.result.profile import ProfileData
 
-# Kinds of caveat. They count the recompiles of one function, and the milliseconds of all.
-RECOMPILES = "recompiles"
-RECOMPILE_TIME = "recompile time"
 # The first is how torch.compile learns which sizes vary.
 _LEAST_RECOMPILES = 2
 
@@ -21,7 +19,7 @@ def recompiling(profile: ProfileData, wall: float | None) -> Recompiling | None:
     worst = max(found, key=lambda each: each.count or 0, default=None)
     if worst is None or (worst.count or 0) < _LEAST_RECOMPILES:
         return None
-    seconds = sum(each.count or 0 for each in profile.caveats if each.kind == RECOMPILE_TIME) / 1e3
+    seconds = profile.recompile_seconds
     share = seconds / (seconds + wall) if wall else 0.0
     cost = f"{seconds:.1f} s" + (f", {share:.0%} of the time" if wall else "")
     return Recompiling(

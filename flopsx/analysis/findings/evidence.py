@@ -6,9 +6,9 @@ from functools import cached_property
 from flopsx.analysis.op_groups import grouped, module_of, seconds_of
 from flopsx.analysis.roofline import Roofline
 from flopsx.result.metrics import device_seconds_of
-from flopsx.result.names import block_pattern, where
 from flopsx.result.op import Op
 from flopsx.result.profile import ProfileData
+from flopsx.units import block_pattern, where
 
 
 class Evidence:

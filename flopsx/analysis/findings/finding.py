@@ -3,19 +3,9 @@
 from typing import NamedTuple
 
 from flopsx.result.op import Shapes
-from flopsx.result.tuples import LaterFields
 
 
-class _Finding(NamedTuple):
-    kind: str
-    share: float
-    text: str
-    module: str | None = None
-    op: str | None = None
-    shapes: Shapes | None = None
-
-
-class Finding(LaterFields, _Finding):
+class Finding(NamedTuple):
     """`share` is the part of the wall time at stake, or of the MACs where nothing was timed.
 
     For findings about memory it is a part of the peak. docs/analysis.md lists the kinds.
@@ -26,6 +16,12 @@ class Finding(LaterFields, _Finding):
     set if the finding is about one alone.
     """
 
+    kind: str
+    share: float
+    text: str
+    module: str | None = None
+    op: str | None = None
+    shapes: Shapes | None = None
     type: str | None = None
     region: str | None = None
     phase: str | None = None

@@ -3,14 +3,13 @@
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from flopsx.analysis.findings.compiling import RECOMPILE_TIME
 from flopsx.analysis.findings.evidence import Evidence, describe_seconds
 from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.findings.remedies import NOT_COMPILED, for_small_calls
 from flopsx.analysis.op_groups import grouped, module_of
 from flopsx.result.cost import PHASES, by_phase
-from flopsx.result.names import block_pattern, where
 from flopsx.result.node import Node
+from flopsx.units import block_pattern, where
 
 _LEAST_OVERHEAD = 0.4
 _LEAST_PYTHON = 0.2
@@ -61,7 +60,7 @@ def slow_python(evidence: Evidence) -> Iterator[Finding]:
 def is_from_compiling(evidence: Evidence, finding: Finding) -> bool:
     """Dynamo's work before and after a compilation looks like slow code in the compiled module."""
     profile = evidence.profile
-    seconds = sum(each.count or 0 for each in profile.caveats if each.kind == RECOMPILE_TIME) / 1e3
+    seconds = profile.recompile_seconds
     if profile.run and any(finding.module == model.name for model in profile.total.children):
         seconds += _AROUND_COMPILING * profile.run.compiling
     return finding.share * evidence.wall < seconds

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from flopsx.analysis.findings.finding import Finding
-from flopsx.result.memory import Memory, OutOfMemory, describe_bytes, describe_kinds
-from flopsx.result.names import block_pattern, where
+from flopsx.result.memory import Memory, OutOfMemory, describe_kinds
 from flopsx.result.node import Node
 from flopsx.result.op import Op
 from flopsx.result.profile import ProfileData
+from flopsx.units import block_pattern, describe_bytes, where
 
 # The shares of the peak below which a thing is not worth mentioning.
 _LEAST_SAVING = 0.15

@@ -6,8 +6,8 @@ from flopsx.analysis.findings.evidence import Evidence, percent, slowest
 from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.findings.remedies import for_other_ops
 from flopsx.analysis.op_groups import grouped, seconds_of
-from flopsx.result.names import block_pattern
 from flopsx.result.op import Op
+from flopsx.units import block_pattern
 
 _MOST = 3
 _LEAST_IN_ONE_PLACE = 0.1

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from flopsx.analysis.findings.evidence import Evidence, percent, slowest
 from flopsx.analysis.findings.finding import Finding
-from flopsx.analysis.findings.remedies import for_product, matrix_sizes
+from flopsx.analysis.findings.remedies import BATCHED_PRODUCTS, for_product, matrix_sizes
 from flopsx.analysis.op_groups import describe_ops, grouped, like_ops, module_of, seconds_of
-from flopsx.result.names import block_pattern, where
 from flopsx.result.op import Op
+from flopsx.units import block_pattern, where
 
 _MOST = 3
 _LEAST_LOSS = 0.05
@@ -33,7 +33,7 @@ def products(evidence: Evidence, given: Sequence[Op]) -> Iterator[Finding]:
 
 
 def _has_few_rows(op: Op) -> bool:
-    sizes = None if "bmm" in op.name else matrix_sizes(op)
+    sizes = None if op.name in BATCHED_PRODUCTS else matrix_sizes(op)
     return sizes is not None and sizes[0] <= _FEW_ROWS and min(sizes[1:]) >= _LEAST_WEIGHT_SIDE
 
 
@@ -112,7 +112,7 @@ def _judge(
 def dominant(evidence: Evidence, found: Sequence[Finding]) -> Iterator[Finding]:
     """Attention, or one layer among several, that is most of the run for no reason yet found."""
     ops = [op for op in evidence.ops if op.macs]
-    attention = [op for op in ops if "attention" in op.name and "multi_head" not in op.name]
+    attention = [op for op in ops if op.family == "attention"]
     layers = sorted(grouped(ops, lambda op: op.module).values(), key=seconds_of, reverse=True)
     stands_out = len(layers) > 2 and seconds_of(layers[0]) > 3 * seconds_of(layers[1])
     for group in (attention, layers[0] if stands_out else []):

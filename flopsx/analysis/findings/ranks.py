@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from flopsx.analysis.findings.evidence import Evidence, describe_seconds
 from flopsx.analysis.findings.finding import Finding
-from flopsx.result.names import block_pattern, where
+from flopsx.units import block_pattern, where
 
 _LEAST_WAITING = 0.1
 

@@ -1,40 +1,47 @@
 """What to change about an op, as far as its name, its shapes and its neighbours tell."""
 
-import re
 from collections.abc import Sequence
 
 from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.op_groups import grouped, seconds_of
+from flopsx.analysis.prediction.benchmarks import benchmark_of
 from flopsx.result.op import Op
 
 NOT_COMPILED = ("RNN", "GRU", "LSTM")  # torch.compile leaves them as they are
-_MATRIX_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::_scaled_mm")
+BATCHED_PRODUCTS = ("aten::bmm", "aten::baddbmm")
+_MATRIX_PRODUCTS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", *BATCHED_PRODUCTS)
 
-# By a pattern in the op's name. The first match counts.
-_BY_NAME = {
-    r"^region::": "{it} is the cost that this region declares: tune that kernel, or call it less.",
-    r"^inductor::": "{it} is a fused kernel already: give it less data, or a narrower dtype.",
-    r"^(?!aten::)": "{it} is a custom op: tune its kernel, or call it less often.",
-    r"bernoulli|dropout": "Dropout draws a mask for each call: use less of it, or set p=0. "
+_LOSS = (
+    "A loss over many classes passes over the logits several times: fuse it with the head, or "
+    "compute it only where there are labels."
+)
+_JOINING = (
+    "Each call copies all its inputs: join once, or write into a tensor that is allocated "
+    "beforehand, as a static cache does."
+)
+_CUSTOM = "{it} is a custom op: tune its kernel, or call it less often."
+# By an op's name, or else by its family.
+_REMEDIES = {
+    "aten::embedding_dense_backward": "{it} writes a gradient for the whole table: use "
+    "sparse=True with an optimizer that takes it, or freeze the table.",
+    **dict.fromkeys(("aten::_log_softmax", "aten::_log_softmax_backward_data"), _LOSS),
+    **dict.fromkeys(("aten::nll_loss_forward", "aten::nll_loss_backward"), _LOSS),
+    **dict.fromkeys(("aten::cat", "aten::stack"), _JOINING),
+    "declared": "{it} is the cost that this region declares: tune that kernel, or call it less.",
+    "fused": "{it} is a fused kernel already: give it less data, or a narrower dtype.",
+    "custom": _CUSTOM,
+    "dropout": "Dropout draws a mask for each call: use less of it, or set p=0. "
     "For inference, call eval().",
-    r"::(normal|uniform|rand|multinomial|exponential)": "Draw fewer random numbers, or reuse them.",
-    r"embedding.*dense_backward": "{it} writes a gradient for the whole table: use sparse=True "
-    "with an optimizer that takes it, or freeze the table.",
-    r"log_softmax|nll_loss": "A loss over many classes passes over the logits several times: "
-    "fuse it with the head, or compute it only where there are labels.",
-    r"::(copy_|clone|_to_copy|repeat$|roll|flip|constant_pad)": "These are copies: look for "
-    "contiguous(), repeat(), reshape() after a transpose, and changes of dtype or device.",
-    r"::(cat|stack)$": "Each call copies all its inputs: join once, or write into a tensor that "
-    "is allocated beforehand, as a static cache does.",
-    r"::(fill_|zero_|select_backward|slice_backward)": "{it} fills whole tensors, as the backward "
-    "of each slice does: use split() or unbind() in place of many slices, and reuse buffers.",
-    r"sort|topk|unique|median|kthvalue": "Sort less: fewer elements, or topk() with a small k.",
-    r"linalg|cholesky|svd|triangular_solve": "Factorize less often or smaller matrices, or reuse "
-    "the result.",
-    r"index|gather|scatter|embedding|nonzero|masked_select": "{it} reads or writes scattered "
-    "places: move whole rows, and use slices where the indices are regular.",
-    r"pool2d|upsample.*2d": "If the model is not in channels_last, try that, or else a lower "
-    "resolution.",
+    "random": "Draw fewer random numbers, or reuse them.",
+    "copy": "These are copies: look for contiguous(), repeat(), reshape() after a transpose, and "
+    "changes of dtype or device.",
+    "fill": "{it} fills whole tensors, as the backward of each slice does: use split() or "
+    "unbind() in place of many slices, and reuse buffers.",
+    "sort": "Sort less: fewer elements, or topk() with a small k.",
+    "linalg": "Factorize less often or smaller matrices, or reuse the result.",
+    "indexing": "{it} reads or writes scattered places: move whole rows, and use slices where the "
+    "indices are regular.",
+    "resampling": "If the model is not in channels_last, try that, or else a lower resolution.",
 }
 # The part of a group's time that an op needs, to speak for all of it.
 _LEAST_MAIN = 0.3
@@ -72,10 +79,10 @@ def for_other_ops(evidence: Evidence, ops: Sequence[Op]) -> str:
         name = main[0].name
         if seconds_of(main) < _LEAST_MAIN * seconds_of(ops):
             break
-        for pattern, remedy in _BY_NAME.items():
-            if re.search(pattern, name):
-                return remedy.format(it="It" if len(by_name) == 1 else name)
-        if "batch_norm" in name and not evidence.profile.total.backward.flops:
+        family = main[0].family or ("" if name.startswith("aten::") else "custom")
+        if remedy := _REMEDIES.get(name) or _REMEDIES.get(family):
+            return remedy.format(it="It" if len(by_name) == 1 else name)
+        if benchmark_of(main[0]) == "batch_norm" and not evidence.profile.total.backward.flops:
             return "For inference, call eval() and fold the norm into the layer before it."
     if evidence.is_compiled:
         return "torch.compile did not fuse it: look for graph breaks, or code outside its reach."
@@ -90,7 +97,7 @@ def for_product(evidence: Evidence, op: Op) -> str:
         return f"The calls are too small. {for_small_calls(evidence)}"
     if on_cpu and (op.dtype or "").endswith("float16"):
         return "Few CPUs have fast 16-bit products: try float32."
-    if "conv" in op.name and len(shapes) >= 2 and len(shapes[0]) == len(shapes[1]) > 2:
+    if op.family == "convolution" and len(shapes) >= 2 and len(shapes[0]) == len(shapes[1]) > 2:
         return _for_convolution(op, shapes[0], shapes[1])
     if sizes := matrix_sizes(op):
         unit = 1 if on_cpu else _ALIGNMENT.get(roofline.precision(op), 1)
@@ -104,7 +111,7 @@ def for_product(evidence: Evidence, op: Op) -> str:
                 f"A side of {min(sizes)} is too thin to fill the device: use a larger batch if "
                 "that is the side, or else join several such products."
             )
-    if "attention" in op.name:
+    if op.family == "attention":
         return "Try another kernel, with torch.nn.attention.sdpa_kernel, or do without a mask."
     suspects = "denormal values, and other work on the cores" if on_cpu else "other work on the GPU"
     return f"Its shapes do not explain that. Look for strided inputs, {suspects}."

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from flopsx.analysis.findings.evidence import Evidence, percent, slowest
 from flopsx.analysis.findings.finding import Finding
-from flopsx.analysis.op_groups import heaviest, module_of, seconds_of
-from flopsx.result.names import where
-from flopsx.result.unused import reason_of
+from flopsx.analysis.op_groups import heaviest, is_backward_op, module_of, seconds_of
+from flopsx.units import where
 
 _LEAST_RECOMPUTED = 0.02
 _LEAST_OPTIMIZER = 0.25
@@ -15,10 +14,10 @@ _LEAST_OPTIMIZER = 0.25
 def recompute(evidence: Evidence) -> Iterator[Finding]:
     profile, wall = evidence.profile, evidence.wall
     # What a fused backward kernel computes again is not the user's choice.
-    ops = [op for op in profile.ops if op.phase == "recompute" and "backward" not in op.name]
+    ops = [op for op in profile.ops if op.phase == "recompute" and not is_backward_op(op)]
     macs = sum(op.macs for op in ops) / (profile.total.all_phases.macs or 1)
     # Nor are the cheap ops that the compiler would rather do again than save.
-    cheap = seconds_of(op for op in ops if op.name.startswith("inductor::") and not op.macs)
+    cheap = seconds_of(op for op in ops if op.family == "fused")
     seconds = (profile.total.recompute.seconds or 0.0) - cheap
     share = seconds / wall if wall else macs
     if max(macs, share) >= _LEAST_RECOMPUTED:
@@ -45,8 +44,8 @@ def optimizer(evidence: Evidence) -> Iterator[Finding]:
     ops = [op for op in evidence.profile.ops if op.phase == "optimizer"]
     main = next(iter(slowest(ops, lambda op: op.name)), None)
     remedy = "Its cost does not grow with the batch, so put more samples into each update"
-    is_elementwise = not any(op.macs or "linalg" in op.name for op in ops)
-    if ops and is_elementwise and not any("fused" in op.name for op in ops):
+    is_elementwise = not any(op.macs or op.family == "linalg" for op in ops)
+    if ops and is_elementwise and not any(op.family in ("optimizer", "fused") for op in ops):
         remedy += ", or pass fused=True if it has that option"
     text = f"The optimizer takes {evidence.time(seconds)}. {remedy}."
     module, name = (main.module, main.name) if main else (None, None)
@@ -67,7 +66,7 @@ def unused(evidence: Evidence) -> Iterator[Finding]:
     if never:
         text = (
             f"{subject} got no gradient in any observed step, most of all {largest.name}: "
-            f"{reason_of(largest)}. If they should learn, make them reach the loss. If not, "
+            f"{largest.reason}. If they should learn, make them reach the loss. If not, "
             "remove or freeze them."
         )
     else:

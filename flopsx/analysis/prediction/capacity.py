@@ -14,6 +14,10 @@ def needed_bytes(peak_bytes: int, is_distributed: bool) -> int:
     return peak_bytes + int(peak_bytes * _FRAGMENTS) + fixed
 
 
+def capacity_of(profile: ProfileData) -> int | None:
+    return hardware.memory_bytes if (hardware := hardware_of(profile)) else None
+
+
 def needed_by(profile: ProfileData) -> int | None:
     if profile.memory is None:
         return None
@@ -22,7 +26,7 @@ def needed_by(profile: ProfileData) -> int | None:
 
 def fits(profile: ProfileData) -> bool | None:
     """Without followed memory, only weights that are too large tell. A failed run tells nothing."""
-    capacity, needed, total = hardware_of(profile).memory_bytes, needed_by(profile), profile.total
+    capacity, needed, total = capacity_of(profile), needed_by(profile), profile.total
     if capacity is None or (profile.memory and profile.memory.out_of_memory):
         return None
     if needed is not None:

@@ -1,7 +1,7 @@
 """How long a collective takes on the links between devices."""
 
 from flopsx.analysis.prediction.op_times import UnknownPeakError
-from flopsx.result.ceilings import Hardware
+from flopsx.result.hardware import Hardware
 from flopsx.result.ranks import Collective
 
 LINK_SHARE = 0.7

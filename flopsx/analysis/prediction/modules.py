@@ -6,9 +6,10 @@ from typing import TypeVar
 
 from flopsx.analysis.prediction.step import STRETCH_OF, Prediction, predict
 from flopsx.analysis.roofline import Roofline
-from flopsx.result.cost import PHASES, PhaseCosts
+from flopsx.result.cost import PHASES
 from flopsx.result.node import Node
 from flopsx.result.profile import ProfileData
+from flopsx.result.tables import node_table, nodes_in, with_descendants
 
 _Profile = TypeVar("_Profile", bound=ProfileData)
 _Times = dict[tuple[str | None, str], float]
@@ -59,17 +60,11 @@ def _op_times(profile: ProfileData, prediction: Prediction) -> list[float]:
 
 
 def _timed(total: Node, own: _Times | None) -> Node:
-    done: dict[int, Node] = {}
-    for node in reversed([total, *total.descendants()]):
-        name = None if node is total else node.name
-        children = tuple(done[id(child)] for child in node.children)
-        alone, whole = {}, {}
-        for phase in PHASES:
-            mine = below = None
-            if own is not None:
-                mine = own.get((name, phase), 0.0)
-                below = mine + sum(getattr(child, phase).predicted_seconds for child in children)
-            alone[phase] = replace(getattr(node.own, phase), predicted_seconds=mine)
-            whole[phase] = replace(getattr(node, phase), predicted_seconds=below)
-        done[id(node)] = replace(node, own=PhaseCosts(**alone), children=children, **whole)
-    return done[id(total)]
+    """The tree with these own times as its predicted ones, or with none."""
+    table = node_table(total)
+    names = (None, *table["name"][1:])
+    for phase in PHASES:
+        times = [None if own is None else own.get((name, phase), 0.0) for name in names]
+        table[f"own.{phase}.predicted_seconds"] = times
+        table[f"{phase}.predicted_seconds"] = with_descendants(times, table["parent"])
+    return nodes_in(table)[0]

@@ -4,9 +4,9 @@ import math
 from bisect import bisect
 from collections.abc import Sequence
 
-from flopsx.analysis.prediction.families import POINTWISE, PRODUCT, family_of
+from flopsx.analysis.prediction.benchmarks import POINTWISE, PRODUCT, benchmark_of
 from flopsx.analysis.roofline import Roofline
-from flopsx.result.ceilings import Hardware
+from flopsx.result.hardware import Hardware
 from flopsx.result.op import Op
 
 # For a card that was not measured. docs/planning.md says where each comes from.
@@ -15,6 +15,7 @@ LATENCY_SECONDS = 3e-6
 _PRODUCT_SHARE = 0.8
 _ATTENTION_SHARE = 0.6
 _USUAL_SHAPE = 0.9  # a model's products, against those of the card's best shape
+_GROUPED = ("aten::_grouped_mm", "aten::_scaled_grouped_mm", "aten::_scaled_grouped_mm_v2")
 _TILE = 64  # matrix units work on whole tiles of the result
 
 
@@ -24,11 +25,11 @@ class UnknownPeakError(Exception):
 
 class OpTimeModel:
     def __init__(self, roofline: Roofline, hardware: Hardware, is_meta: bool) -> None:
-        if not (roofline.peaks and roofline.peaks.bandwidth):
+        if not hardware.bandwidth:
             raise UnknownPeakError("bandwidth")
         self._roofline, self._is_meta = roofline, is_meta
-        self._flops, self._bandwidth = dict(roofline.peaks.flops), roofline.peaks.bandwidth
-        self._curves = {(each.family, each.dtype): each.points for each in hardware.curves}
+        self._flops, self._bandwidth = dict(hardware.flops), hardware.bandwidth
+        self._curves = {(each.benchmark, each.dtype): each.points for each in hardware.curves}
         self._latency = LATENCY_SECONDS if hardware.has_queue else 0.0
         self._tile = _TILE if hardware.has_queue else 1
         self.product_share = (hardware.product_share or _PRODUCT_SHARE) * _USUAL_SHAPE
@@ -37,9 +38,9 @@ class OpTimeModel:
     def seconds(self, op: Op) -> float:
         if not self._roofline.is_on_device(op):
             return 0.0
-        family, moved = family_of(op), _bytes_moved(op)
-        measured = self._measured(op, family, moved)
-        return self._listed(op, family, moved) if measured is None else measured
+        moved = _bytes_moved(op)
+        measured = self._measured(op, moved)
+        return self._listed(op, moved) if measured is None else measured
 
     def peak_seconds(self, op: Op) -> float:
         """Of its MACs."""
@@ -51,13 +52,13 @@ class OpTimeModel:
 
     def _precision(self, op: Op) -> str:
         # cuDNN uses TF32 by default, which the meta device cannot show.
-        is_convolution = op.dtype == "float32" and "conv" in op.name
+        is_convolution = op.dtype == "float32" and op.family == "convolution"
         if self._is_meta and is_convolution and "tf32" in self._flops:
             return "tf32"
         return self._roofline.precision(op)
 
-    def _listed(self, op: Op, family: str, moved: float) -> float:
-        if "attention" in family:
+    def _listed(self, op: Op, moved: float) -> float:
+        if op.family == "attention" and op.macs:
             done = 1 - op.masked_macs / op.macs
             arithmetic = self.peak_seconds(op) * done / self.attention_share
         elif op.macs:
@@ -69,17 +70,17 @@ class OpTimeModel:
         # Near the ridge, neither hides all of the other.
         return op.calls * self._latency + math.hypot(arithmetic, traffic)
 
-    def _measured(self, op: Op, family: str, moved: float) -> float | None:
-        dtype = op.dtype or "float32"
-        points = self._curves.get((family, dtype))
+    def _measured(self, op: Op, moved: float) -> float | None:
+        benchmark = benchmark_of(op)
+        points = self._curves.get((benchmark, op.dtype or "float32"))
         if not op.macs:
             points = points or self._curves.get((POINTWISE, "float32"))
             return moved / _rate_at(points, moved / op.calls) if points and op.calls else None
-        if not (points and (moved or "attention" in family)):
+        if not (points and (moved or op.family == "attention")):
             return None
         if not moved:
             return 0.0  # what a fused kernel recomputes was timed with its backward pass
-        latency = op.calls * self._latency if family == PRODUCT else 0.0
+        latency = op.calls * self._latency if benchmark == PRODUCT else 0.0
         size = op.macs / moved
         # Below the first point, the time is that of the bytes.
         rate = _rate_at(points, size) * min(1.0, size / points[0][0])
@@ -107,7 +108,7 @@ def _padding(op: Op, tile: int) -> float:
 def _bytes_moved(op: Op) -> float:
     """A grouped product reads only the experts that some token chose, each with equal chance."""
     shapes = op.shapes or ()
-    if "grouped_mm" not in op.name or [len(shape) for shape in shapes[:2]] != [2, 3]:
+    if op.name not in _GROUPED or [len(shape) for shape in shapes[:2]] != [2, 3]:
         return op.bytes
     (rows, inner), (experts, _, columns) = shapes[:2]
     weights = experts * inner * columns

@@ -7,8 +7,7 @@ from typing import NamedTuple
 from flopsx.analysis.prediction.links import can_overlap, collective_seconds
 from flopsx.analysis.prediction.op_times import OpTimeModel, UnknownPeakError
 from flopsx.analysis.roofline import Roofline
-from flopsx.hardware.cards import hardware_of
-from flopsx.result.ceilings import Hardware
+from flopsx.result.hardware import Hardware
 from flopsx.result.op import Op
 from flopsx.result.profile import ProfileData
 from flopsx.result.ranks import Collective
@@ -82,13 +81,13 @@ def predict(profile: ProfileData, roofline: Roofline) -> tuple[Prediction | None
     if roofline.peaks is None or not profile.ops:
         return None, None
     try:
-        return _predict(profile, roofline), None
+        return _predict(profile, roofline, roofline.peaks), None
     except UnknownPeakError as error:
         return None, str(error)
 
 
-def _predict(profile: ProfileData, roofline: Roofline) -> Prediction:
-    hardware, plan = hardware_of(profile), profile.plan
+def _predict(profile: ProfileData, roofline: Roofline, hardware: Hardware) -> Prediction:
+    plan = profile.plan
     op_times = OpTimeModel(roofline, hardware, is_meta=profile.environment.device_type == "meta")
     launch = hardware.launch_seconds or _LAUNCH_SECONDS
 

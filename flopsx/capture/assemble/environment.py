@@ -3,6 +3,7 @@
 import contextlib
 import platform
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -30,13 +31,14 @@ def describe(ops: Sequence[Op], modules: Iterable[nn.Module | None]) -> Environm
         busiest = _busiest(ops)
         held = set() if busiest == "cpu" else _accelerators_of(modules)
         kind = busiest or next((each.type for each in held), "cpu")
-        found = found._replace(device_type=kind)
+        found = replace(found, device_type=kind)
         devices = [each for each in held if each.type == kind] or [torch.device(kind)]
         names = sorted({name for each in devices if (name := device_name(each))})
-        found = found._replace(device_name=" + ".join(names) or None, device_count=len(devices))
+        found = replace(found, device_name=" + ".join(names) or None, device_count=len(devices))
         if kind == "cuda" and has_tf32(devices[0]):
             backends: Any = torch.backends
-            found = found._replace(
+            found = replace(
+                found,
                 tf32_matmul=backends.cuda.matmul.fp32_precision == "tf32",
                 tf32_convolution=backends.cudnn.conv.fp32_precision == "tf32",
             )

@@ -12,8 +12,8 @@ from flopsx.capture.modules.sites import Site
 from flopsx.capture.modules.tree import Branch, Tree
 from flopsx.result.caveat import Caveat, Kind
 from flopsx.result.cost import PHASES
-from flopsx.result.memory import KINDS, Growth, Memory, NodeMemory, OutOfMemory, describe_bytes
-from flopsx.result.names import block_pattern, where
+from flopsx.result.memory import KINDS, Growth, Memory, NodeMemory, OutOfMemory
+from flopsx.units import block_pattern, describe_bytes, where
 
 _MOST_HOLDERS = 5
 _ALWAYS_HEARD = ("cpu", "meta")

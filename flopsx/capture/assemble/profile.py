@@ -19,7 +19,6 @@ from flopsx.capture.steps.clock import StepClock
 from flopsx.capture.windows.snapshots import Span
 from flopsx.facade import Profile
 from flopsx.result.caveat import Caveat
-from flopsx.result.profile import notes_of
 from flopsx.result.ranks import Rank
 
 if TYPE_CHECKING:
@@ -47,7 +46,7 @@ def assemble(
     ops = rows.ops()
     setting = environment.describe(ops, (site.module() for site in sites.modules.values()))
     held = MemoryByBranch(followed, places, tree, setting.device_type) if followed else None
-    total = total_node(rows, tree, held)
+    total = total_node(rows, tree, list(map(held.of_branch, tree.branches)) if held else ())
     found = (
         *caveats_of(recording, sites, tree, clock, rows.timed),
         *hidden_work(rows, sites, tree),
@@ -63,10 +62,8 @@ def assemble(
         wall_seconds=totals.wall_seconds if rows.timed else None,
         dropped_timings=totals.dropped_timings,
         overhead_seconds=totals.overhead_seconds,
-        notes=notes_of(found),
         caveats=found,
         collectives=rows.collectives(),
-        transfers=rows.transfers(),
         rank=rank,
         environment=setting,
         memory=held.memory if held else None,

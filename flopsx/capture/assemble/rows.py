@@ -6,18 +6,19 @@ A row is an op's, a collective's, or a scope's *account*, which has its calls an
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
+from operator import add
 from typing import TYPE_CHECKING, Any
 
 from flopsx.capture.assemble.fused_layers import divide_fused_layers
 from flopsx.capture.assemble.places import Place
 from flopsx.capture.assemble.shared_time import share_time
+from flopsx.capture.formulas import FAMILIES
 from flopsx.capture.modules.sites import Region
-from flopsx.result.cost import COST_METRICS, NO_COST
+from flopsx.result.cost import COST_METRICS, PHASES, Cost
 from flopsx.result.metrics import METRICS, Metric
 from flopsx.result.op import Op
-from flopsx.result.ranks import Collective, Transfer
-from flopsx.result.rollup import ByPhase, combine_rows, costs_by
-from flopsx.result.tuples import from_columns
+from flopsx.result.ranks import Collective
+from flopsx.result.tables import add_into, combine_rows, rows_in
 
 if TYPE_CHECKING:
     from flopsx.capture._native import Columns
@@ -42,11 +43,10 @@ class Rows:
         columns["is_account"] = [name is None for name in columns["name"]]
         return Rows(columns, counted, not _ran_on_meta(columns))
 
-    def where(self, chosen: Sequence[bool]) -> "Rows":
-        if all(chosen):
-            return self
-        kept = {name: list(compress(column, chosen)) for name, column in self.columns.items()}
-        return replace(self, columns=kept)
+    def where(self, chosen: Sequence[bool], kind: Any = None) -> "Rows":
+        """The chosen rows. Given a `kind` of record, only the columns that it needs."""
+        names = self.columns.keys() & {"place", *kind._fields} if kind else self.columns
+        return replace(self, columns={n: list(compress(self.columns[n], chosen)) for n in names})
 
     def outside(self, regions: Collection[Region]) -> "Rows":
         if not regions:
@@ -61,52 +61,54 @@ class Rows:
 
     def ops(self) -> tuple[Op, ...]:
         rows = zip(self.columns["name"], self.columns["accuracy"], strict=True)
-        return self._records(Op, [name is not None and kind != "collective" for name, kind in rows])
+        ops = self.where([name is not None and kind != "collective" for name, kind in rows], Op)
+        return ops._records(Op, family=list(map(FAMILIES.__getitem__, ops.columns["name"])))
 
     def collectives(self) -> tuple[Collective, ...]:
-        return self._communication(Collective, "calls")
-
-    def transfers(self) -> tuple[Transfer, ...]:
-        return self._communication(Transfer, "busy_seconds")
-
-    def _communication(self, kind: Any, needed: str) -> tuple[Any, ...]:
         if "collective" not in self.columns["accuracy"]:
             return ()
         rows = self.where([each == "collective" for each in self.columns["accuracy"]])
-        sizes = [(shapes[0][0] or None) if shapes else None for shapes in rows.columns["shapes"]]
-        rows = replace(rows, columns={**rows.columns, "group_size": sizes})
-        return rows._records(kind, [value is not None for value in rows.columns[needed]])
+        # The extension keeps a group's size and the bytes of its name as the row's two shapes.
+        groups = [shapes or ((0,), ()) for shapes in rows.columns["shapes"]]
+        return rows._records(
+            Collective,
+            group_size=[size or None for (size,), _ in groups],
+            group=[bytes(name).decode(errors="replace") or None for _, name in groups],
+        )
 
-    def costs_by(
-        self, owners: Iterable[int], count: int, links: Mapping[int, Iterable[int]]
-    ) -> tuple[ByPhase, ByPhase]:
-        """Without and with their parts, given the number of an owner for each row."""
+    def costs_by(self, owners: Iterable[int], count: int) -> dict[str, list[Any]]:
+        """The cost columns of `count` owners, given the index of each row's owner."""
         columns = dict(self.columns)
         # An account has the host time of its ops already.
         timed = zip(columns["name"], columns["host_seconds"], strict=True)
-        columns["host_seconds"] = [seconds if name is None else 0.0 for name, seconds in timed]
+        columns["host_seconds"] = [seconds if name is None else None for name, seconds in timed]
         if "collective" in columns["accuracy"]:
             # A collective's bytes go between ranks, and its kernels have rows of their own.
-            for name, blank in (("bytes", 0), ("kernel_seconds", None), ("busy_seconds", None)):
+            for name in ("bytes", "kernel_seconds", "busy_seconds"):
                 pairs = zip(columns["accuracy"], columns[name], strict=True)
-                columns[name] = [blank if kind == "collective" else each for kind, each in pairs]
-        unknown: dict[str, Any] = {
-            each.name: None for each in COST_METRICS if not self._knows(each)
-        }
-        known = {name: column for name, column in columns.items() if name not in unknown}
-        nothing = replace(NO_COST, **unknown) if unknown else NO_COST
-        return costs_by(owners, count, known, nothing, links)
+                columns[name] = [None if kind == "collective" else each for kind, each in pairs]
+        starts = {phase: index * count for index, phase in enumerate(PHASES)}
+        cells = list(map(add, map(starts.__getitem__, columns["phase"]), owners))
+        costs: dict[str, list[Any]] = {}
+        for metric in COST_METRICS:
+            column, is_known = columns[metric.name], self._knows(metric)
+            blank = getattr(Cost(), metric.name) if is_known else None
+            totals = [blank] * (len(PHASES) * count)
+            if is_known and column.count(blank) < len(column):
+                add_into(totals, cells, column)
+            costs |= {f"{p}.{metric.name}": totals[at : at + count] for p, at in starts.items()}
+        return costs
 
     def _knows(self, metric: Metric) -> bool:
         return {"counted": self.counted, "timed": self.timed}.get(metric.known, True)
 
-    def _records(self, kind: Any, chosen: Sequence[bool]) -> tuple[Any, ...]:
-        columns = dict(self.columns)
-        columns["module"] = [place.branch.module for place in self.columns["place"]]
+    def _records(self, kind: Any, **more: Sequence[Any]) -> tuple[Any, ...]:
+        places = self.columns["place"]
+        columns = {**self.columns, **more, "module": [place.branch.module for place in places]}
         if not self.timed:
             times = (name for name, each in METRICS.items() if each.known == "timed")
-            columns |= dict.fromkeys(times, (None,) * len(chosen))
-        return combine_rows(kind, from_columns(kind, columns, chosen))
+            columns |= dict.fromkeys(times, (None,) * len(places))
+        return combine_rows(kind, rows_in(kind, columns))
 
 
 def _ran_on_meta(columns: Mapping[str, Sequence[Any]]) -> bool:

@@ -9,12 +9,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from flopsx.analysis.findings.compiling import RECOMPILE_TIME, RECOMPILES
 from flopsx.capture.formulas import tap_new_ops
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.patches import Method, Patch
-from flopsx.result.caveat import Caveat, Kind
+from flopsx.result.caveat import RECOMPILES, Caveat, Kind
 
 if TYPE_CHECKING:
     from flopsx.capture._native import Recording
@@ -28,7 +27,6 @@ _MAPPING = Kind(
     "charged to any module or step.",
 )
 _RECOMPILES = Kind(RECOMPILES, "Recompiles of one function in observed steps: {count:,}. {subject}")
-_RECOMPILE_TIME = Kind(RECOMPILE_TIME, "Of the compiling, {count:,} ms were recompiles.")
 _LEAST_MAPPING_SECONDS = 1.0
 
 
@@ -39,7 +37,7 @@ class Compiler(Probe):
         super().__init__(recording)
         self.seconds = 0.0
         self._on_pause = on_pause
-        self._mapping_seconds = self._recompile_seconds = 0.0
+        self._mapping_seconds = self.recompile_seconds = 0.0
         self._pausing: set[int] = set()  # threads
         self._recompiles: Counter[str] = Counter()  # by Dynamo's number of a function
         self._reasons: dict[str, str] = {}
@@ -60,7 +58,6 @@ class Compiler(Probe):
             yield _COMPILING(f"{self.seconds:.1f} s")
         for function, count in self._recompiles.most_common(1):
             yield _RECOMPILES(self._reasons[function], count)
-            yield _RECOMPILE_TIME(count=round(self._recompile_seconds * 1e3))
         if self._mapping_seconds >= _LEAST_MAPPING_SECONDS:
             yield _MAPPING(f"{self._mapping_seconds:.1f} s")
         yield from super().caveats()
@@ -86,7 +83,7 @@ class Compiler(Probe):
 
         def add(seconds: float) -> None:
             self.seconds += seconds
-            self._recompile_seconds += is_again * seconds
+            self.recompile_seconds += is_again * seconds
 
         with contextlib.ExitStack() as stack:
             # Recording a CUDA graph ends in its first replay, which is the user's work.

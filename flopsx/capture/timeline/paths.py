@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from flopsx.capture.assemble.places import Place
-from flopsx.result.op import describe_shapes
 from flopsx.result.timeline import Label
+from flopsx.units import describe_shapes
 
 if TYPE_CHECKING:
     from flopsx.capture._native import Columns

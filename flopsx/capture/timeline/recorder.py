@@ -15,7 +15,6 @@ from flopsx.capture.timeline import tracks
 from flopsx.capture.timeline.paths import Key, Paths
 from flopsx.facade import Profile
 from flopsx.result.caveat import Caveat, Kind
-from flopsx.result.profile import with_caveats
 from flopsx.result.timeline import KeptStep, Timeline
 
 if TYPE_CHECKING:
@@ -66,7 +65,7 @@ class Recorder:
             found,
         )
         caveats = (*profile.caveats, *_caveats(steps, has_fewer))
-        return with_caveats(replace(profile, timelines=(timeline,)), *caveats)
+        return replace(profile, timelines=(timeline,), caveats=caveats)
 
 
 def _caveats(steps: list[tracks.Step], has_fewer: bool) -> Iterator[Caveat]:

@@ -12,8 +12,8 @@ from flopsx.capture.memory.ledger import STEPS, Summary
 from flopsx.capture.options import Logger
 from flopsx.capture.warning import warn
 from flopsx.result.metrics import clock_of
-from flopsx.result.names import block_pattern
 from flopsx.result.profile import ProfileData
+from flopsx.units import block_pattern
 
 _TOP_MODULES = 5
 

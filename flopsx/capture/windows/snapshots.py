@@ -86,10 +86,14 @@ def _gains(before: "Columns", after: "Columns") -> "Columns":
         if (known := earlier.get(key)) is None:
             rows.append(key + amounts)
         elif known != amounts:
-            pairs = zip(amounts, known, strict=True)
-            rows.append(key + tuple(now and max(0 * now, now - (then or 0)) for now, then in pairs))
+            rows.append(key + tuple(map(_gain, names, amounts, known)))
     columns = zip(*rows, strict=True) if rows else [()] * len(after)
     return dict(zip((*_KEY, *names), columns, strict=True))
+
+
+def _gain(column: str, now: Any, then: Any) -> Any:
+    """Every column is a sum, apart from a collective's latest sequence number."""
+    return now if column == "sequence" else now and max(0 * now, now - (then or 0))
 
 
 def _rows(columns: "Columns", names: Iterable[str]) -> Iterator[tuple[Any, ...]]:

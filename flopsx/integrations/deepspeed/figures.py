@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from torch import nn
 
 from flopsx.facade import Profile
-from flopsx.result.cost import NO_COST, Cost, PhaseCosts, total_cost
+from flopsx.result.cost import Cost, total_cost
 from flopsx.result.metrics import clock_of
 from flopsx.result.node import Node
-from flopsx.result.rollup import roll_up
 
 Ignored = tuple[type[nn.Module] | nn.Module, ...]
 
@@ -22,7 +21,7 @@ class Figures:
     type: str
     module: nn.Module | None
     params: int
-    whole: PhaseCosts
+    cost: Cost
     macs: int
     flops: int
     seconds: float
@@ -67,10 +66,8 @@ def figures_of(
             convert(child, child.own.forward, child.name.removeprefix(f"{node.name}."), left_out)
             for child in node.children
         )
-        forward_only = _forward_only(NO_COST if left_out else own)
-        whole = PhaseCosts(*roll_up(forward_only, [child.whole for child in children]))
-        cost = whole.forward
-        counts = (node.params, whole, cost.macs or 0, cost.flops or 0)
+        cost = total_cost([Cost() if left_out else own, *(child.cost for child in children)])
+        counts = (node.params, cost, cost.macs or 0, cost.flops or 0)
         return Figures(label, node.type, module, *counts, getattr(cost, clock) or 0.0, children)
 
     root = profile[""]
@@ -84,7 +81,3 @@ def figures_of(
         )
     clock = clock_of(root.forward + own)  # one for all modules, so that their shares add up
     return convert(root, own, "", False)
-
-
-def _forward_only(cost: Cost) -> PhaseCosts:
-    return PhaseCosts(cost, NO_COST, NO_COST, NO_COST)

@@ -13,7 +13,7 @@ from flopsx.reports.formats.terminal import Part, Table
 from flopsx.reports.formats.text_tables import SHARED
 from flopsx.reports.table.columns import COLUMNS
 from flopsx.reports.table.rows import label_of
-from flopsx.result.excerpt import excerpt
+from flopsx.units import excerpt
 
 _Profile = TypeVar("_Profile", bound=Analyzed)
 
@@ -48,8 +48,7 @@ def percent(growth: float | None) -> str:
 def name_of(metric: str, per: str, title: str | None = None) -> str:
     if metric == "memory":
         return "peak memory"
-    is_sum = metric != "params" and COLUMNS[metric].combines == "sum"
-    return (title or metric) + f" per {per}" * is_sum
+    return (title or metric) + f" per {per}" * (metric != "params")
 
 
 def _time_sentence(diff: DiffData[_Profile]) -> str:

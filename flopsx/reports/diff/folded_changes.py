@@ -3,10 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
-from flopsx.combine.diff import METRICS, Change, Figures
+from flopsx.combine.diff import Change, Figures
 from flopsx.reports.table import folding
-from flopsx.reports.table.columns import COLUMNS
+from flopsx.result.metrics import add_up
 from flopsx.result.profile import ProfileData
 
 LEAST_SHARE = 0.01
@@ -75,9 +76,5 @@ def _joined(group: Sequence[Change]) -> Change:
     return Change(f"{name} ×{len(group)}", before, after)
 
 
-def _sum(parts: Sequence[object]) -> Figures | None:
-    def combined(metric: str) -> float | None:
-        known = [value for part in parts if (value := getattr(part, metric)) is not None]
-        return (max(known) if COLUMNS[metric].combines == "max" else sum(known)) if known else None
-
-    return None if parts[0] is None else Figures(**{key: combined(key) for key in METRICS})
+def _sum(parts: Sequence[Any]) -> Figures | None:
+    return None if parts[0] is None else Figures._make(map(add_up, zip(*parts, strict=True)))

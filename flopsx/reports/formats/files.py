@@ -7,7 +7,7 @@ from flopsx.analysis.summary import Analyzed
 from flopsx.reports.formats import csv, html, latex, markdown, speedscope, text, trace
 from flopsx.reports.table.side_by_side import Comparison, compare
 from flopsx.reports.table.view import View
-from flopsx.storage import saved
+from flopsx.storage.document import dumps
 from flopsx.storage.files import PathLike, write_atomically
 
 Renderer = Callable[[Analyzed, View], str]
@@ -49,7 +49,7 @@ def path_of_rank(path: str, rank: int) -> str:
 
 def write(profile: Analyzed, path: PathLike, view: View | None = None) -> None:
     render = renderer_for(path)
-    write_atomically(path, render(profile, view or View()) if render else saved.dumps(profile))
+    write_atomically(path, render(profile, view or View()) if render else dumps(profile))
 
 
 def write_several(profiles: Mapping[str, Analyzed], path: str, view: View) -> None:

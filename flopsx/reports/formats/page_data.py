@@ -25,8 +25,8 @@ from flopsx.reports.table.rows import OUTSIDE, Row, row_of
 from flopsx.reports.table.view import View
 from flopsx.result.cost import COST_METRICS, PHASES, Cost
 from flopsx.result.node import Node
-from flopsx.result.op import Op, describe_shapes
-from flopsx.result.tuples import all_fields
+from flopsx.result.op import Op
+from flopsx.units import describe_shapes
 
 ALL_PHASES = "all phases"
 SHARED = "~"
@@ -99,9 +99,9 @@ def pack(profile: Analyzed, view: View) -> dict[str, Any]:
         "work": ["flops", "bytes", "time", *(each.key for each in packer.costs if each.listed)],
         "isPredicted": is_predicted(profile),
         "clocks": packer.clocks,
-        "costs": [(each.key, each.combines) for each in packer.costs],
+        "costs": [(each.key, "sum") for each in packer.costs],
         "figures": [
-            (each.key, "same" if each.unit == "text" else each.combines) for each in packer.figures
+            (each.key, "same" if each.unit == "text" else "sum") for each in packer.figures
         ],
         "bounds": BOUNDS,
         "sharedMark": SHARED,
@@ -186,7 +186,7 @@ class _Packer:
         for ops in like_ops(profile.ops):
             points |= dict.fromkeys(map(id, ops), self.strings[describe_ops(ops)])
         kept = {"name", "phase", "dtype", "device", "shapes", "accuracy"}
-        blank: dict[str, Any] = dict.fromkeys(set(all_fields(Op)) - kept)
+        blank: dict[str, Any] = dict.fromkeys(set(Op._fields) - kept)
         packed = []
         for op in profile.ops:
             cost = op.cost

@@ -8,8 +8,7 @@ from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.formats.page_data import nodes_of
 from flopsx.reports.table.rows import OUTSIDE
-from flopsx.result.names import where
-from flopsx.result.op import describe_shapes
+from flopsx.units import describe_shapes, where
 
 Target = dict[str, Any]
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from flopsx import units
+from flopsx.analysis.op_groups import is_backward_op
 from flopsx.analysis.summary import Analyzed
 from flopsx.result.cost import Cost
 from flopsx.result.node import Node
@@ -73,10 +74,11 @@ def _parts(ops: Sequence[Op], own: Cost, whole: Cost) -> str:
 
 def _loss_of(ops: Sequence[Op]) -> set[str]:
     """The names of a loss's ops. Cross entropy is a log-softmax, and then a look-up."""
-    names = {op.name for op in ops}
-    loss = set(filter(_LOSS.search, names))
+    # Only its name tells that a fused or custom op computes a loss.
+    unknown = (op.name for op in ops if op.family in ("fused", "custom", None))
+    loss = {op.name for op in ops if op.family == "loss"} | set(filter(_LOSS.search, unknown))
     is_entropy = any("nll_loss" in name for name in loss)
-    return loss | {name for name in names if is_entropy and "log_softmax" in name}
+    return loss | {op.name for op in ops if is_entropy and "log_softmax" in op.name}
 
 
 def _own(node: Node) -> Cost:
@@ -93,7 +95,7 @@ def _amount(size: float, whole: Cost) -> str:
 
 def _fused_attention(ops: Sequence[Op]) -> Iterator[str]:
     again = [op for op in ops if op.phase == "recompute"]
-    fused = sum(op.macs for op in again if "backward" in op.name and "attention" in op.name)
+    fused = sum(op.macs for op in again if op.family == "attention" and is_backward_op(op))
     if fused:
         is_all = fused == sum(op.macs for op in again)
         part = "The recompute row is" if is_all else f"Of recompute, {units.count(fused)} MACs are"

@@ -4,8 +4,8 @@ from flopsx import units
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.table.folding import common_name
 from flopsx.reports.table.rows import label_of
-from flopsx.result.names import block_pattern
 from flopsx.result.node import Node
+from flopsx.units import block_pattern
 
 
 def occupancy(profile: Analyzed) -> list[str]:

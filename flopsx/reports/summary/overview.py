@@ -9,8 +9,8 @@ from flopsx.reports.summary import plan
 from flopsx.reports.summary.gpu import occupancy
 from flopsx.reports.summary.ranks import whose
 from flopsx.reports.summary.steps import step_lines
-from flopsx.result.memory import Memory, describe_bytes, describe_kinds
-from flopsx.result.names import where
+from flopsx.result.memory import Memory, describe_kinds
+from flopsx.units import describe_bytes, where
 
 
 def headline(profile: Analyzed) -> str:

@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 
 from flopsx import units
-from flopsx.analysis.prediction.capacity import needed_by
+from flopsx.analysis.prediction.capacity import capacity_of, needed_by
 from flopsx.analysis.prediction.links import LINK_SHARE, link_rate
 from flopsx.analysis.prediction.op_times import BANDWIDTH_SHARE, LATENCY_SECONDS
 from flopsx.analysis.prediction.step import Estimate, Prediction
 from flopsx.analysis.summary import Analyzed
-from flopsx.hardware.cards import hardware_of, name_of
-from flopsx.result.memory import KINDS, Memory, describe_bytes
+from flopsx.hardware.cards import name_of
+from flopsx.result.memory import KINDS, Memory
 from flopsx.result.plan import Plan
+from flopsx.units import describe_bytes
 
 _WORTH_SAYING = 0.05  # of a step
 
@@ -64,7 +65,7 @@ def assumptions(profile: Analyzed) -> list[str]:
 
 def _memory(profile: Analyzed) -> Iterator[str]:
     peaks, fits, needed = profile.analysis.peaks, profile.analysis.fits, needed_by(profile)
-    capacity = hardware_of(profile).memory_bytes
+    capacity = capacity_of(profile)
     card = name_of(peaks) if peaks else None
     if not (profile.memory and needed):
         if capacity and fits is False:
@@ -98,7 +99,7 @@ def _kinds(memory: Memory, plan: Plan | None) -> str:
 
 def _sizing(profile: Analyzed) -> Iterator[str]:
     sizing = profile.plan and profile.plan.sizing
-    if not sizing or sizing.memory_bytes != hardware_of(profile).memory_bytes:
+    if not sizing or sizing.memory_bytes != capacity_of(profile):
         return
     text = "No batch fits."
     if sizing.largest_batch:

@@ -6,10 +6,9 @@ from typing import NamedTuple
 from flopsx import units
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.table.rows import label_of
-from flopsx.result.excerpt import excerpt
-from flopsx.result.names import block_pattern
-from flopsx.result.ranks import Collective, PartlyUsed, RankTime, Spread, Transfer, describe_ranks
-from flopsx.result.rollup import combine_rows
+from flopsx.result.ranks import Collective, PartlyUsed, RankTime, Spread, describe_ranks
+from flopsx.result.tables import combine_rows
+from flopsx.units import block_pattern, excerpt
 
 
 class Listing(NamedTuple):
@@ -93,7 +92,9 @@ def _communication(profile: Analyzed) -> Listing:
 
 
 def _transfers(profile: Analyzed) -> Listing:
-    folded = (row._replace(module=block_pattern(row.module)) for row in profile.transfers)
+    folded = (
+        row._replace(module=block_pattern(row.module), group=None) for row in profile.transfers
+    )
     rows: list[tuple[str, ...]] = [
         (
             f"{label_of(row.module)}: {row.name}",
@@ -101,7 +102,9 @@ def _transfers(profile: Analyzed) -> Listing:
             *map(units.duration, (row.kernel_seconds, row.busy_seconds)),
             "n/a" if row.hidden_share is None else f"{row.hidden_share:.0%}",
         )
-        for row in sorted(combine_rows(Transfer, folded), key=lambda row: -(row.busy_seconds or 0))
+        for row in sorted(
+            combine_rows(Collective, folded), key=lambda row: -(row.busy_seconds or 0)
+        )
     ]
     titles = ("module and call", "phase", "ran", "exposed", "hidden")
     return Listing("Transfers, and how much of them computation hid", titles, rows)

@@ -5,9 +5,9 @@ from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary import plan
 from flopsx.reports.summary.ranks import rank_remarks
 from flopsx.result.environment import COUNTING_RULES
-from flopsx.result.excerpt import excerpt
 from flopsx.result.op import UncountedOp
 from flopsx.result.unused import describe_unused
+from flopsx.units import excerpt
 
 _CONVENTIONS = "FLOPs are 2 × MACs plus all other arithmetic. See flopsx's docs/reports.md."
 _NOTABLE_OVERHEAD = 0.005

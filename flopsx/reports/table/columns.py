@@ -15,8 +15,8 @@ from flopsx.reports.table.rows import Row, row_of
 from flopsx.result.cost import COST_METRICS, PHASES, Cost
 from flopsx.result.metrics import METRICS, Metric, Unit, clock_of
 from flopsx.result.node import own_memory
-from flopsx.result.op import describe_shapes
 from flopsx.result.profile import ProfileData
+from flopsx.units import describe_shapes
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,6 @@ class Column:
     value: Callable[[Row], Any]
     per_phase: bool = True
     listed: bool = False
-    combines: Literal["sum", "max"] = "sum"
     graph: str | None = None
 
     def show(self, value: Any) -> str:
@@ -54,7 +53,6 @@ def _of_metric(metric: Metric) -> Column:
         metric.unit,
         attrgetter(f"cost.{metric.name}"),
         listed=metric.listed,
-        combines=metric.combines,
         graph=metric.title if metric.listed or metric.name == "flops" else None,
     )
 

@@ -11,7 +11,8 @@ from flopsx.reports.table.rows import OUTSIDE, Row, row_of
 from flopsx.reports.table.view import View
 from flopsx.result.cost import COST_METRICS, PHASES, total_cost
 from flopsx.result.node import Node
-from flopsx.result.op import Op, describe_shapes
+from flopsx.result.op import Op
+from flopsx.units import describe_shapes
 
 _NOT_COUNTED: dict[str, Any] = {each.name: None for each in COST_METRICS if each.known == "counted"}
 

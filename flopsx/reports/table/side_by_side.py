@@ -108,7 +108,7 @@ def _per_step(row: Row | None, steps: int) -> Row | None:
 
     if row is None:
         return None
-    summed = [each.name for each in COST_METRICS if each.combines == "sum"]
+    summed = [each.name for each in COST_METRICS]
     cost = replace(row.cost, **{name: share(getattr(row.cost, name)) for name in summed})
     return row._replace(cost=cost, calls=share(row.calls))
 

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -20,7 +21,6 @@ from flopsx.capture.steps.sources.optimizers import Optimizers
 from flopsx.capture.warning import warn
 from flopsx.facade import Profile
 from flopsx.result.caveat import Kind
-from flopsx.result.profile import with_caveats
 
 StepOn = Literal["auto", "optimizer", "model"]
 
@@ -102,8 +102,8 @@ class StepFinder:
 
     def _explained(self, profile: Profile) -> Profile:
         if not self._begun:
-            return with_caveats(profile, _NOTHING())
-        return with_caveats(profile, _RULE(self._rule()), *profile.caveats)
+            return replace(profile, caveats=(_NOTHING(),))
+        return replace(profile, caveats=(_RULE(self._rule()), *profile.caveats))
 
     def _rule(self) -> str:
         if self._step_on != "optimizer":

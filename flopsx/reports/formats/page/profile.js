@@ -52,7 +52,7 @@ function combineInto(values, fields, lists) {
       if (value === null) continue;
       if (result === null) result = value;
       else if (combines === "same") result = result === value ? value : "various";
-      else result = combines === "max" ? Math.max(result, value) : result + value;
+      else result += value;
     }
     values[key] = result;
   });

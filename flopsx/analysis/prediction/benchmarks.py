@@ -1,13 +1,12 @@
-"""Groups ops whose kernels reach like rates."""
+"""Chooses the benchmarked op whose measured rates predict the time of another op."""
 
-from functools import cache
-
+from flopsx.analysis.op_groups import is_backward_op
 from flopsx.result.op import Op
 
 PRODUCT = "product"
 POINTWISE = "add"
 
-# A family has the name of the op that is measured for it. What is not here goes as an addition.
+# Each benchmark with the ops that it stands for. Any other op without MACs is timed as an addition.
 _MEMBERS = {
     "copy": "copy clone _to_copy cat stack constant_pad_nd slice_backward select_backward index "
     "index_select embedding gather repeat roll",
@@ -33,19 +32,13 @@ _MEMBERS = {
     "bernoulli": "bernoulli uniform normal",
     "adam": "_fused_adam _fused_adamw _fused_sgd",
 }
-_FAMILIES = {name: family for family, names in _MEMBERS.items() for name in names.split()}
+_BENCHMARKS = {name: benchmark for benchmark, ops in _MEMBERS.items() for name in ops.split()}
 
 
-def family_of(op: Op) -> str:
-    return _family(op.name, bool(op.macs), bool(op.masked_macs))
-
-
-@cache
-def _family(name: str, has_macs: bool, is_masked: bool) -> str:
-    name = name.rpartition("::")[2].partition(".")[0]
-    if not has_macs:
-        return _FAMILIES.get(name.removeprefix("_foreach_").removesuffix("_"), POINTWISE)
-    direction = "_backward" if "backward" in name else ""
-    if "attention" in name and "multi_head" not in name:
-        return f"{'causal_' if is_masked else ''}attention{direction}"
-    return f"convolution{direction}" if "conv" in name else PRODUCT
+def benchmark_of(op: Op) -> str:
+    if not op.macs:
+        name = op.name.rpartition("::")[2].removeprefix("_foreach_").removesuffix("_")
+        return _BENCHMARKS.get(name, POINTWISE)
+    if op.family not in ("attention", "convolution"):
+        return PRODUCT
+    return "causal_" * bool(op.masked_macs) + f"{op.family}" + "_backward" * is_backward_op(op)
