@@ -50,7 +50,7 @@ def test_reports(name, suffix, tmp_path):
         arguments = ["report", str(PROFILES / f"{name}.json"), *view.split(), "-o", str(output)]
         assert main(arguments) == 0
         parts.append(f"==== {view}\n{output.read_text('utf-8')}")
-    check(f"{name}.{suffix}.out", "".join(parts))
+    check(f"{name}/{name}.{suffix}.out", "".join(parts))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -65,13 +65,13 @@ def test_the_page(name, show):
         )
     for part in ("h1", "#findings", ".listing", "#flame", "#roofline-note", "#remarks"):
         lines += [f"==== {part}", *page.locator(part).all_text_contents()]
-    check(f"{name}.html.out", "\n".join(lines) + "\n")
+    check(f"{name}/{name}.html.out", "\n".join(lines) + "\n")
 
 
 @pytest.mark.parametrize("after", NAMES)
 def test_diff(after, capsys):
     assert main(["diff", str(PROFILES / "cpu.json"), str(PROFILES / f"{after}.json")]) == 0
-    check(f"diff-{after}.out", capsys.readouterr().out)
+    check(f"{after}/diff-{after}.out", capsys.readouterr().out)
 
 
 def test_merge(tmp_path):
