@@ -19,8 +19,9 @@ finally:
 if TYPE_CHECKING:
     from flopsx.capture.formulas import register_formula
     from flopsx.capture.modules.regions import region
-    from flopsx.capture.profiler import Profiler, profile, uninstall
+    from flopsx.capture.session import uninstall
     from flopsx.measuring.measure import measure
+    from flopsx.profiler import Profiler, profile
 
 __all__ = [
     "Cost",
@@ -39,12 +40,12 @@ __all__ = [
 
 # These need torch, which a program that only reads results should not have to import.
 _CAPTURE_NAMES = {
-    "Profiler": "capture.profiler",
+    "Profiler": "profiler",
     "measure": "measuring.measure",
-    "profile": "capture.profiler",
+    "profile": "profiler",
     "region": "capture.modules.regions",
     "register_formula": "capture.formulas",
-    "uninstall": "capture.profiler",
+    "uninstall": "capture.session",
 }
 
 

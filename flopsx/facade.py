@@ -1,7 +1,8 @@
 """The public `Profile` and `Diff`: the data, with its analysis, reports and files.
 
 It is not named profile.py, since that module would take the place of `flopsx.profile()`. The
-reports, the reader and merging are imported when first used, which keeps `import flopsx` light.
+reports, the reader, merging and calibration are imported when first used. That keeps
+`import flopsx` light, and lets `load()` work without torch.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +13,7 @@ from flopsx.analysis.prediction.modules import with_predicted_times
 from flopsx.analysis.summary import Analyzed
 from flopsx.combine import diff as diffing
 from flopsx.hardware.cards import hardware_of, override
+from flopsx.result.profile import ProfileData
 from flopsx.storage.files import PathLike
 
 
@@ -19,7 +21,7 @@ class Profile(Analyzed):
     """What a profiler found. `ProfileData` describes the fields."""
 
     def with_peaks(self, peaks: str | Mapping[str, float]) -> "Profile":
-        """A copy that is judged against these peaks.
+        """Return a copy that is judged against these peaks.
 
         Give rates, as `{"bfloat16": 989e12, "bandwidth": 3.35e12}` or "bf16=989T,bandwidth=3.35T",
         or the name of a card, or "measure" to time this machine's device for a few seconds.
@@ -34,7 +36,7 @@ class Profile(Analyzed):
         return with_predicted_times(replace(self, hardware=hardware))
 
     def save(self, path: PathLike, **options: Any) -> None:
-        """Writes the JSON that `flopsx.load()` reads, atomically.
+        """Write the JSON that `flopsx.load()` reads, atomically.
 
         A path that ends in .html, .csv, .md, .tex, .txt, .speedscope.json or .trace.json gets
         that report instead, with the `options` of `report()`.
@@ -56,7 +58,7 @@ class Profile(Analyzed):
         phases: Sequence[str] | None = None,
         columns: Sequence[str] | None = None,
     ) -> str:
-        """The text that `print(profile)` shows.
+        """Return the text that `print(profile)` shows.
 
         `by` is "tree", or "module", "class", "op" or "shape" for a flat table. `sort` is "time",
         "flops", "macs", "bytes", "params", "calls", "memory" or "name". `name` keeps the names
@@ -98,14 +100,14 @@ class Diff(diffing.DiffData[Profile]):
 
 
 def load(path: PathLike) -> Profile:
-    """Reads what `Profile.save()` wrote. A file that is not such a profile raises ValueError."""
+    """Read what `Profile.save()` wrote. A file that is not such a profile raises ValueError."""
     from flopsx.storage import reader
 
-    return Profile(**_fields_of(reader.load(path)))
+    return public(reader.load(path))
 
 
 def diff(a: Profile, b: Profile, *, by: str | None = None, per: str | None = None) -> Diff:
-    """How `b` differs from `a`.
+    """Compare profile `b` with profile `a`.
 
     `by` is "time", "flops", "macs", "bytes", "params" or "memory". `per` is "step", "sample" or
     "token". By default it is a step, unless the two differ in the tokens or samples of one.
@@ -114,14 +116,19 @@ def diff(a: Profile, b: Profile, *, by: str | None = None, per: str | None = Non
 
 
 def merge(profiles: Iterable[Profile | PathLike], *, partial: bool = False) -> Profile:
-    """One profile of a distributed job, from its ranks' profiles or the paths of their files.
+    """Make one profile of a distributed job from its ranks' profiles or the paths of their files.
 
     Counts and times are summed over the ranks, and a parameter counts once. `job` has the
     stragglers and each module's spread. Every rank must be given, unless `partial` is set.
     """
     from flopsx.combine import merge as merging
 
-    return Profile(**_fields_of(merging.merge(profiles, partial)))
+    return public(merging.merge(profiles, partial))
+
+
+def public(data: ProfileData) -> Profile:
+    """Give the plain data of a profile its analysis, reports and files."""
+    return Profile(**_fields_of(data))
 
 
 def _fields_of(data: Any) -> dict[str, Any]:

@@ -15,7 +15,8 @@ from torch.nn import functional
 
 from flopsx.analysis.prediction.benchmarks import POINTWISE, PRODUCT, benchmark_of
 from flopsx.capture.modules.contents import tensors_in
-from flopsx.capture.profiler import Profiler
+from flopsx.capture.source import StepSource
+from flopsx.options import Options
 from flopsx.result.hardware import Hardware, MeasuredRates
 from flopsx.result.op import Op
 
@@ -58,7 +59,7 @@ def measure_rates(
 
 
 def launch_seconds(device: torch.device) -> float:
-    """The time of a block that is too small to keep any device busy, for each of its ops."""
+    """Return the time per op of a Transformer block that is too small to keep a device busy."""
     block = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, device=device, dtype=torch.float32)
     tokens = torch.ones(2, 2, 16, device=device, dtype=torch.float32)
 
@@ -66,9 +67,13 @@ def launch_seconds(device: torch.device) -> float:
         block(tokens).sum().backward()
         block.zero_grad()
 
-    with Profiler(block, timing="events") as profiler:
+    source = StepSource(Options(timing="events"))
+    try:
+        source.start(block)
         step()
-    return _seconds(step, 0, device, samples=7) / sum(op.calls for op in profiler.result().ops)
+    finally:
+        source.abort()
+    return _seconds(step, 0, device, samples=7) / sum(op.calls for op in source.result().ops)
 
 
 def _points(trials: Iterable[_Trial], device: torch.device) -> tuple[tuple[float, float], ...]:

@@ -4,7 +4,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -13,13 +13,11 @@ from flopsx.capture.native import native
 from flopsx.capture.warning import warn
 from flopsx.result.cost import Cost
 
-if TYPE_CHECKING:
-    from flopsx.capture._native import Counts
-
+Counts = tuple[int, int, int | None]  # MACs, FLOPs and bytes
 Formula = Callable[..., int | Cost | Mapping[str, int]]
 
 # Takes an op's arguments, keyword arguments and result.
-_Adapter = Callable[[list[Any], dict[str, Any], Any], "Counts"]
+_Adapter = Callable[[list[Any], dict[str, Any], Any], Counts]
 
 _formulas: dict[str, _Adapter] = {}
 _failed: set[str] = set()
@@ -66,7 +64,7 @@ def register_formula(op: Any, formula: Formula) -> None:
     _failed.discard(name)
 
 
-def to_counts(cost: Any) -> "Counts":
+def to_counts(cost: Any) -> Counts:
     """Checks a user's cost. FLOPs default to twice the MACs, and bytes to the usual model."""
     if isinstance(cost, Cost):
         cost = {"macs": cost.macs, "flops": cost.flops, "bytes": cost.bytes}
@@ -113,7 +111,7 @@ def parameters_of(name: str, overload: str) -> list[tuple[str, Any]] | None:
 
 
 def _from_torch(formula: Callable[..., Any]) -> _Adapter:
-    def adapter(args: list[Any], kwargs: dict[str, Any], result: Any) -> "Counts":
+    def adapter(args: list[Any], kwargs: dict[str, Any], result: Any) -> Counts:
         # torch's formulas count the products alone, at two FLOPs each.
         flops = _whole("the FLOP count", formula(*args, **kwargs, out_val=result))
         return flops // 2, flops, None
@@ -168,7 +166,7 @@ def _rebuild(operand: Any) -> Any:
 
 
 @never_compiled
-def _apply(name: str, overload: str, arguments: Any, results: Any) -> "Counts | None":
+def _apply(name: str, overload: str, arguments: Any, results: Any) -> Counts | None:
     if name in _failed:
         return None
     try:

@@ -5,39 +5,33 @@ import contextlib
 import os
 import sys
 import threading
+from dataclasses import fields
+from typing import Any, get_args
 
 from flopsx.cli.options import add_report_options, at_least, checked_view
 from flopsx.launch.imports import library_path
 from flopsx.launch.program import run_program
 from flopsx.launch.run import ProfiledRun
+from flopsx.options import Options
 from flopsx.reports.formats.console import complain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "flopsx run [options] (script.py | -m module) [its arguments]"
     add = parser.add_argument
-    add("--skip", type=at_least(0), default=0, metavar="N", help="leave out the first N steps")
+    for option in (each for each in fields(Options) if "help" in each.metadata):
+        how: dict[str, Any] = {"action": "store_true"}
+        if choices := get_args(option.type):
+            how = {"choices": choices}
+        elif "least" in option.metadata:
+            how = {"type": at_least(option.metadata["least"]), "metavar": "N"}
+        add(f"--{option.name}", default=option.default, help=option.metadata["help"], **how)
     add("--steps", type=at_least(1), metavar="N", help="observe N steps, then let the program be")
-    add("--every", type=at_least(1), default=1, metavar="N", help="observe one step in N")
     add(
         "--step-on",
         choices=("auto", "optimizer", "model"),
         default="auto",
         help="what makes a step (default: the optimizer if there is one, or else a model's call)",
-    )
-    add("--detail", choices=("op", "module"), default="op", help='"module" only times modules')
-    add(
-        "--timing",
-        choices=("auto", "events", "kernels"),
-        default="auto",
-        help="the source of GPU times: CUDA events, or a record of each kernel",
-    )
-    add("--memory", action="store_true", help="follow allocations: the peak, and who holds it")
-    add(
-        "--timeline",
-        type=at_least(1),
-        metavar="N",
-        help="keep the last N steps and the slowest (default: 3 for an output named *.trace.json)",
     )
     add(
         "--save-every",
@@ -82,7 +76,7 @@ def execute(options: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         run.end()  # at exit, our imports would make Python forget to die of the signal
         raise
-    except RuntimeError as error:
-        run.note_error(error)
+    except RuntimeError:
+        run.note_error()
         raise
     return 0

@@ -27,49 +27,49 @@ class FlopsxCallback(ProfilingCallback, Callback):
     profiled. The other options are those of `flopsx.profile()`.
     """
 
-    _default_directory = "."
     _global_step = 0
     _steps = 0
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         directory = trainer.log_dir  # a broadcast, so every rank has to ask
-        if self._training.covers(trainer.global_rank):
-            self._default_directory = directory or trainer.default_root_dir
+        if self._covers(trainer.global_rank):
             self._global_step = self._steps = trainer.global_step
             # A save of the weights alone calls no hook of a callback's.
             savers = (each for each in type(trainer).__mro__ if "save_checkpoint" in vars(each))
             saves = [(each.__module__, each.__name__, "save_checkpoint") for each in savers]
-            self._training.begin(module, dict.fromkeys(saves, SAVING))
+            self._begin(module, directory or trainer.default_root_dir, dict.fromkeys(saves, SAVING))
 
     def on_train_batch_start(
         self, trainer: Any, module: Any, batch: Any, *_: Any, **__: Any
     ) -> None:
-        self._training.resume()
-        self._training.note_batch(batch)
+        self._resume()
+        if self._source is not None:
+            self._source.add_batch(batch)
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         if trainer.global_step == self._global_step:
             return  # gradients are being accumulated
         self._global_step = trainer.global_step
         self._steps += 1
-        self._training.step(self._steps)
+        self._step(self._steps)
         interval = trainer.log_every_n_steps
         is_due = trainer.loggers and interval and self._steps % interval == 0
-        if is_due and (metrics := self._training.metrics()):
+        if is_due and (metrics := self._metrics()):
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step=self._steps - 1)
 
     def on_validation_start(self, *_: Any) -> None:
-        self._training.set_aside(EVALUATION)
+        self._exclude(EVALUATION)
 
     def on_validation_end(self, *_: Any) -> None:
-        self._training.take_up(EVALUATION)
+        if self._source is not None:
+            self._source.include(EVALUATION)
 
     def on_train_epoch_end(self, *_: Any) -> None:
-        self._training.set_aside()
+        self._exclude()
 
     def on_train_end(self, *_: Any) -> None:
-        self._training.end(self._default_directory)
+        self._end()
 
     def on_exception(self, *_: Any) -> None:
-        self._training.end(self._default_directory)
+        self._end()

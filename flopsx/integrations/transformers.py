@@ -6,29 +6,26 @@ from typing import Any
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback, TrainerCallback
 
 from flopsx.capture.compile.uncompiled import passes_through
+from flopsx.capture.probe.heap import with_subclasses
 from flopsx.capture.probe.patches import Method, Patch
-from flopsx.capture.steps.sources.excluded_calls import TRANSFORMERS
+from flopsx.capture.steps.sources.excluded_calls import TRANSFORMERS, Place
 from flopsx.capture.warning import warn
 from flopsx.integrations.training import ProfilingCallback
 
 __all__ = ["FlopsxCallback"]
 
 
-def _risks() -> list[tuple[str, str, str]]:
-    """Where a trainer allocates. A subclass may have a step of its own."""
-    from transformers.trainer import Trainer  # slow, and loaded by the time that one trains
+def _allocating() -> list[Place]:
+    """Return the methods in which a trainer allocates. A subclass may have a step of its own."""
+    from transformers.trainer import Trainer  # slow to import, but loaded once training begins
 
-    methods = ("training_step", "evaluate")
-    kinds: list[type] = [Trainer]
-    found = [("accelerate.optimizer", "AcceleratedOptimizer", "step")]
-    while kinds:
-        kind = kinds.pop()
-        kinds += kind.__subclasses__()
-        if getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind:
-            found += [
-                (kind.__module__, kind.__name__, each) for each in methods if each in vars(kind)
-            ]
-    return found
+    return [("accelerate.optimizer", "AcceleratedOptimizer", "step")] + [
+        (kind.__module__, kind.__name__, method)
+        for kind in with_subclasses(Trainer)
+        if getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind
+        for method in ("training_step", "evaluate")
+        if method in vars(kind)
+    ]
 
 
 class FlopsxCallback(ProfilingCallback, TrainerCallback):
@@ -40,43 +37,45 @@ class FlopsxCallback(ProfilingCallback, TrainerCallback):
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if self._training.covers(args.process_index):
+        if self._covers(args.process_index):
             # Any callback may ask for an evaluation, after this one has been told of a step's end.
             batches = Patch("transformers.trainer", "Trainer", "training_step", self._train)
-            self._training.begin(given["model"], TRANSFORMERS, _risks(), args.output_dir, [batches])
+            self._begin(given["model"], args.output_dir, TRANSFORMERS, [batches], _allocating())
             self._go_before_loggers()
 
     @passes_through
     def _train(self, training_step: Method, /, *args: Any, **kwargs: Any) -> Any:
-        self._training.note_batch(args[2] if len(args) > 2 else kwargs.get("inputs"))
+        if self._source is not None:
+            self._source.add_batch(args[2] if len(args) > 2 else kwargs.get("inputs"))
         return training_step(*args, **kwargs)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._training.resume()
+        self._resume()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._training.step(state.global_step)
+        self._step(state.global_step)
         if control.should_evaluate or control.should_save:
-            self._training.set_aside()
+            self._exclude()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._training.set_aside()
+        self._exclude()
 
     def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         logs = given.get("logs") or {}
         if "loss" in logs:
-            metrics = self._training.metrics()
+            metrics = self._metrics()
             logs.update(metrics)
             if state.log_history:
                 state.log_history[-1].update(metrics)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._training.end(args.output_dir)
+        self._end()
 
     def _go_before_loggers(self) -> None:
-        """The trainer calls its loggers first, so they would miss what this adds to a log.
+        """Move this callback ahead of the loggers, which would miss what it adds to a log.
 
-        A callback is given neither the trainer nor its list of callbacks, but that is its caller.
+        Transformers gives a callback neither the trainer nor the list of callbacks. The handler
+        that holds the list is this callback's caller, so it is found on the stack.
         """
         frame: Any = sys._getframe()
         while frame and not isinstance(frame.f_locals.get("self"), CallbackHandler):

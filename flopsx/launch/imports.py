@@ -8,23 +8,25 @@ import contextlib
 import os
 import sys
 from _thread import get_ident
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+import wrapt
+
 import flopsx
 
 _STANDARD = os.path.dirname(os.__file__)
-_DEPENDENCIES = {"hjson", "msgspec", "rich", "typing_extensions"}
+_DEPENDENCIES = {"hjson", "msgspec", "rich", "typing_extensions", "wrapt"}
 # The interpreter itself looks for these in sys.modules.
 _ALWAYS_SHARED = {"importlib", "threading", "warnings"}
 _NAMES = (sys.stdlib_module_names | _DEPENDENCIES) - _ALWAYS_SHARED
 
 
 def library_path() -> list[str]:
-    """`sys.path` with the standard library first, and the current folder last."""
+    """Return `sys.path` with the standard library first, and the current folder last."""
     standard = (_STANDARD, os.path.join(_STANDARD, "lib-dynload"))
     return sorted(sys.path, key=lambda each: (each not in standard, _is_here(each)))
 
@@ -33,17 +35,9 @@ def _is_here(folder: str) -> bool:
     return not folder or (os.path.isdir(folder) and os.path.samefile(folder, "."))
 
 
-class Finder:
-    """One that goes first in `sys.meta_path`, and adjusts what the others find."""
+class OwnImports:
+    """A finder that goes first in `sys.meta_path`, and adjusts what the other finders find."""
 
-    def _found_by_others(self, name: str, path: Any, target: Any) -> ModuleSpec | None:
-        finders: list[Any] = list(sys.meta_path)
-        later = finders[finders.index(self) + 1 :] if self in finders else []
-        able = (finder for finder in later if hasattr(finder, "find_spec"))
-        return next(filter(None, (finder.find_spec(name, path, target) for finder in able)), None)
-
-
-class OwnImports(Finder):
     def __init__(self) -> None:
         self._path = library_path()
         self._hidden: dict[str, dict[str, ModuleType]] = {}  # a package, with its submodules
@@ -58,7 +52,7 @@ class OwnImports(Finder):
 
     @contextlib.contextmanager
     def preferred(self) -> Iterator[None]:
-        """Meanwhile, this thread's imports find the libraries rather than the program's modules."""
+        """In this block, the thread's imports find libraries rather than the program's modules."""
         thread = get_ident()
         if thread in self._borrowed:
             yield
@@ -89,6 +83,12 @@ class OwnImports(Finder):
         if spec and name in self._hidden and spec.origin == _file_of(self._hidden[name][name]):
             spec.loader = _HandOver(spec.loader, name, self._hidden)  # type: ignore[assignment]
         return spec
+
+    def _found_by_others(self, name: str, path: Any, target: Any) -> ModuleSpec | None:
+        finders: list[Any] = list(sys.meta_path)
+        later = finders[finders.index(self) + 1 :] if self in finders else []
+        able = (finder for finder in later if hasattr(finder, "find_spec"))
+        return next(filter(None, (finder.find_spec(name, path, target) for finder in able)), None)
 
     def _hide(self, name: str) -> None:
         if name in _NAMES and _file_of(sys.modules.get(name)):
@@ -122,7 +122,7 @@ class _HandOver:
 
 
 def _file_of(module: ModuleType | None) -> str | None:
-    """None for one that is built in, which no file can take the place of."""
+    """Return a module's file, or None for a built-in module, which no file can shadow."""
     spec = getattr(module, "__spec__", None)
     return spec.origin if spec is not None and spec.has_location else None
 
@@ -132,41 +132,8 @@ def _take(package: str) -> dict[str, ModuleType]:
     return {name: sys.modules.pop(name) for name in names}
 
 
-class AfterImport(Finder):
-    """Calls `action` as soon as the program has imported a module."""
-
-    def __init__(self, name: str, action: Callable[[], object]) -> None:
-        self._name = name
-        self._action = action
-
-    def install(self) -> None:
-        if self._name in sys.modules:
-            self._action()
-        else:
-            sys.meta_path.insert(0, self)
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != self._name:
-            return None
-        spec = self._found_by_others(name, path, target)
-        if spec is not None and spec.loader is not None:
-            loader: Any = spec.loader
-
-            # The hook stays until this runs: libraries look for torch without importing it.
-            def execute_then_act(module: ModuleType) -> None:
-                del loader.exec_module
-                loader.exec_module(module)
-                if name == self._name:
-                    # Not removed: another thread may be going through the list, and would skip one.
-                    self._name = ""
-                    self._action()
-
-            loader.exec_module = execute_then_act
-        return spec
-
-
 def put_torch_first() -> None:
-    """Profiling starts as torch's import ends, when no module of capture may be half imported."""
+    """Import torch before capture. Its import starts the profile, which needs capture whole."""
     look_up = vars(flopsx)["__getattr__"]
 
     # Earlier than the hook below: by then this thread holds a module's lock, which the start needs
@@ -177,4 +144,4 @@ def put_torch_first() -> None:
         return look_up(name)
 
     vars(flopsx)["__getattr__"] = after_torch
-    AfterImport("flopsx.capture", lambda: import_module("torch")).install()
+    wrapt.register_post_import_hook(lambda _: import_module("torch"), "flopsx.capture")

@@ -10,14 +10,18 @@ import threading
 import time
 from typing import TYPE_CHECKING, Literal
 
+import wrapt
+
 import flopsx
-from flopsx.facade import Profile
+from flopsx.facade import Profile, public
 from flopsx.launch import signals
-from flopsx.launch.imports import AfterImport, OwnImports, put_torch_first
+from flopsx.launch.imports import OwnImports, put_torch_first
 from flopsx.launch.rewriting import Rewriter
+from flopsx.options import Options
 from flopsx.reports.formats import files, text
 from flopsx.reports.formats.console import show, tell
 from flopsx.reports.table.view import View
+from flopsx.result.profile import ProfileData
 
 if TYPE_CHECKING:
     from flopsx.capture.steps.sources.finder import StepFinder
@@ -52,7 +56,7 @@ class ProfiledRun:
         # At exit, since the program's threads may still be at work when its main script is done.
         atexit.register(self.end)
         # Programs set variables such as OMP_NUM_THREADS first, so torch must not be imported early.
-        AfterImport("torch", self._start).install()
+        wrapt.register_post_import_hook(lambda _: self._start(), "torch")
         put_torch_first()
 
     def _start(self) -> None:
@@ -66,34 +70,32 @@ class ProfiledRun:
                 # The program may use these, and their imports too must find the libraries.
                 for name in flopsx.__all__:
                     getattr(flopsx, name)
-                self._finder = StepFinder(
-                    detail=options.detail,
-                    skip=options.skip,
-                    every=options.every,
-                    steps=options.steps,
-                    step_on=options.step_on,
-                    timing=options.timing,
-                    on_done=self._save_early,
-                    memory=options.memory,
-                    timeline=options.timeline or 3 * any(map(files.is_trace, options.output)),
-                ).start(time.perf_counter() - self._began)
-                self._finder.after_step = self._rewriter.write_if_due
+                given = {k: v for k, v in vars(options).items() if k in Options.__annotations__}
+                given["timeline"] = options.timeline or 3 * any(map(files.is_trace, options.output))
+                elapsed = time.perf_counter() - self._began
+                finder = StepFinder(
+                    Options(**given), options.steps, options.step_on, self._after_step, elapsed
+                )
+                finder.start()
+                self._finder = finder
         except Exception as error:
             self._problem = f"profiling could not start: {error}"
             tell(f"{self._problem}. The program goes on without it.")
         # Handlers run last to first, and this must come before the one that abandons the session.
         atexit.register(self.end)
 
-    def note_error(self, error: RuntimeError) -> None:
+    def note_error(self) -> None:
         if self._finder is not None and os.getpid() == self._process:
             with self._imports.preferred():
-                self._finder.note_error(error)
+                self._finder.note_error()
 
-    def _save_early(self) -> None:
-        """The program may go on for days, and then be killed."""
-        if self._finder is not None:
-            with self._imports.preferred():
-                self._save(self._with_peaks(self._finder.finish(), may_measure=False))
+    def _after_step(self) -> None:
+        if self._finder is None or self._finder.is_running:
+            self._rewriter.write_if_due()
+            return
+        # The last step of --steps has ended. The program may go on for days, and then be killed.
+        with self._imports.preferred():
+            self._save(self._with_peaks(self._finder.finish(), may_measure=False))
 
     def _rewrite(self) -> None:
         if self._finder is None or self._stage != "running" or os.getpid() != self._process:
@@ -102,14 +104,13 @@ class ProfiledRun:
             with self._imports.preferred():
                 self._finder.so_far(self._save_so_far)
         except Exception as error:
-            if (
-                complaint := f"the files could not be written anew: {error}"
-            ) not in self._complaints:
+            complaint = f"the files could not be written anew: {error}"
+            if complaint not in self._complaints:
                 self._complaints.add(complaint)
                 tell(complaint)
 
-    def _save_so_far(self, profile: Profile) -> None:
-        profile = self._with_peaks(profile, may_measure=False)
+    def _save_so_far(self, data: ProfileData) -> None:
+        profile = self._with_peaks(data, may_measure=False)
         with self._saving:
             for path in self._paths_of(profile) if self._stage == "running" else ():
                 files.write(profile, path, self._view)
@@ -123,7 +124,7 @@ class ProfiledRun:
     def end(self) -> None:
         if os.getpid() != self._process:
             return
-        # A main thread that comes back from native code waits here for the thread that stood in.
+        # If another thread handles a signal, the main thread waits here until it has finished.
         with self._ending:
             if self._stage != "running":
                 return
@@ -156,8 +157,8 @@ class ProfiledRun:
         for path in written:
             tell(f"wrote {path}")
 
-    def _with_peaks(self, profile: Profile, may_measure: bool) -> Profile:
-        peaks = self._options.peaks
+    def _with_peaks(self, data: ProfileData, may_measure: bool) -> Profile:
+        peaks, profile = self._options.peaks, public(data)
         return profile if peaks == "measure" and not may_measure else with_peaks(profile, peaks)
 
     def _paths_of(self, profile: Profile) -> list[str]:

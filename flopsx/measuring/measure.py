@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,14 +9,15 @@ from torch import nn
 
 from flopsx.capture import session
 from flopsx.capture.modules.contents import tensors_in
-from flopsx.capture.options import Timing, check_count
-from flopsx.capture.profiler import Profiler, abort, check_model, session_of
-from flopsx.facade import Profile
+from flopsx.capture.source import StepSource, check_model
+from flopsx.facade import Profile, public
 from flopsx.measuring.describing import describe_call
 from flopsx.measuring.inputs import fresh_copies, function_of, inputs_of
 from flopsx.measuring.restoring import Undo, clear_gradients, run_restored
+from flopsx.options import Options, check_count, takes_options
 
 
+@takes_options(without=("detail", "skip", "every", "unused_parameters", "log", "log_every"))
 def measure(
     model: nn.Module,
     args: Any = (),
@@ -28,11 +28,9 @@ def measure(
     backward: bool = False,
     warmup: int = 1,
     repeat: int = 1,
-    timing: Timing = "auto",
-    memory: bool = False,
-    timeline: int = 0,
+    **options: Any,
 ) -> Profile:
-    """Calls `model(*args, **kwargs)` `warmup` times unobserved, then `repeat` times as steps.
+    """Call `model(*args, **kwargs)` `warmup` times unobserved, then `repeat` times as steps.
 
     `input_shape` makes up a first argument, in place of `args`. `method` names a method to call
     instead; "generate" gets the regions "prefill" and "decode". With `backward`, the output's loss
@@ -50,26 +48,26 @@ def measure(
     inputs = inputs_of(model, args, kwargs, input_shape)
     call = describe_call(model, method, *inputs, backward)
 
-    profiler = Profiler(model, skip=warmup, timing=timing, memory=memory, timeline=timeline)
+    source = StepSource(Options(skip=warmup, **options))
     if method == "generate":
-        function = partial(session_of(profiler).generating.call, function)
+        function = source.generating(function)
 
     def run(undo: Undo) -> None:
-        undo.append(lambda: abort(profiler))
+        undo.append(source.abort)
         torch.set_grad_enabled(backward)
         for _ in range(warmup + repeat):
             clear_gradients(model)
             call_args, call_kwargs = fresh_copies(inputs)
-            profiler.start()
+            source.start(model)
             output = function(*call_args, **call_kwargs)
             if backward:
                 _differentiate(output)
-            profiler.step()
-            profiler.stop()
+            source.step()
+            source.stop()
             del output
 
     run_restored(model, run)
-    return replace(profiler.result(), call=call)
+    return public(replace(source.result(), call=call))
 
 
 def _differentiate(output: Any) -> None:

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from flopsx.capture.modules.regions import region
-from flopsx.capture.profiler import Profiler
 from flopsx.facade import Profile
 from flopsx.planning.device_emulation import emulate_device
 from flopsx.planning.request import Request
+from flopsx.profiler import Profiler
 from flopsx.result.cost import PHASES, PhaseCosts, total_cost
 from flopsx.result.memory import Memory
 from flopsx.result.node import Node

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from flopsx.capture.modules.contents import tensors_in
-from flopsx.capture.profiler import Profiler
 from flopsx.facade import Profile
 from flopsx.planning.adapters import add_adapters
 from flopsx.planning.device_emulation import emulate_device
 from flopsx.planning.optimizer import Fused
 from flopsx.planning.request import Request
 from flopsx.planning.strategies.data_parallel import parallel_for
+from flopsx.profiler import Profiler
 
 
 def run_step(

@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils import checkpoint
 
 import flopsx
-from flopsx.capture.profiler import session_of
 from flopsx.deepspeed import get_model_profile
+from tests.capture.internals import context_of
 from tests.helpers import ROOT, batch, linear, observe, run_python
 
 PACKAGE = str(ROOT / "flopsx")
@@ -128,9 +128,9 @@ def test_a_result_that_was_interrupted_does_not_disturb_the_profile():
 
 def test_a_region_of_an_earlier_profile_does_not_reach_the_next():
     with flopsx.profile() as first:
-        number = session_of(first).sites.of_region("stale")
+        number = context_of(first).sites.of_region("stale")
     with flopsx.profile() as second:
-        assert session_of(first).recording.enter_region(number) == 0
+        assert context_of(first).recording.enter_region(number) == 0
     assert second.result().regions == ()
 
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import flopsx
+from tests.capture.internals import context_of
 
 transformers = pytest.importorskip("transformers")
 
@@ -40,6 +41,6 @@ def test_typed_taps_take_95_percent_of_a_training_steps_calls(name, mode):
             optimizer.step()
             profiler.step()
     calls = sum(op.calls for op in profiler.result().ops)
-    boxed = profiler._session.recording.boxed_calls()
+    boxed = context_of(profiler).recording.boxed_calls()
     print(f"{name}, {mode}: {1 - boxed / calls:.1%} of {calls} calls")
     assert 0 < calls >= 20 * boxed

@@ -7,6 +7,8 @@ from torch.utils.checkpoint import checkpoint
 
 import flopsx
 from flopsx.capture.steps.sources.finder import StepFinder
+from flopsx.facade import public
+from flopsx.options import Options
 from tests.helpers import Calls, assert_consistent, linear
 
 
@@ -15,13 +17,12 @@ def rows(count):
 
 
 def found(program, skip=0, every=1, steps=None, step_on="auto"):
-    finder = StepFinder(
-        detail="op", skip=skip, every=every, steps=steps, step_on=step_on, on_done=lambda: None
-    ).start()
+    finder = StepFinder(Options(skip=skip, every=every), steps, step_on, after_step=lambda: None)
+    finder.start()
     try:
         program()
     finally:
-        profile = finder.finish()
+        profile = public(finder.finish())
     assert_consistent(profile)
     return profile
 

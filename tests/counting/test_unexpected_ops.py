@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import flopsx
-from flopsx.capture.modules.scripted import hidden_kernels
+from flopsx.capture.modules.scripted import hidden_ops
 from tests.helpers import needs_torchscript, observe, run_python
 
 X = torch.ones(4, 4)
@@ -76,7 +76,7 @@ def test_kernels_that_bypass_the_dispatcher_are_named():
         assert profile.total.forward.macs == 512 * 27
         assert "hidden work" not in {each.kind for each in profile.caveats}
     model = torch.jit.optimize_for_inference(scripted())
-    assert hidden_kernels(model) == {"prim::mkldnn_convolution", "prim::MKLDNNHardSwish_"}
+    assert hidden_ops(model) == {"prim::mkldnn_convolution", "prim::MKLDNNHardSwish_"}
     for given in (model, None):
         profile = observe(lambda: model(x), given)
         (caveat,) = (each for each in profile.caveats if each.kind == "hidden work")
@@ -89,7 +89,7 @@ def test_kernels_that_bypass_the_dispatcher_are_named():
 @needs_torchscript
 def test_a_fusion_group_is_named_once_the_executor_has_made_it(grad):
     model = torch.jit.script(nn.Sequential(*[nn.Tanh() for _ in range(3 + grad)]))  # two types
-    assert hidden_kernels(model) == set()
+    assert hidden_ops(model) == set()
     allowed, needs_llvm = torch._C._jit_can_fuse_on_cpu(), torch._C._jit_get_te_must_use_llvm_cpu()
     torch._C._jit_override_can_fuse_on_cpu(True)
     torch._C._jit_set_te_must_use_llvm_cpu(False)
@@ -99,4 +99,4 @@ def test_a_fusion_group_is_named_once_the_executor_has_made_it(grad):
     finally:
         torch._C._jit_override_can_fuse_on_cpu(allowed)
         torch._C._jit_set_te_must_use_llvm_cpu(needs_llvm)
-    assert hidden_kernels(model) == {"prim::TensorExprGroup"}
+    assert hidden_ops(model) == {"prim::TensorExprGroup"}

@@ -4,7 +4,8 @@ import pytest
 from torch import nn
 
 import flopsx
-from flopsx.capture.profiler import session_of
+from flopsx.capture.steps.sources.generation import Generating
+from tests.capture.internals import context_of
 from tests.device.common import batch, layer, ms, observe
 
 
@@ -50,9 +51,9 @@ def test_what_is_set_aside_is_no_part_of_a_step_on_the_device_either(sim):
     with flopsx.profile(model, skip=1) as profiler:
         for _ in range(3):
             model(x)
-            session_of(profiler).excluded.begin("evaluation")
+            context_of(profiler).excluded.begin("evaluation")
             sim.launch_unseen(500)
-            session_of(profiler).excluded.end("evaluation")
+            context_of(profiler).excluded.end("evaluation")
             model(x)
             profiler.step()
     assert profiler.result().step_times.max == ms(8)
@@ -104,6 +105,6 @@ def test_tokens_are_timed_on_the_device(sim):
     model = Generator(layer(sim))
     with flopsx.profile(model) as profiler:
         model(batch(sim))
-        session_of(profiler).generating.call(model.generate, batch(sim))
+        context_of(profiler).probe(Generating).call(model.generate, batch(sim))
     generation = profiler.result().generation
     assert (generation.first_token.max, generation.between_tokens.max) == (ms(50), ms(7))

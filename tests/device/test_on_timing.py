@@ -170,7 +170,7 @@ def test_two_threads_on_one_stream_do_not_take_each_others_time(sim):
 
 
 def test_a_host_far_ahead_drops_timings_but_no_counts(sim, monkeypatch):
-    monkeypatch.setattr("flopsx.capture.session.PENDING_PER_STREAM", 101)
+    monkeypatch.setattr("flopsx.capture.probe.context.PENDING_PER_STREAM", 101)
     sim.complete_late()
     model, x = layer(sim), batch(sim)
 

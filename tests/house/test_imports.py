@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import re
+from collections import Counter
 
 import pytest
 
@@ -11,16 +12,17 @@ from tests.helpers import ROOT
 PACKAGE = ROOT / "flopsx"
 # Each layer may use those on earlier lines.
 LAYERS = [
-    {"version", "toolchain", "units"},
+    {"version", "toolchain", "units", "options"},
     {"result"},
     {"storage"},
     {"hardware"},
     {"combine", "analysis"},
     {"reports"},
-    {"facade"},
     {"torch"},
     {"capture"},
     {"calibrate"},
+    {"facade"},
+    {"profiler"},
     {"measuring"},
     {"planning"},
     {"integrations"},
@@ -31,8 +33,6 @@ LAYERS = [
     {"__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
-# with_peaks("measure") runs a device.
-WAY_BACK = ("flopsx.facade", "flopsx.calibrate.calibration")
 
 NATIVE = {
     "core": set(),
@@ -62,10 +62,7 @@ def imports_in(source):
             yield from (name if name in MODULES else node.module for name in inner)
 
 
-USES = {
-    name: {each for each in imports_in(path.read_text()) if (name, each) != WAY_BACK}
-    for name, path in MODULES.items()
-}
+USES = {name: set(imports_in(path.read_text())) for name, path in MODULES.items()}
 
 
 def layer_of(module):
@@ -96,6 +93,12 @@ def test_python_imports_run_one_way():
 def test_no_modules_import_each_other_in_a_circle():
     order = list(graphlib.TopologicalSorter(USES).static_order())
     assert order.index("flopsx.result.profile") < order.index("flopsx.facade")
+
+
+def test_no_folder_of_the_source_has_more_than_16_files():
+    files = (path for top in (PACKAGE, ROOT / "csrc") for path in top.rglob("*") if path.is_file())
+    sizes = Counter(path.parent for path in files if path.suffix not in (".pyc", ".so"))
+    assert {folder: size for folder, size in sizes.items() if size > 16} == {}
 
 
 def test_only_capture_uses_the_extension():

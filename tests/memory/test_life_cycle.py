@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import flopsx
-from flopsx.capture.profiler import session_of
+from tests.capture.internals import context_of
 from tests.capture.test_life_cycle import process_state, raising_at
 from tests.helpers import Calls, batch, linear, run_python
 from tests.memory.allocator import checked, follow, recorded_peak, torch_profiler
@@ -57,9 +57,9 @@ def test_work_that_is_set_aside_has_a_peak_of_its_own():
     model = allocating()
     with flopsx.profile(model, memory=True) as profiler:
         model(100)
-        session_of(profiler).excluded.begin("evaluation")
+        context_of(profiler).excluded.begin("evaluation")
         model(5000)
-        session_of(profiler).excluded.end("evaluation")
+        context_of(profiler).excluded.end("evaluation")
         model(200)
     profile = checked(profiler.result())
     assert profile.memory.peak_bytes == 200

@@ -8,14 +8,13 @@ from flopsx.capture.assemble.rows import Rows
 from flopsx.capture.modules.parameters import Size
 from flopsx.capture.modules.sites import Sites
 from flopsx.capture.modules.tree import Tree
-from flopsx.result.memory import NodeMemory
 from flopsx.result.metrics import add_up
 from flopsx.result.node import Node
-from flopsx.result.tables import nodes_in, tree_of
+from flopsx.result.tables import Columns, nodes_in, tree_of
 
 
-def total_node(rows: Rows, tree: Tree, memory: Sequence[NodeMemory | None]) -> Node:
-    """The root of the module tree. `memory` is empty, or has an item for each branch."""
+def total_node(rows: Rows, tree: Tree, more: Columns) -> Node:
+    """Return the root of the module tree. `more` has further fields, by branch."""
     branches = tree.branches
     own = rows.costs_by([place.branch.number for place in rows.columns["place"]], len(branches))
     calls = [0] * len(branches)
@@ -31,8 +30,9 @@ def total_node(rows: Rows, tree: Tree, memory: Sequence[NodeMemory | None]) -> N
             "parent": [each.parent and each.parent.number for each in branches],
             "type": [each.site.type if each.site else "total" for each in branches],
             "calls": calls,
-            "memory": memory or [None] * len(branches),
+            "memory": [None] * len(branches),
             "output_shapes": [each.output_shapes for each in branches],
+            **more,
         }
     )
 

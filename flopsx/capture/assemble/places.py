@@ -1,13 +1,10 @@
 """Finds each scope's place: its branch of the tree, and the regions around it."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from flopsx.capture.modules.sites import Region, Sites
 from flopsx.capture.modules.tree import Branch, Tree
-
-if TYPE_CHECKING:
-    from flopsx.capture._native import Columns
+from flopsx.result.tables import Columns
 
 
 @dataclass(slots=True)
@@ -20,7 +17,7 @@ class Place:
     kernel: int | None = None  # the scope of a fused kernel that spans modules, if within one
 
 
-def locate(scopes: "Columns", sites: Sites, tree: Tree) -> dict[int, Place]:
+def locate(scopes: Columns, sites: Sites, tree: Tree) -> dict[int, Place]:
     places = {0: Place(tree.top, frozenset())}
     outputs = sites.output_shapes.by_scope()
     links = zip(scopes["id"], scopes["parent"], scopes["kind"], scopes["site"], strict=True)

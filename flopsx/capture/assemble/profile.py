@@ -1,74 +1,46 @@
-"""Puts a profile together from all that a session has gathered."""
+"""Takes a snapshot of a session, and has the probes make a profile of it."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import Any
 
-from flopsx.capture.assemble import environment
-from flopsx.capture.assemble.caveats import caveats_of
-from flopsx.capture.assemble.hidden_work import hidden_work
-from flopsx.capture.assemble.memory import MemoryByBranch
-from flopsx.capture.assemble.nodes import region_nodes, total_node
-from flopsx.capture.assemble.places import locate
-from flopsx.capture.assemble.rows import Rows
-from flopsx.capture.assemble.steps import timed_figures
-from flopsx.capture.memory.allocations import MemoryReading
-from flopsx.capture.modules.gradients import Gradients
-from flopsx.capture.modules.sites import Sites
-from flopsx.capture.modules.tree import Tree
-from flopsx.capture.steps.clock import StepClock
-from flopsx.capture.windows.snapshots import Span
-from flopsx.facade import Profile
-from flopsx.result.caveat import Caveat
-from flopsx.result.ranks import Rank
+from flopsx.capture.assemble.draft import Draft
+from flopsx.capture.native import native
+from flopsx.capture.probe.context import Context
+from flopsx.capture.windows.snapshots import TotalsSnapshot, WindowCursor
+from flopsx.result.caveat import Kind
+from flopsx.result.profile import ProfileData
 
-if TYPE_CHECKING:
-    from flopsx.capture._native import Recording
+_MOVED = Kind(
+    "moved interface",
+    "The installed library has no {subject}, so work that runs through it is not told apart.",
+)
 
 
-def assemble(
-    span: Span,
-    recording: "Recording",
-    sites: Sites,
-    tree: Tree,
-    clock: StepClock,
-    gradients: Gradients,
-    *,
-    counted: bool,
-    rank: Rank | None,
-    caveats: Iterable[Caveat],
-    followed: MemoryReading | None,
-) -> Profile:
-    totals = span.totals()
-    scopes, columns = span.columns()
-    places = locate(scopes, sites, tree)
-    every_row = Rows.of_snapshot(columns, places, counted)
-    rows = every_row.outside([each for each in sites.regions.values() if not each.counts])
-    ops = rows.ops()
-    setting = environment.describe(ops, (site.module() for site in sites.modules.values()))
-    held = MemoryByBranch(followed, places, tree, setting.device_type) if followed else None
-    total = total_node(rows, tree, list(map(held.of_branch, tree.branches)) if held else ())
-    found = (
-        *caveats_of(recording, sites, tree, clock, rows.timed),
-        *hidden_work(rows, sites, tree),
-        *(held.caveats() if held else ()),
-        *caveats,
-    )
-    return Profile(
-        total=total,
-        regions=region_nodes(every_row, sites),
-        ops=ops,
-        unused_parameters=gradients.unused(tree),
-        steps=totals.steps,
-        wall_seconds=totals.wall_seconds if rows.timed else None,
-        dropped_timings=totals.dropped_timings,
-        overhead_seconds=totals.overhead_seconds,
-        caveats=found,
-        collectives=rows.collectives(),
-        rank=rank,
-        environment=setting,
-        memory=held.memory if held else None,
-        samples=totals.samples,
-        tokens=totals.tokens,
-        padding=totals.padding / totals.positions if totals.positions else None,
-        **(timed_figures(span, places, total, setting.device_count) if rows.timed else {}),
-    )
+def take_snapshot(context: Context, cursor: WindowCursor, waits: bool) -> TotalsSnapshot:
+    """Return the totals since the cursor's last snapshot, or else since the start.
+
+    With `waits`, wait for the device first. That wait counts as step time.
+    """
+    if context.is_running:
+        native.flush()
+    unread = context.recording.wait_for_device() if waits and not context.is_inherited else 0
+
+    def take() -> TotalsSnapshot:
+        values: dict[str, Any] = {"dropped_timings": context.recording.dropped_timings() + unread}
+        for probe in context.probes.values():
+            values |= probe.snapshot(cursor, waits)
+        return cursor.advance(TotalsSnapshot(native.Snapshot(context.recording), values))
+
+    return context.run_unprofiled(take)
+
+
+def assemble(context: Context, totals: TotalsSnapshot, is_window: bool) -> ProfileData:
+    def build() -> ProfileData:
+        if context.is_running:
+            context.sites.refresh()
+        draft = Draft(context, totals, is_window)
+        for probe in context.probes.values():
+            probe.contribute(draft)
+            draft.caveats += (*probe.problems, *map(_MOVED, sorted(probe.patches.missing)))
+        return draft.finish()
+
+    return context.run_unprofiled(lambda: context.sites.locked(build))

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from operator import add
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flopsx.capture.assemble.fused_layers import divide_fused_layers
 from flopsx.capture.assemble.places import Place
@@ -18,10 +18,7 @@ from flopsx.result.cost import COST_METRICS, PHASES, Cost
 from flopsx.result.metrics import METRICS, Metric
 from flopsx.result.op import Op
 from flopsx.result.ranks import Collective
-from flopsx.result.tables import add_into, combine_rows, rows_in
-
-if TYPE_CHECKING:
-    from flopsx.capture._native import Columns
+from flopsx.result.tables import Columns, add_into, combine_rows, rows_in
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ class Rows:
     timed: bool
 
     @staticmethod
-    def of_snapshot(given: "Columns", places: Mapping[int, Place], counted: bool) -> "Rows":
+    def of_snapshot(given: Columns, places: Mapping[int, Place], counted: bool) -> "Rows":
         columns: dict[str, Sequence[Any]] = dict(given)
         columns["place"] = list(map(places.__getitem__, given["scope"]))
         products = zip(given["macs"], given["other_flops"], strict=True)

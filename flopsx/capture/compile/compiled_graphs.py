@@ -1,12 +1,12 @@
-"""Follows each graph that Inductor compiled from call to call, or else times it as a whole."""
+"""Attributes each call within an Inductor graph to a module, or else times the graph whole."""
 
 import threading
 import weakref
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from flopsx.capture.assemble.draft import Draft
 from flopsx.capture.compile.compiler import Compiler
 from flopsx.capture.compile.graph.callers import find_modules
 from flopsx.capture.compile.graph.listing import symbol_values
@@ -14,16 +14,13 @@ from flopsx.capture.compile.graph.marks import Marks
 from flopsx.capture.compile.graph.plan import UNSEEN_FORWARD, Plan, describe, may_be_captured
 from flopsx.capture.compile.routes import Binding, make_route
 from flopsx.capture.compile.uncompiled import never_compiled, passes_through
-from flopsx.capture.modules.sites import Site, Sites
+from flopsx.capture.modules.sites import Site
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
+from flopsx.capture.probe.context import Context
 from flopsx.capture.probe.patches import Method, Patch
-from flopsx.capture.warning import Problems
-from flopsx.result.caveat import Caveat, Kind
+from flopsx.result.caveat import Kind
 from flopsx.result.cost import PHASES
-
-if TYPE_CHECKING:
-    from flopsx.capture._native import Recording, Route, ShareCosts
 
 _PLAIN = "inductor::compiled_graph"
 _FLEX = "inductor::compiled_graph_with_flex_attention"
@@ -52,46 +49,41 @@ _OTHER_BACKEND = Kind(
     "{subject} is compiled, but no graph of Inductor's ran. If it has another backend, the work "
     "inside it is all its own: use the default one, or compile block by block.",
 )
-# Of forward calls whose backward may yet come, and of sets of weights for one graph.
+# For one graph, the limit on forward calls that await their backward, and on sets of weights.
 _REMEMBERED = 4096
 
-# For all profiles: a plan, or why there is none, by the address of its graph.
+# Each graph's plan, or the reason that it has none, by id(). All profiles share these.
 _plans: dict[int, Plan | str] = {}
 _planning = threading.RLock()
 
 
 class _Routes:
-    """Those of one graph."""
+    """Cached scope mappings of one compiled graph."""
 
     def __init__(self) -> None:
-        self.by_caller: dict[object, tuple[Route, Binding | None]] = {}
+        self.by_caller: dict[object, tuple[native.Route, Binding | None]] = {}
         self.by_node: dict[int, Binding | None] = {}  # by the number of a call's autograd node
         self.latest: Binding | None = None
 
 
 class CompiledGraphs(Probe):
-    def __init__(self, recording: "Recording", sites: Sites, compiler: Compiler) -> None:
-        super().__init__(recording)
-        self._sites, self._compiler = sites, compiler
+    def __init__(self, context: Context) -> None:
+        graph = ("torch._inductor.output_code", "CompiledFxGraph")
+        super().__init__(context, [Patch(*graph, "__call__", self._call)])
+        self._sites, self._compiler = context.sites, context.probe(Compiler)
         self._routes: weakref.WeakKeyDictionary[Plan, _Routes] = weakref.WeakKeyDictionary()
         self._marks = Marks()
-        self._problems = Problems()
         self._has_run = False
-
-    def patches(self) -> list[Patch]:
-        return [Patch("torch._inductor.output_code", "CompiledFxGraph", "__call__", self._call)]
 
     def stop(self) -> None:
         super().stop()
         self._marks.undo()
         self._routes.clear()
 
-    def caveats(self) -> Iterator[Caveat]:
-        yield from self._problems
+    def contribute(self, draft: Draft) -> None:
         sites = () if self._has_run else list(self._sites.modules.values())
         if compiled := next(filter(_is_compiled, sites), None):
-            yield _OTHER_BACKEND(compiled.unwrapped().type)
-        yield from super().caveats()
+            draft.caveats.append(_OTHER_BACKEND(compiled.unwrapped().type))
 
     @passes_through
     def _call(self, call: Method, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -111,7 +103,7 @@ class CompiledGraphs(Probe):
     @never_compiled
     def _route(
         self, graph: Any, inputs: Any, place: tuple[int, int] | None
-    ) -> "tuple[Route, ShareCosts] | None":
+    ) -> tuple[native.Route, native.ShareCosts] | None:
         try:
             plan = _plans.get(id(graph)) or self._plan(graph, inputs)
             if isinstance(plan, str):
@@ -140,13 +132,17 @@ class CompiledGraphs(Probe):
 
     def _plan(self, graph: Any, inputs: Any) -> Plan | str:
         node = torch._C._current_autograd_node()
-        with self._compiler.mapping(), _planning, torch._C.DisableTorchFunctionSubclass():
+        with (
+            self._compiler.excluding("mapping"),
+            _planning,
+            torch._C.DisableTorchFunctionSubclass(),
+        ):
             return _plans.get(id(graph)) or _keep(graph, Plan(graph, inputs, node))
 
     def _new_route(
         self, graph: Any, plan: Plan, binding: Binding | None, place: tuple[int, int], key: object
-    ) -> "tuple[_Routes, tuple[Route, Binding | None]]":
-        with self._compiler.mapping():
+    ) -> tuple[_Routes, tuple[native.Route, Binding | None]]:
+        with self._compiler.excluding("mapping"):
             if plan not in self._routes:
                 self._marks.apply(plan.code, graph)
                 self._expect_devices(graph)
@@ -154,29 +150,29 @@ class CompiledGraphs(Probe):
                 modules = find_modules(plan.paths())
                 binding = Binding(modules, plan, self._sites)
                 if lost := plan.paths() - set(modules):
-                    self._problems.add(_LOST(min(lost), len(lost)))
+                    self.problems.add(_LOST(min(lost), len(lost)))
             elif binding is None:
-                self._problems.add(_UNPLACED(UNSEEN_FORWARD))
+                self.problems.add(_UNPLACED(UNSEEN_FORWARD))
             if plan.problem:
-                self._problems.add(_UNPLACED(plan.problem))
+                self.problems.add(_UNPLACED(plan.problem))
             if plan.problem == UNSEEN_FORWARD:
                 del _plans[id(graph)]  # the next step will have both passes
-            found = make_route(self._recording, self._sites, plan, binding, place), binding
+            found = make_route(self.context.recording, self._sites, plan, binding, place), binding
             routes = self._routes.setdefault(plan, _Routes())
             _remember(routes.by_caller, key, found)
             return routes, found
 
     def _expect_devices(self, graph: Any) -> None:
         for device_type in set(getattr(graph, "device_types", None) or ()) - {"cpu"}:
-            self._recording.expect_device(device_type)
+            self.context.recording.expect_device(device_type)
 
     @never_compiled
     def _enter_whole(self, graph: Any) -> int:
         why = _plans.get(id(graph))
-        self._problems.add(_UNREAD(why if isinstance(why, str) else "it is called in a new way"))
+        self.problems.add(_UNREAD(why if isinstance(why, str) else "it is called in a new way"))
         has_flex = "flex_attention" in (getattr(graph, "inductor_post_grad_graph_str", None) or "")
         if has_flex:
-            self._problems.add(_UNREAD_FLEX(_FLEX))
+            self.problems.add(_UNREAD_FLEX(_FLEX))
         self._expect_devices(graph)
         return native.enter_opaque(_FLEX if has_flex else _PLAIN, None)
 

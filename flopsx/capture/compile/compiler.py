@@ -1,22 +1,22 @@
-"""Keeps the compiler's own work out of the program's, and notes why it compiles again."""
+"""Keeps compile time out of modules and steps, and records the reasons for recompiles."""
 
 import contextlib
 import re
 import sys
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
 
+from flopsx.capture.assemble.draft import Draft
 from flopsx.capture.formulas import tap_new_ops
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
+from flopsx.capture.probe.context import Context
 from flopsx.capture.probe.patches import Method, Patch
-from flopsx.result.caveat import RECOMPILES, Caveat, Kind
-
-if TYPE_CHECKING:
-    from flopsx.capture._native import Recording
+from flopsx.capture.windows.snapshots import WindowCursor
+from flopsx.result.caveat import RECOMPILES, Kind
 
 _COMPILING = Kind(
     "compiling", "Compiling took {subject}, which is not charged to any module or step."
@@ -31,44 +31,32 @@ _LEAST_MAPPING_SECONDS = 1.0
 
 
 class Compiler(Probe):
-    """`on_pause` is told of the seconds for which the program stood still."""
-
-    def __init__(self, recording: "Recording", on_pause: Callable[[float], None]) -> None:
-        super().__init__(recording)
-        self.seconds = 0.0
-        self._on_pause = on_pause
-        self._mapping_seconds = self.recompile_seconds = 0.0
+    def __init__(self, context: Context) -> None:
+        # The handler's own callbacks will not do: they are shared by all threads, and
+        # torch.compiler.reset() removes them.
+        handler = ("torch._dynamo.callback", "CompilationCallbackHandler")
+        super().__init__(context, [Patch(*handler, "install_callbacks", self._compiling)])
+        self._seconds: dict[str, float] = defaultdict(float)  # by kind of work
         self._pausing: set[int] = set()  # threads
         self._recompiles: Counter[str] = Counter()  # by Dynamo's number of a function
         self._reasons: dict[str, str] = {}
         self._failures_seen: dict[Any, int] = {}
 
-    def patches(self) -> list[Patch]:
-        # The handler's own callbacks will not do: they are shared by all threads, and
-        # torch.compiler.reset() removes them.
-        handler = ("torch._dynamo.callback", "CompilationCallbackHandler")
-        return [Patch(*handler, "install_callbacks", self._compiling)]
-
     def start(self) -> None:
         super().start()
         self._newest_failure()
 
-    def caveats(self) -> Iterator[Caveat]:
-        if self.seconds:
-            yield _COMPILING(f"{self.seconds:.1f} s")
+    def snapshot(self, cursor: WindowCursor, waits: bool) -> Mapping[str, Any]:
+        return {"recompile_seconds": self._seconds["recompiling"]}
+
+    def contribute(self, draft: Draft) -> None:
+        draft.fields["recompile_seconds"] = draft.totals["recompile_seconds"]
+        if seconds := self._seconds["compiling"] + self._seconds["recompiling"]:
+            draft.caveats.append(_COMPILING(f"{seconds:.1f} s"))
         for function, count in self._recompiles.most_common(1):
-            yield _RECOMPILES(self._reasons[function], count)
-        if self._mapping_seconds >= _LEAST_MAPPING_SECONDS:
-            yield _MAPPING(f"{self._mapping_seconds:.1f} s")
-        yield from super().caveats()
-
-    def mapping(self) -> contextlib.AbstractContextManager[None]:
-        """Around flopsx's own study of a compiled graph."""
-
-        def add(seconds: float) -> None:
-            self._mapping_seconds += seconds
-
-        return self._paused(add)
+            draft.caveats.append(_RECOMPILES(self._reasons[function], count))
+        if self._seconds["mapping"] >= _LEAST_MAPPING_SECONDS:
+            draft.caveats.append(_MAPPING(f"{self._seconds['mapping']:.1f} s"))
 
     @contextlib.contextmanager
     def _compiling(
@@ -80,19 +68,15 @@ class Compiler(Probe):
         if trigger.name == "DYNAMO" and (reason := self._newest_failure()) and is_again:
             self._recompiles[function] += 1
             self._reasons[function] = reason
-
-        def add(seconds: float) -> None:
-            self.seconds += seconds
-            self.recompile_seconds += is_again * seconds
-
         with contextlib.ExitStack() as stack:
             # Recording a CUDA graph ends in its first replay, which is the user's work.
             if trigger.name != "CUDAGRAPH_RECORDING":
-                stack.enter_context(self._paused(add))
+                stack.enter_context(self.excluding("recompiling" if is_again else "compiling"))
             yield stack.enter_context(install(handler, trigger, *args, **kwargs))
 
     @contextlib.contextmanager
-    def _paused(self, add: Callable[[float], None]) -> Iterator[None]:
+    def excluding(self, work: Literal["compiling", "recompiling", "mapping"]) -> Iterator[None]:
+        """Charge the block to no module or step. "mapping" is flopsx's own reading of a graph."""
         thread = threading.get_ident()
         if thread in self._pausing:
             yield
@@ -106,11 +90,11 @@ class Compiler(Probe):
             native.unmute(token)
             self._pausing.discard(thread)
             seconds = time.perf_counter() - started
-            add(seconds)
-            self._on_pause(seconds)
+            self._seconds[work] += seconds
+            self.context.run.add_compiling(seconds)
 
     def _newest_failure(self) -> str | None:
-        """Dynamo checks its compiled versions from the last used on, and lists each one's fault."""
+        """Describe the latest guard failure. Dynamo lists that of the last used version first."""
         failures = getattr(sys.modules.get("torch._dynamo.utils"), "guard_failures", {})
         found = None
         for code, reasons in list(failures.items()):

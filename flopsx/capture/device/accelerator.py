@@ -1,17 +1,15 @@
 """Finds the accelerator that a program uses, without ever initializing one."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from flopsx.capture.compile.uncompiled import never_compiled
-
-if TYPE_CHECKING:
-    from flopsx.capture._native import Recording
+from flopsx.capture.native import native
 
 
 def accelerator_type() -> str | None:
-    """None until the program itself has set the accelerator up."""
+    """Return the accelerator's device type, or None until the program has initialized it."""
     accelerator = torch.accelerator.current_accelerator()
     backend: Any = getattr(torch, accelerator.type, None) if accelerator else None
     in_use = hasattr(backend, "is_initialized") and backend.is_initialized()
@@ -19,7 +17,7 @@ def accelerator_type() -> str | None:
 
 
 @never_compiled
-def expect_accelerator(recording: "Recording") -> None:
-    """Has the recording time unseen kernels on the accelerator, if the program has set one up."""
+def expect_accelerator(recording: native.Recording) -> None:
+    """Make the recording time kernels that bypass the dispatcher, if an accelerator is in use."""
     if device_type := accelerator_type():
         recording.expect_device(device_type)

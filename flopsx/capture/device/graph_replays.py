@@ -1,20 +1,19 @@
 """Remembers what is captured into a device graph, and counts it at each replay."""
 
 import weakref
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Protocol
+from collections import Counter
+from typing import Any
 
 import torch
 
+from flopsx.capture.assemble.draft import Draft
 from flopsx.capture.compile.uncompiled import passes_through
 from flopsx.capture.device.accelerator import expect_accelerator
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
+from flopsx.capture.probe.context import Context
 from flopsx.capture.probe.patches import Method, Patch
-from flopsx.result.caveat import Caveat, Kind
-
-if TYPE_CHECKING:
-    from flopsx.capture._native import CapturedGraph, Recording
+from flopsx.result.caveat import Kind
 
 _GRAPHS = (("torch.cuda.graphs", "CUDAGraph"), ("torch.accelerator.graphs", "Graph"))
 _REPLAY = "graph::replay"
@@ -36,24 +35,18 @@ _COMPILED = Kind(
 )
 
 
-class Observer(Protocol):
-    def observe_anyway(self) -> bool: ...
-    def follow_clock(self) -> None: ...
-    def count_call(self) -> None: ...
-
-
 class GraphReplays(Probe):
-    def __init__(self, recording: "Recording", observer: Observer, follows_nodes: bool) -> None:
-        super().__init__(recording)
-        self._observer = weakref.ref(observer)
-        self._follows_nodes = follows_nodes
-        self._graphs: weakref.WeakKeyDictionary[object, CapturedGraph] = weakref.WeakKeyDictionary()
-        self._open: dict[int, bool] = {}  # by id(): whether observing was turned on for it
-        self._known_replays = self._unknown_replays = self._compiled_replays = 0
-
-    def patches(self) -> list[Patch]:
+    def __init__(self, context: Context) -> None:
         methods = {"capture_begin": self._begin, "capture_end": self._end, "replay": self._replay}
-        return [Patch(*kind, name, around) for kind in _GRAPHS for name, around in methods.items()]
+        super().__init__(
+            context, [Patch(*kind, *each) for kind in _GRAPHS for each in methods.items()]
+        )
+        self._graphs: weakref.WeakKeyDictionary[object, native.CapturedGraph] = (
+            weakref.WeakKeyDictionary()
+        )
+        # For the id() of each graph under capture: its region, if its step is a skipped one.
+        self._open: dict[int, int | None] = {}
+        self._replays: Counter[Kind] = Counter()
 
     def start(self) -> None:
         # Some releases of ROCm ignore the mode of a thread that reads an event.
@@ -68,30 +61,26 @@ class GraphReplays(Probe):
         for captured in list(self._graphs.values()):
             captured.end()
 
-    def caveats(self) -> Iterator[Caveat]:
-        if self._unknown_replays:
-            yield _UNSEEN(_REPLAY, self._unknown_replays)
-        if self._compiled_replays:
-            yield _COMPILED(_REPLAY, self._compiled_replays)
-        if self._known_replays and not native.source_status(self._recording)[0]:
-            yield _WHOLE(_REPLAY, self._known_replays)
-        yield from super().caveats()
+    def contribute(self, draft: Draft) -> None:
+        has_records = native.source_status(self.context.recording)[0]
+        for kind in (_UNSEEN, _COMPILED) if has_records else (_UNSEEN, _COMPILED, _WHOLE):
+            if self._replays[kind]:
+                draft.caveats.append(kind(_REPLAY, self._replays[kind]))
 
     @passes_through
     def _begin(self, begin: Method, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._graphs.pop(graph, None)
         self._close(graph)
         # Graphs are captured during warm-up, which is the very thing that is skipped.
-        observer = self._observer()
-        self._open[id(graph)] = observer is not None and observer.observe_anyway()
+        self._open[id(graph)] = self.context.observe_skipped_step()
         native.hold_reads(True)
         try:
             result = begin(graph, *args, **kwargs)
         except BaseException:
             self._close(graph)
             raise
-        expect_accelerator(self._recording)
-        if captured := native.begin_capture(self._follows_nodes):
+        expect_accelerator(self.context.recording)
+        if captured := native.begin_capture(self.context.options.uses_kernel_records):
             self._graphs[graph] = captured
         return result
 
@@ -107,22 +96,20 @@ class GraphReplays(Probe):
     def _close(self, graph: object) -> None:
         if id(graph) in self._open:
             native.hold_reads(False)
-            if self._open.pop(id(graph)) and (observer := self._observer()):
-                observer.follow_clock()
+            if region := self._open.pop(id(graph)):
+                self.context.stop_observing_in(region)
 
     @passes_through
     def _replay(self, replay: Method, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
-        expect_accelerator(self._recording)
+        expect_accelerator(self.context.recording)
         captured = self._graphs.get(graph) if graph in self._graphs else None  # `in` takes anything
         if not captured and native.count_generated_replay():
             token = native.enter_opaque(_REPLAY, (0, 0, 0))
-            self._compiled_replays += 1
-        elif (token := native.enter_replay(_REPLAY, captured)) and captured:
-            self._known_replays += 1
-        elif token:
-            self._unknown_replays += 1
-        if token and (observer := self._observer()):
-            observer.count_call()
+            self._replays[_COMPILED] += 1
+        elif token := native.enter_replay(_REPLAY, captured):
+            self._replays[_WHOLE if captured else _UNSEEN] += 1
+        if token:
+            self.context.clock.count_call()  # a replay makes a step, as a module call does
         try:
             return replay(graph, *args, **kwargs)
         finally:

@@ -1,18 +1,20 @@
-"""Leaves CUPTI to any other tool that needs it, and says how the kernel records went."""
+"""Gives CUPTI up to any other tool that needs it, and reports missing kernel records."""
 
-import gc
 import os
-from collections.abc import Iterator
 from typing import Any
 
 from torch.autograd import profiler as torch_profiler
 
+from flopsx.capture.assemble.draft import Draft
 from flopsx.capture.compile.uncompiled import never_compiled
 from flopsx.capture.device.accelerator import expect_accelerator
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
+from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.heap import instances_of
 from flopsx.capture.probe.patches import Method, Patch, Patches
-from flopsx.result.caveat import Caveat, Kind
+from flopsx.options import Options
+from flopsx.result.caveat import Kind
 
 _TORCH_PROFILER = "torch.profiler is using CUPTI"
 _NSIGHT = "an NVIDIA tool, such as Nsight, is attached"
@@ -38,46 +40,49 @@ _INVALID = Kind(
 
 
 class KernelRecords(Probe):
-    def patches(self) -> list[Patch]:
-        return [Patch(*_PREPARE, self._prepare)]
+    def __init__(self, context: Context) -> None:
+        super().__init__(context, [Patch(*_PREPARE, self._prepare)])
+
+    @staticmethod
+    def is_wanted(options: Options) -> bool:
+        return options.uses_kernel_records
 
     def start(self) -> None:
         super().start()
-        expect_accelerator(self._recording)
+        expect_accelerator(self.context.recording)
         if any(name in os.environ for name in _NSIGHT_VARIABLES):
-            native.give_way(self._recording, _NSIGHT)
-        elif self._patches.missing:
-            native.give_way(self._recording, "flopsx could not tell when torch.profiler starts")
+            native.give_way(self.context.recording, _NSIGHT)
+        elif self.patches.missing:
+            native.give_way(
+                self.context.recording, "flopsx could not tell when torch.profiler starts"
+            )
         elif _is_torch_profiling():
-            native.give_way(self._recording, _TORCH_PROFILER)
+            native.give_way(self.context.recording, _TORCH_PROFILER)
 
     def stop(self) -> None:
         super().stop()
         _guard_buffers()
 
-    def caveats(self) -> Iterator[Caveat]:
+    def contribute(self, draft: Draft) -> None:
         _guard_buffers()
-        has_records, reason, records, lost, invalid = native.source_status(self._recording)
+        has_records, reason, records, lost, invalid = native.source_status(self.context.recording)
         if reason:
-            yield (_MIXED if has_records else _EVENTS)(reason)
+            draft.caveats.append((_MIXED if has_records else _EVENTS)(reason))
         elif has_records and not records:
-            yield _NONE()
-        yield from (kind(count=n) for kind, n in ((_LOST, lost), (_INVALID, invalid)) if n)
+            draft.caveats.append(_NONE())
+        draft.add_counted((_LOST, lost), (_INVALID, invalid))
 
     @never_compiled
     def _prepare(self, prepare: Method, /, *args: Any, **kwargs: Any) -> Any:
-        native.give_way(self._recording, _TORCH_PROFILER)
+        native.give_way(self.context.recording, _TORCH_PROFILER)
         return prepare(*args, **kwargs)
 
 
 def _is_torch_profiling() -> bool:
-    """It takes CUPTI in its warm-up already, of which no flag tells."""
+    """torch.profiler takes CUPTI during its warm-up already, and no flag shows that."""
     return any(
-        isinstance(each, torch_profiler.profile)
-        and getattr(each, "entered", False)
-        and getattr(each, "kineto_results", None) is None
-        for kind in (torch_profiler.profile, *torch_profiler.profile.__subclasses__())
-        for each in gc.get_referrers(kind)
+        getattr(each, "entered", False) and getattr(each, "kineto_results", None) is None
+        for each in instances_of(torch_profiler.profile)
     )
 
 
@@ -92,7 +97,10 @@ _guard = Patches([Patch(*_PREPARE, _recall_and_prepare)])
 
 
 def _guard_buffers() -> None:
-    """Until result(), CUPTI may hold a buffer of ours, into which others' records would go."""
+    """Keep a wrapper in place after the stop, for as long as CUPTI holds one of flopsx's buffers.
+
+    That can last until result(), and torch.profiler's records would otherwise go into the buffer.
+    """
     _guard.undo()
     if native.lent_record_buffers():
         _guard.apply()

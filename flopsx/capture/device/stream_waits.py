@@ -1,4 +1,4 @@
-"""Keeps a stream's wait for another out of the ops' times. FSDP's waits are communication."""
+"""Keeps one stream's wait for another out of op times. FSDP's waits count as communication."""
 
 import sys
 from typing import Any
@@ -8,40 +8,20 @@ import torch
 from flopsx.capture.compile.uncompiled import passes_through
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
-from flopsx.capture.probe.patches import Method, Patch
+from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.patches import Patch, scoped
 
 _STREAMS = ("torch.cuda.streams", "torch.xpu.streams")
 
 
 class StreamWaits(Probe):
-    def patches(self) -> list[Patch]:
+    def __init__(self, context: Context) -> None:
         # Stream.wait_stream() calls wait_event(), which may call either kind of event's wait().
-        return [
-            Patch(module, owner, method, around)
-            for module in _STREAMS
-            for owner, method, around in (
-                ("Stream", "wait_event", _stream_waits),
-                ("Event", "wait", _event_is_awaited),
-            )
-        ]
-
-
-@passes_through
-def _stream_waits(wait: Method, stream: Any, /, *args: Any, **kwargs: Any) -> Any:
-    token = _enter(stream)
-    try:
-        return wait(stream, *args, **kwargs)
-    finally:
-        native.leave(token)
-
-
-@passes_through
-def _event_is_awaited(wait: Method, event: Any, /, stream: Any = None) -> Any:
-    token = _enter(stream)
-    try:
-        return wait(event, stream)
-    finally:
-        native.leave(token)
+        waits = (
+            ("Stream", "wait_event", scoped(lambda stream, *_, **__: _enter(stream))),
+            ("Event", "wait", scoped(lambda event, stream=None: _enter(stream))),
+        )
+        super().__init__(context, [Patch(module, *each) for module in _STREAMS for each in waits])
 
 
 @passes_through

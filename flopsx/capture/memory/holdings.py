@@ -1,10 +1,9 @@
 """Tells the ledger which blocks are parameters, buffers, gradients and optimizer state.
 
-It may be told late, even after the peak: the ledger then corrects what it remembers.
+The ledger may be told late, even after the peak, and then corrects its record of the peak.
 """
 
-import gc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,9 +11,10 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer
 
-from flopsx.capture.memory.ledger import Follower
 from flopsx.capture.modules.contents import buffers_of, parameters_of
 from flopsx.capture.modules.sites import Site
+from flopsx.capture.native import native
+from flopsx.capture.probe.heap import instances_of
 from flopsx.result.memory import KINDS
 
 _PARAMETERS, _BUFFERS, _GRADIENTS, _OPTIMIZER = map(
@@ -28,22 +28,22 @@ _Held = list[tuple[int, Tensor]]
 
 @dataclass(slots=True)
 class Holder:
-    """A parameter or a buffer. One that `is_gathered` is FSDP's passing copy of a sharded one."""
+    """A parameter or a buffer. If it `is_gathered`, it is FSDP's temporary unsharded copy."""
 
     sites: set[Site]  # several, if it is tied
     is_gathered: bool = False
 
 
 class ScanBackoff:
-    """A reading for each step, which rests while it finds nothing new and nothing is freed."""
+    """Runs a scan at each step, but skips steps while it finds nothing new and nothing is freed."""
 
-    def __init__(self, follower: Follower) -> None:
+    def __init__(self, follower: native.memory.Follower) -> None:
         self._follower = follower
         self._seen: tuple[int, int] | None = None
         self._rest = 0
 
     def run(self, read: Callable[[], None], size: int) -> None:
-        """`size` is that of what there is to read."""
+        """`size` is the number of items to scan. If it has changed, the scan is not skipped."""
         held, freed = self._follower.turnover()
         if self._rest and self._seen == (freed, size):
             self._rest -= 1
@@ -54,7 +54,7 @@ class ScanBackoff:
 
 
 class Holdings:
-    def __init__(self, follower: Follower) -> None:
+    def __init__(self, follower: native.memory.Follower) -> None:
         self.holders: list[Holder] = []
         self._follower = follower
         self._numbers: dict[tuple[Site, str, bool], int] = {}
@@ -115,15 +115,13 @@ class Holdings:
             self.read_optimizer(optimizer)
 
     def search_for_optimizers(self) -> None:
-        """For one that is compiled, or that did not get as far as a step. It is slow, so once."""
+        """Find optimizers that are compiled or have not stepped. This is slow, so it runs once."""
         if self._optimizers or self._has_searched:
             return
         self._has_searched = True
-        for each in gc.get_referrers(*set(_subclasses(Optimizer))):
-            if issubclass(type(each), Optimizer):
-                state = vars(each).get("state", ())
-                if any(id(parameter) in self._by_parameter for parameter in list(state)):
-                    self.read_optimizer(each)
+        for each in instances_of(Optimizer):
+            if any(id(key) in self._by_parameter for key in list(vars(each).get("state", ()))):
+                self.read_optimizer(each)
 
     def _number(self, site: Site, name: str, is_gathered: bool) -> int:
         key = (site, name, is_gathered)
@@ -137,7 +135,7 @@ class Holdings:
 
 
 def _pieces(number: int, value: Any) -> _Held:
-    """The tensors that have the data: a DTensor's shard, or a quantized weight's parts."""
+    """Return the tensors that hold the data: a DTensor's shard, or a quantized weight's parts."""
     if type(value) in _PLAIN:
         return [(number, value)]
     if isinstance(value, Tensor):
@@ -149,9 +147,3 @@ def _pieces(number: int, value: Any) -> _Held:
     if not isinstance(value, list | tuple):
         return []
     return [piece for each in value for piece in _pieces(number, each)]
-
-
-def _subclasses(kind: type[Optimizer]) -> Iterator[type[Optimizer]]:
-    for each in kind.__subclasses__():
-        yield each
-        yield from _subclasses(each)

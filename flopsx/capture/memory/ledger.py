@@ -1,36 +1,13 @@
-"""The extension's ledger of allocations: its interface, and what it hands over."""
+"""The records that the extension's ledger of allocations returns."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
-
-from torch import Tensor
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from flopsx.capture.native import native
 
-# The moments that it remembers. Its kinds of memory are numbered as in `KINDS`.
+# The ledger remembers three moments: the peak in steps, the peak in excluded periods, and the last
+# failed allocation. It numbers the kinds of memory as `KINDS` does.
 STEPS, EXCLUDED, REFUSAL = range(3)
-
-
-class Follower(Protocol):
-    def start(self) -> None: ...
-    def stop(self) -> None: ...
-    def hold(self, kind: int, tensors: list[tuple[int, Tensor]]) -> list[tuple[int, int]]: ...
-    def turnover(self) -> tuple[int, int]: ...
-    def drop_unheld(self) -> None: ...
-    def count_for(self, moment: int | None) -> None: ...
-    def end_step(self, index: int) -> None: ...
-    def summary(self) -> tuple[Any, Any, Any, bool]: ...
-
-
-class _Interface(Protocol):
-    Follower: Callable[[], Follower]
-
-    def listen_on_this_thread(self) -> None: ...
-    def leave_slot(self) -> None: ...
-    def is_in_any_slot(self) -> bool: ...
-
-
-interface: _Interface = vars(native)["memory"]
 
 
 class Mark(NamedTuple):
@@ -43,7 +20,7 @@ class Mark(NamedTuple):
 
 
 class Trend(NamedTuple):
-    """Of what was alive at the `ends` of observed steps, which lie `steps` apart in all."""
+    """How live memory changed over the `ends` of observed steps, which span `steps` steps."""
 
     steps: int
     ends: int
@@ -54,7 +31,7 @@ class Trend(NamedTuple):
 
 class Device(NamedTuple):
     name: str
-    has_spoken: bool  # its allocator
+    has_reported: bool  # whether its allocator has reported any allocation
     refused: int
     marks: Sequence[Mark]
     trend: Trend
@@ -62,7 +39,7 @@ class Device(NamedTuple):
 
 
 class Owner(NamedTuple):
-    """A holder, or else a scope."""
+    """A parameter or buffer (`holder`) that owns memory, or else the scope that allocated it."""
 
     device: str
     holder: int | None
@@ -72,7 +49,7 @@ class Owner(NamedTuple):
 
 
 class Samples(NamedTuple):
-    """Each has a place for every owner that there was by then."""
+    """Sampled sizes. Each sample has an item for every owner that existed at the time."""
 
     kept: Sequence[Sequence[int]]
     largest: Sequence[int]
@@ -85,7 +62,7 @@ class Summary(NamedTuple):
     has_gaps: bool
 
 
-def summary_of(follower: Follower) -> Summary:
+def summary_of(follower: native.memory.Follower) -> Summary:
     devices, owners, samples, has_gaps = follower.summary()
     return Summary(
         [

@@ -1,37 +1,30 @@
-"""Notes where a non-reentrant checkpoint is made.
+"""Records the module in which a non-reentrant activation checkpoint is made.
 
-Its recomputation would otherwise seem to be part of whichever node set it off.
+Its recomputation would otherwise be charged to whichever backward node triggers it.
 """
 
 import weakref
+from functools import partial
 from typing import Any
 
-from flopsx.capture.compile.uncompiled import passes_through
-from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
-from flopsx.capture.probe.patches import Method, Patch
+from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.patches import Patch, followed_by, scoped
 
 
 class Checkpoints(Probe):
-    def patches(self) -> list[Patch]:
-        return [Patch("torch.utils.checkpoint", "_CheckpointFrame", "__init__", self._made)]
+    def __init__(self, context: Context) -> None:
+        frame = ("torch.utils.checkpoint", "_CheckpointFrame")
+        super().__init__(context, [Patch(*frame, "__init__", followed_by(self._on_frame))])
 
-    @passes_through
-    def _made(self, initialize: Method, frame: Any, /, *args: Any, **kwargs: Any) -> None:
-        initialize(frame, *args, **kwargs)
-        scope = self._recording.current_scope()
+    def _on_frame(self, frame: Any, /, *_: Any, **__: Any) -> None:
+        scope = self.context.recording.current_scope()
         recompute = getattr(frame, "recompute_fn", None)
         if scope is None or recompute is None:
             return
-        held = weakref.ref(self._recording)  # the graph may outlive the profile
+        held = weakref.ref(self.context.recording)  # the graph may outlive the profile
 
-        @passes_through
-        def recompute_in_scope(*inputs: Any) -> Any:
-            recording = held()
-            token = recording.enter_recompute(scope) if recording else 0
-            try:
-                return recompute(*inputs)
-            finally:
-                native.leave(token)
+        def enter(*_: Any) -> int:
+            return recording.enter_recompute(scope) if (recording := held()) else 0
 
-        frame.recompute_fn = recompute_in_scope
+        frame.recompute_fn = partial(scoped(enter), recompute)

@@ -6,17 +6,22 @@ and gradient accumulation leaves it set for unused ones.
 
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Literal
 
 from torch import nn
 
+from flopsx.capture.assemble.draft import Draft
 from flopsx.capture.modules.contents import address_of, parameters_of
+from flopsx.capture.modules.module_calls import ModuleCalls
 from flopsx.capture.modules.sharding import is_sharded
 from flopsx.capture.modules.sites import Site
 from flopsx.capture.modules.tree import Tree
 from flopsx.capture.modules.uncalled import Activity, with_owners
 from flopsx.capture.native import native
+from flopsx.capture.probe.base import Probe
+from flopsx.capture.probe.context import Context
 from flopsx.capture.warning import as_message, warn
+from flopsx.options import Options
+from flopsx.result.caveat import Kind
 from flopsx.result.unused import (
     NEVER_RAN,
     NO_EFFECT,
@@ -27,11 +32,9 @@ from flopsx.result.unused import (
     describe_unused,
 )
 
-if TYPE_CHECKING:
-    from flopsx.capture._native import Recording
-
-Policy = Literal["report", "ignore", "warn", "raise"]
-
+_SHARDED = Kind(
+    "unchecked gradients", "Parameters that FSDP shards are not checked for missing gradients."
+)
 _ADVICE = (
     "DistributedDataParallel would fail on these in the next step, and ZeRO-2 may assert or hang. "
     "Fix the model so that they reach the loss, freeze them with requires_grad_(False), or allow "
@@ -54,19 +57,28 @@ class _Watched:
 _Misses = dict[int, bool]
 
 
-class Gradients:
-    def __init__(self, recording: "Recording", policy: Policy) -> None:
-        self.policy = policy
-        self._recording = recording
+class Gradients(Probe):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._policy = context.options.unused_parameters
+        self._recording = context.recording
+        self._calls = context.probe(ModuleCalls)
+        self._optimizer_steps = 0
         self._watched: list[_Watched] = []
         self._by_address: dict[int, _Watched] = {}
         self._models: dict[Site, int] = {}
         self._step_began = native.module_call_count()
         self._ran_earlier: _Misses = {}
 
-    def watch(self, site: Site, module: nn.Module) -> None:
-        if self.policy == "ignore":
-            return
+    @staticmethod
+    def is_wanted(options: Options) -> bool:
+        return options.unused_parameters != "ignore"
+
+    def start(self) -> None:
+        if self._policy != "report" and self.context.clock.index == 0:
+            self._calls.watch(self._on_model_call)
+
+    def on_site(self, site: Site, module: nn.Module) -> None:
         model = self._model_of(site)
         for attribute, parameter in parameters_of(module).items():
             if parameter is None or not parameter.requires_grad:
@@ -83,12 +95,31 @@ class Gradients:
                 self._watched.append(watched)
                 self._by_address[address] = watched
 
-    def pause(self) -> None:
-        """Keeps what is known of the open step, which the extension forgets when it is unhooked."""
+    def on_step(self, index: int, was_observed: bool) -> None:
+        if index == 0:
+            self._calls.unwatch(self._on_model_call)
+        if was_observed:
+            self._end_step()
+
+    def before_stop(self) -> None:
+        # The extension forgets which modules have run once it is unhooked.
         self._ran_earlier = self._misses()
 
-    def end_step(self) -> list[_Watched]:
-        """Returns those that the policy has something to say about."""
+    def contribute(self, draft: Draft) -> None:
+        draft.fields["unused_parameters"] = self._describe(self._watched, draft.tree)
+        if self.context.sites.has_sharded:
+            draft.caveats.append(_SHARDED())
+
+    def check_open_step(self) -> None:
+        self._announce(self._misses())
+
+    def _on_model_call(self, *_: object) -> None:
+        """Without step(), the first call after an update is the last chance to speak before DDP."""
+        if self._recording.optimizer_steps() != self._optimizer_steps:
+            self._optimizer_steps = self._recording.optimizer_steps()
+            self._end_step()
+
+    def _end_step(self) -> None:
         missed = self._recording.end_gradient_step()
         misses = self._with_activity(missed) if missed else {}
         self._step_began = native.module_call_count()
@@ -96,28 +127,22 @@ class Gradients:
         for number, ran in misses.items():
             self._watched[number].missed += 1
             self._watched[number].ran_in_vain |= ran
-        return self._to_announce(misses) if misses else []
+        if misses:
+            self._announce(misses)
 
-    def open_step_to_announce(self) -> list[_Watched]:
-        return self._to_announce(self._misses())
-
-    def announce(self, watched: list[_Watched], tree: Tree) -> None:
-        for each in watched:
+    def _announce(self, misses: _Misses) -> None:
+        """Raise an error or warn, as the policy says. A warning names each parameter only once."""
+        missed = (self._watched[number] for number in misses)
+        news = [each for each in missed if self._policy == "raise" or not each.announced]
+        if self._policy == "report" or not news:
+            return
+        for each in news:
             each.announced = True
-        named = (f"  {line}" for line in describe_unused(self._describe(watched, tree)))
+        named = (f"  {line}" for line in describe_unused(self._describe(news, self.context.tree())))
         lines = ["these trainable parameters got no gradient:", *named, _ADVICE]
-        if self.policy == "raise":
+        if self._policy == "raise":
             raise RuntimeError(as_message(*lines))
         warn(*lines)
-
-    def unused(self, tree: Tree) -> tuple[UnusedParameter, ...]:
-        return self._describe(self._watched, tree)
-
-    def _to_announce(self, misses: _Misses) -> list[_Watched]:
-        missed = (self._watched[number] for number in misses)
-        if self.policy == "raise":
-            return list(missed)
-        return [each for each in missed if self.policy == "warn" and not each.announced]
 
     def _describe(self, watched: list[_Watched], tree: Tree) -> tuple[UnusedParameter, ...]:
         misses = self._misses()
@@ -166,7 +191,7 @@ class Gradients:
 
     @staticmethod
     def _is_trainable(watched: _Watched) -> bool:
-        """False once it has been frozen or replaced."""
+        """Return False once the parameter has been frozen or replaced."""
         for site, attribute in watched.holders:
             module = site.module()
             parameter = None if module is None else parameters_of(module).get(attribute)
@@ -175,7 +200,7 @@ class Gradients:
         return False
 
     def _model_of(self, site: Site) -> int | None:
-        """None under FSDP, which computes gradients for stand-ins of the parameters."""
+        """Return the number of the site's model. FSDP's gradients go to other tensors: None."""
         while not is_sharded(site.module()):
             if site.owner is None:
                 return self._models.setdefault(site, len(self._models))
@@ -184,7 +209,7 @@ class Gradients:
 
 
 def _called_for(site: Site) -> Site:
-    """A ParameterList is never called: the module that holds it is."""
+    """Return the module whose calls use these parameters: a ParameterList is never called."""
     while site.owner and isinstance(site.module(), nn.ParameterList | nn.ParameterDict):
         site = site.owner
     return site

@@ -1,23 +1,21 @@
-"""Has the extension see every module call, and answers its questions about them."""
+"""Hooks the extension into every module call, and tells it which site a module has."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
+from flopsx.capture.assemble.draft import Draft
 from flopsx.capture.compile.graph.callers import is_compilers_own
 from flopsx.capture.compile.uncompiled import never_compiled
 from flopsx.capture.formulas import tap_new_ops
-from flopsx.capture.modules.sites import Site, Sites
+from flopsx.capture.modules.sites import Site
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
-from flopsx.capture.warning import Problems
-from flopsx.result.caveat import Caveat, Kind
-
-if TYPE_CHECKING:
-    from flopsx.capture._native import Recording
+from flopsx.capture.probe.context import Context
+from flopsx.result.caveat import HIDDEN_WORK, Kind
 
 # Gets the site of a module that is called from outside any module, and the call's arguments.
 Watcher = Callable[[Site, tuple[Any, ...], dict[str, Any]], None]
@@ -29,14 +27,31 @@ _UNSEEN = Kind(
     "moved interface", "Module calls cannot be seen, so all work is counted outside any module."
 )
 _UNPLACED = Kind("unplaced module", "Calls of this module count as their caller's: {subject}")
+_HIDDEN_OPS = Kind(
+    HIDDEN_WORK,
+    "TorchScript runs {subject} past the dispatcher, so that work is missing from the counts.",
+)
+_UNROUTED = Kind(
+    "unrouted experts",
+    "{subject} does not say how many experts a token uses, so all count as active.",
+)
+_REMOVED = Kind(
+    "removed modules",
+    "Modules that were taken out of their model, such as {subject}, keep their costs, but their "
+    "parameters are not counted: {count:,}.",
+)
+_FROZEN = Kind(
+    "frozen weights",
+    "A frozen TorchScript module holds its weights as constants, which are not counted as "
+    "parameters.",
+)
 
 
 class ModuleCalls(Probe):
-    def __init__(self, recording: "Recording", sites: Sites) -> None:
-        super().__init__(recording)
-        self._sites = sites
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._sites = context.sites
         self._watchers: list[Watcher] = []
-        self._problems = Problems()
 
     def start(self) -> None:
         # The first is private, but unlike the second it also sees `super().__call__(x)`.
@@ -45,17 +60,26 @@ class ModuleCalls(Probe):
             if isinstance(function, FunctionType):
                 native.hook_module_calls(function, self, self._sites.output_shapes)
                 return
-        self._problems.warn_once(_UNSEEN("torch.nn.Module._call_impl"))
+        self.problems.warn_once(_UNSEEN("torch.nn.Module._call_impl"))
 
     def stop(self) -> None:
         native.unhook_module_calls()
         self._watchers = []
 
-    def caveats(self) -> Iterator[Caveat]:
-        return iter(self._problems)
+    def contribute(self, draft: Draft) -> None:
+        sites = self._sites
+        if sites.has_frozen:
+            draft.caveats.append(_FROZEN())
+        if hidden := sorted(sites.hidden_ops):
+            draft.caveats.append(_HIDDEN_OPS(", ".join(hidden), len(hidden)))
+        if removed := draft.tree.removed_with_weights():
+            draft.caveats.append(_REMOVED(removed[0].name, len(removed)))
+        mixtures = (site for site in sites.modules.values() if "experts" in site.children)
+        unrouted = {site.type for site in mixtures if site.active_share is None}
+        draft.caveats += map(_UNROUTED, sorted(unrouted))
 
     def watch(self, watcher: Watcher) -> None:
-        """Until removed or the profile stops, it hears of each call from outside any module."""
+        """Call the watcher for each outermost module call, until `unwatch()` or the stop."""
         self._watchers = [*self._watchers, watcher]
         native.watch_outermost_calls(True)
 
@@ -73,7 +97,7 @@ class ModuleCalls(Probe):
                 return 0, False, 0
             site = self._sites.of_module(module, caller)
         except Exception as error:
-            self._problems.warn_once(_UNPLACED(f"{type(module).__name__}, for {error!r}"))
+            self.problems.warn_once(_UNPLACED(f"{type(module).__name__}, for {error!r}"))
             return 0, False, 0
         outputs = _SHARED_OUTPUTS if site.is_shared else 1
         return site.id, isinstance(module, torch.jit.ScriptModule), outputs

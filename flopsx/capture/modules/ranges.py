@@ -1,18 +1,13 @@
 """Makes regions of the ranges that a program opens with `record_function`."""
 
 import sys
-from collections.abc import Iterator
 from types import FrameType
-from typing import TYPE_CHECKING
 
+from flopsx.capture.assemble.draft import Draft
 from flopsx.capture.compile.uncompiled import never_compiled
-from flopsx.capture.modules.sites import Sites
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
-from flopsx.result.caveat import Caveat, Kind
-
-if TYPE_CHECKING:
-    from flopsx.capture._native import Recording
+from flopsx.result.caveat import Kind
 
 _RECORD_FUNCTION = "torch.autograd.profiler"
 _ON_THE_WAY = (_RECORD_FUNCTION, "torch._ops", "contextlib")
@@ -29,31 +24,28 @@ _IGNORED = Kind(
 
 
 class Ranges(Probe):
-    def __init__(self, recording: "Recording", sites: Sites) -> None:
-        super().__init__(recording)
-        self._sites = sites
-
     def start(self) -> None:
         native.set_range_handler(self._region_of)
-        native.follow_ranges(self._recording, True)
+        native.follow_ranges(self.context.recording, True)
 
     def stop(self) -> None:
-        native.follow_ranges(self._recording, False)
+        native.follow_ranges(self.context.recording, False)
         native.set_range_handler(_no_region)
 
-    def caveats(self) -> Iterator[Caveat]:
-        counts = zip((_SHARED, _IGNORED), native.excess_ranges(self._recording), strict=True)
-        return (kind(count=count) for kind, count in counts if count)
+    def contribute(self, draft: Draft) -> None:
+        shared, ignored = native.excess_ranges(self.context.recording)
+        draft.add_counted((_SHARED, shared), (_IGNORED, ignored))
 
     @never_compiled
     def _region_of(self, name: str) -> int:
-        """Called at a name's first use. Those of DDP, FSDP and the like would crowd a report."""
-        return 0 if _is_opened_by_torch(sys._getframe().f_back) else self._sites.of_region(name)
+        """Return a new name's region. torch's own ranges, as of DDP, would crowd a report."""
+        is_torchs = _is_opened_by_torch(sys._getframe().f_back)
+        return 0 if is_torchs else self.context.sites.of_region(name)
 
 
 @never_compiled
 def _no_region(name: str) -> None:
-    """For a thread that was about to ask when the profile stopped."""
+    """Answer a thread that was about to ask for a region when the profile stopped."""
 
 
 def _is_opened_by_torch(frame: FrameType | None) -> bool:

@@ -5,7 +5,7 @@ import inspect
 import threading
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch._jit_internal import is_scripting
@@ -13,17 +13,14 @@ from torch._jit_internal import is_scripting
 from flopsx.capture import session
 from flopsx.capture.compile.uncompiled import never_compiled, passes_through
 from flopsx.capture.device.accelerator import expect_accelerator
-from flopsx.capture.formulas import tap_new_ops, to_counts
+from flopsx.capture.formulas import Counts, tap_new_ops, to_counts
 from flopsx.capture.native import native
-
-if TYPE_CHECKING:
-    from flopsx.capture._native import Counts
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _Region:
-    """All that TorchScript could not compile, which is why it stands in a base class."""
+    """The code of `region` that TorchScript cannot compile. It does not look at base classes."""
 
     _is_checked = False
 
@@ -68,16 +65,16 @@ class _Region:
                 del self._tokens[thread]
 
     def _open(self) -> int:
-        running = session.running
-        if running is None:
+        if (running := session.running) is None:
             return 0
+        context = running.context
         if native.has_untapped_ops():
             tap_new_ops()
-        number = running.sites.of_region(self._name)
-        token = running.recording.enter_region(number)
+        number = context.sites.of_region(self._name)
+        token = context.recording.enter_region(number)
         if token and self._cost is not None:
-            running.sites.regions[number].declares_cost = True
-            expect_accelerator(running.recording)
+            context.sites.regions[number].declares_cost = True
+            expect_accelerator(context.recording)
             native.enter_opaque(f"region::{self._name}", self._cost)  # ends with the region
         return token
 

@@ -28,7 +28,7 @@ _UNPACKABLE = tuple(
 )
 
 
-def hidden_kernels(module: torch.jit.ScriptModule) -> set[str]:
+def hidden_ops(module: torch.jit.ScriptModule) -> set[str]:
     """In the module's own methods. Those of a fuser are there once the method has run twice."""
     compiled: Any = module._c
     found: set[str] = set()

@@ -20,7 +20,7 @@ from flopsx.capture.modules.classes import for_each_class
 from flopsx.capture.modules.contents import children_of
 from flopsx.capture.modules.experts import active_share
 from flopsx.capture.modules.parameters import Weight, read_weights
-from flopsx.capture.modules.scripted import hidden_kernels
+from flopsx.capture.modules.scripted import hidden_ops
 from flopsx.capture.native import native
 from flopsx.capture.warning import warn
 
@@ -123,7 +123,7 @@ class Sites:
         self.output_shapes = native.OutputShapes()
         self.lock = threading.RLock()
         self.has_sharded = self.has_frozen = False
-        self.hidden_kernels: set[str] = set()
+        self.hidden_ops: set[str] = set()
         self._region_ids: dict[tuple[str, bool], int] = {}
         self._kernel_ids: dict[object, int] = {}
         self._by_address: dict[int, Site] = {}
@@ -160,14 +160,14 @@ class Sites:
         return len(self.regions)
 
     def of_module(self, module: nn.Module, caller_id: int = 0) -> Site:
-        return self.locked(lambda: self._known(module) or self._meet(module, caller_id))
+        return self.locked(lambda: self.known(module) or self._meet(module, caller_id))
 
     def refresh(self) -> None:
         """Reads the children and parameters of every living module again."""
         self._told.clear()
         self.locked(lambda: self._read(list(self.modules.values())))
 
-    def _known(self, module: nn.Module) -> Site | None:
+    def known(self, module: object) -> Site | None:
         site = self._by_address.get(id(module))
         return site if site is not None and site.module() is module else None
 
@@ -176,10 +176,10 @@ class Sites:
         if caller and (parent := caller.module()) is not None:
             newest = islice(reversed(children_of(parent).items()), _NEWEST_CHILDREN)
             for attribute, child in reversed(list(newest)):
-                if child is not None and not self._known(child):
+                if child is not None and not self.known(child):
                     caller.children[attribute] = self._place(child, caller, attribute)
                     self._read([caller.children[attribute]])
-        if site := self._known(module):
+        if site := self.known(module):
             return site
         site = self._place(module, caller, None)
         self._read([site])
@@ -225,7 +225,7 @@ class Sites:
                 pending += self._read_children(site, module)
             try:
                 if isinstance(module, ScriptModule):
-                    self.hidden_kernels |= hidden_kernels(module)
+                    self.hidden_ops |= hidden_ops(module)
                 site.weights = read_weights(module, seen)
                 if site.weights and site not in self._told:
                     self._told.add(site)
@@ -242,7 +242,7 @@ class Sites:
         for attribute, child in list(children_of(module).items()):
             if child is None:
                 continue
-            known = self._known(child)
+            known = self.known(child)
             held = children[attribute] = known or self._place(child, site, attribute)
             if known is None:
                 new.append(held)
@@ -259,7 +259,7 @@ class Sites:
         self.has_sharded = True
         try:
             for holder, attribute, weight in sharding.managed_weights(module):
-                if held := self._known(holder):
+                if held := self.known(holder):
                     held.weights[attribute] = weight
             if site.wrapped:
                 site.wrapped.weights.pop(sharding.FLAT_PARAMETER, None)

@@ -2,15 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING
 
 from torch import nn
 
 from flopsx.capture.modules.contents import parameters_of
 from flopsx.capture.modules.sites import Site
-
-if TYPE_CHECKING:
-    from flopsx.capture._native import Recording
+from flopsx.capture.native import native
 
 # A use of these layers' weights is a product, whose row has their shape.
 _LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
@@ -20,7 +17,7 @@ _OUTSIDE = 0  # no site has this number
 class Activity:
     """What each module did itself in the observed steps. `trained` hold weights with gradients."""
 
-    def __init__(self, recording: "Recording", trained: Collection[Site]) -> None:
+    def __init__(self, recording: native.Recording, trained: Collection[Site]) -> None:
         scopes, rows = recording.snapshot()
         innermost = {0: _OUTSIDE}
         links = (scopes[name] for name in ("id", "parent", "kind", "site"))

@@ -1,13 +1,16 @@
-"""Wraps methods of other modules for a while, including modules not yet imported."""
+"""Wraps methods of other libraries for a while, including those that are imported later."""
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import torch
+import wrapt
+
 from flopsx.capture.compile.uncompiled import never_compiled, passes_through
+from flopsx.capture.native import native
 
 Method = Callable[..., Any]
 
@@ -16,105 +19,108 @@ class Patch(NamedTuple):
     module: str
     owner: str  # a class in that module, or "" for the module itself
     attribute: str
-    around: Method  # gets the method that was there, and then the arguments of the call
+    around: Method  # is called with the original method, and then the call's arguments
 
 
-class _Applied:
-    """Another library may wrap ours in turn. Ours then stays, and has to do nothing."""
+class Patches:
+    """A group of patches. One whose target does not exist is skipped, and named in `missing`.
 
-    def __init__(self, owner: type | ModuleType, patch: Patch) -> None:
-        original = vars(owner)[patch.attribute]
-        around: Method | None = patch.around
+    However far `apply()` or `undo()` got, calling `undo()` restores every method.
+    """
+
+    def __init__(self, patches: Iterable[Patch]) -> None:
+        self.missing: set[str] = set()
+        self._patches = list(patches)
+        self._undo: dict[object, Callable[[], None]] = {}
+
+    def apply(self, only_in: str | None = None) -> None:
+        """Apply the patches that are not yet in place, each as soon as its module is imported."""
+        _applied[self] = None
+        for patch in self._patches:
+            if only_in not in (None, patch.module):
+                continue
+            if module := sys.modules.get(patch.module):
+                self._apply_in(module, patch)
+            elif patch.module not in _awaited:
+                _awaited.add(patch.module)
+                wrapt.register_post_import_hook(_on_import, patch.module)
+
+    def _apply_in(self, module: ModuleType, patch: Patch) -> None:
+        owner = getattr(module, patch.owner, None) if patch.owner else module
+        name = ".".join(filter(None, patch[:3]))
+        if isinstance(owner, type | ModuleType) and callable(vars(owner).get(patch.attribute)):
+            self.wrap(owner, patch.attribute, patch.around)
+            self.missing.discard(name)  # its module may have been half imported at the last try
+        else:
+            self.missing.add(name)
+
+    def wrap(self, owner: type | ModuleType, attribute: str, around: Method) -> None:
+        if (owner, attribute, around) in self._undo:
+            return
+        original = vars(owner)[attribute]
+        is_active = True
 
         @functools.wraps(original)
         @passes_through
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if (chosen := around) is None:
+            if not is_active or torch.compiler.is_dynamo_compiling():
                 return original(*args, **kwargs)
-            return chosen(original, *args, **kwargs)
+            return around(original, *args, **kwargs)
 
         def undo() -> None:
-            nonlocal around
-            around = None
-            if vars(owner).get(patch.attribute) is wrapper:
-                setattr(owner, patch.attribute, original)
+            nonlocal is_active
+            is_active = False  # If another library has wrapped the wrapper, it has to stay.
+            if vars(owner).get(attribute) is wrapper:
+                setattr(owner, attribute, original)
 
-        self.wrapper, self.undo = wrapper, undo
-
-
-class Patches:
-    """A patch whose target does not exist is skipped, and its name is added to `missing`.
-
-    However far `apply()` or `undo()` got, calling `undo()` puts everything back.
-    """
-
-    def __init__(self, patches: Sequence[Patch]) -> None:
-        self.missing: set[str] = set()
-        self._patches = patches
-        self._applied: list[_Applied] = []
-
-    def apply(self) -> None:
-        for patch in self._patches:
-            if patch.module in sys.modules:
-                self.apply_one(patch)
-            else:
-                _imports.await_module(self, patch)
-
-    def apply_one(self, patch: Patch) -> None:
-        module = sys.modules.get(patch.module)
-        owner = getattr(module, patch.owner, None) if patch.owner else module
-        if isinstance(owner, type | ModuleType) and callable(vars(owner).get(patch.attribute)):
-            self.apply_to(owner, patch)
-        else:
-            self.missing.add(".".join(filter(None, patch[:3])))
-
-    def apply_to(self, owner: type | ModuleType, patch: Patch) -> None:
-        self._applied.append(_Applied(owner, patch))
-        setattr(owner, patch.attribute, self._applied[-1].wrapper)
+        self._undo[owner, attribute, around] = undo
+        setattr(owner, attribute, wrapper)
 
     def undo(self) -> None:
-        _imports.forget(self)
-        for applied in reversed(self._applied):
-            applied.undo()
-        self._applied = []
+        _applied.pop(self, None)
+        for undo in reversed(list(self._undo.values())):
+            undo()
+        self._undo = {}
 
 
-class _Imports:
-    """An import hook that patches a module which the program imports while it is profiled."""
-
-    def __init__(self) -> None:
-        self._waiting: list[tuple[Patches, Patch]] = []
-
-    def await_module(self, patches: Patches, patch: Patch) -> None:
-        self._waiting = [*self._waiting, (patches, patch)]
-        if self not in sys.meta_path:
-            sys.meta_path.insert(0, self)
-
-    def forget(self, patches: Patches) -> None:
-        self._waiting = [each for each in self._waiting if each[0] is not patches]
-        if not self._waiting and self in sys.meta_path:
-            sys.meta_path.remove(self)
-
-    @never_compiled
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        finders = list(sys.meta_path)
-        if self not in finders or all(patch.module != name for _, patch in self._waiting):
-            return None
-        later = (each for each in finders[finders.index(self) + 1 :] if hasattr(each, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
-        if spec is not None and spec.loader is not None:
-            loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def execute_then_patch(module: ModuleType) -> None:
-                loader.exec_module = execute
-                execute(module)
-                for patches, patch in self._waiting:
-                    if patch.module == module.__name__:
-                        patches.apply_one(patch)
-
-            loader.exec_module = execute_then_patch
-        return spec
+_applied: dict[Patches, None] = {}
+_awaited: set[str] = set()  # wrapt cannot remove a hook, so each module gets at most one
 
 
-_imports = _Imports()
+@never_compiled
+def _on_import(module: ModuleType) -> None:
+    _awaited.discard(module.__name__)
+    for patches in list(_applied):
+        patches.apply(only_in=module.__name__)
+
+
+# The first hook adds wrapt's finder to sys.meta_path for good. A profile must leave that unchanged.
+wrapt.register_post_import_hook(_on_import, "torch")
+
+
+def scoped(enter: Callable[..., int]) -> Method:
+    """Make a wrapper that runs its method in the scope that `enter` opens, given the arguments."""
+
+    @passes_through
+    def around(method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        token = enter(*args, **kwargs)
+        try:
+            return method(*args, **kwargs)
+        finally:
+            native.leave(token)
+
+    passes_through(getattr(enter, "__func__", enter))
+    return around
+
+
+def followed_by(action: Callable[..., None]) -> Method:
+    """Make a wrapper that calls `action` with the same arguments once its method has returned."""
+
+    @passes_through
+    def around(method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        action(*args, **kwargs)
+        return result
+
+    never_compiled(getattr(action, "__func__", action))
+    return around

@@ -1,1 +1,1 @@
-"""One clock for steps, and the triggers that end them."""
+"""The step clock, and the figures that it gives."""

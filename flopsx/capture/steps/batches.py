@@ -1,4 +1,4 @@
-"""The samples and tokens of a step, from the inputs of its models. What is ambiguous is None."""
+"""Counts a step's samples and tokens from its models' inputs. An ambiguous count is None."""
 
 import contextlib
 import weakref
@@ -21,7 +21,7 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class _Model:
-    """What its inputs mean."""
+    """How to count a model's samples and tokens."""
 
     def __init__(self, module: nn.Module) -> None:
         self.takes_tokens = takes_tokens(module)
@@ -36,7 +36,7 @@ class _Model:
         self._parameter = weakref.ref(trained[-1]) if trained else lambda: None
 
     def gradient_stamp(self) -> object:
-        """It changes with each backward pass."""
+        """Return a value that changes with each backward pass."""
         parameter = self._parameter()
         gradient = None if parameter is None else parameter.grad
         return None if gradient is None else (id(gradient), gradient._version)
@@ -49,7 +49,7 @@ class _Call(NamedTuple):
 
 
 class Batches:
-    """The calls of one model add up if a backward pass lies between them, and models must agree.
+    """Sums a model's calls if a backward pass lies between them. Several models must agree.
 
     A figure that is ambiguous in one step is unknown for all. With `from_trainer`, each call is
     known to be a batch of its own.
@@ -73,7 +73,7 @@ class Batches:
         *,
         is_observed: bool,
     ) -> None:
-        """`key` stands for the module. Nothing is raised, whatever the inputs are."""
+        """Count one call of the module that `key` identifies. No input makes this raise."""
         try:
             if len(self._calls) >= _MOST_CALLS:
                 return self.give_up()
@@ -105,7 +105,7 @@ class Batches:
         self._positions += mask.numel()
 
     def padding(self, may_wait: bool) -> tuple[int, int]:
-        """The positions under masks, and how many were hidden."""
+        """Return the number of positions in attention masks, and how many of them were padding."""
         if not may_wait and any(each.type != "cpu" for each in self._attended):
             return 0, 0
         try:
@@ -129,7 +129,7 @@ class Batches:
         return _sum_of(self._calls)
 
     def totals(self, closed: Work, with_open_step: bool) -> Work:
-        """Adds the open step to the work of the steps before it."""
+        """Add the open step to the work of the steps before it."""
         last = self.of_open_step() if with_open_step else _UNKNOWN
         samples, tokens = (
             None if is_ambiguous or (a is None and b is None) else (a or 0) + (b or 0)

@@ -1,24 +1,21 @@
-"""The one clock of steps: which is in progress, whether it is observed, and how long they took."""
+"""The step clock: which step is in progress, whether it is observed, and how long steps took."""
 
 import time
-from typing import TYPE_CHECKING
 
+from flopsx.capture.device.accelerator import accelerator_type
 from flopsx.capture.native import native
 from flopsx.capture.steps.batches import Batches
 
-if TYPE_CHECKING:
-    from flopsx.capture._native import StepFacts, StepLog, Timeline
-
 
 class StepClock:
-    """It counts a step only at a boundary. Triggers say where those are."""
+    """Times steps. A step source calls `tick()` at the end of each, or `mark()` if it is unsure."""
 
-    def __init__(self, log: "StepLog", skip: int, every: int, limit: int | None) -> None:
+    def __init__(self, log: native.StepLog, skip: int, every: int, limit: int | None) -> None:
         self.log = log
         self.batches: Batches | None = None
         self.skip = skip
         self.index = 0  # of the open step
-        self.timeline: Timeline | None = None
+        self.timeline: native.Timeline | None = None
         self._every = every
         self._limit = limit
         self.is_observing = self.observes(0)
@@ -30,7 +27,7 @@ class StepClock:
         self._late_seconds = 0.0
         self._open_seconds = self._open_loading = self._open_compiling = 0.0
         self._open_calls = 0
-        self.has_called = False  # a model, in the open step: for a trigger that sees every call
+        self.has_called = False  # a model ran in the open step; set by sources that see every call
         self._mark = (0.0, 0)
         self._since: tuple[float, int] | None = None  # None while paused
 
@@ -46,6 +43,11 @@ class StepClock:
     def is_done(self) -> bool:
         return self._limit is not None and self.index > self.skip + (self._limit - 1) * self._every
 
+    def expect_device(self) -> None:
+        """Tell the log the device, which it would otherwise learn from the first observed op."""
+        if self.index <= self.skip and (device_type := accelerator_type()):
+            self.log.expect_device(device_type)
+
     def resume(self) -> None:
         if self.timeline:
             self.timeline.resume()
@@ -60,7 +62,7 @@ class StepClock:
             self.timeline.pause()
 
     def restart(self) -> None:
-        """The open step begins now."""
+        """Begin the open step again now, and drop the time that it has taken so far."""
         self._since, self._open_calls = None, 0
         self._drop_open_time()
         if self.timeline:
@@ -74,11 +76,11 @@ class StepClock:
         self._open_calls += self.is_running
 
     def add_loading(self, seconds: float) -> None:
-        """The last so many seconds were a wait for data."""
+        """Count the last `seconds` as a wait for data."""
         self._open_loading += self.is_running * seconds
 
     def leave_out(self, seconds: float) -> None:
-        """The last so many seconds were compiling, which holds a step up but is no wall time."""
+        """Count the last `seconds` as compiling, which delays the step but is not wall time."""
         if self.is_running:
             self._lap()
             rest = max(self._mark[0], self._open_seconds - seconds)
@@ -86,13 +88,15 @@ class StepClock:
             self._open_seconds = rest
 
     def tick(self, samples: int | None = None, tokens: int | None = None) -> None:
-        """A step ends now."""
+        """End the current step now."""
+        if not self.is_observing:
+            self.expect_device()
         self.mark()
         self.tick_at_mark(samples, tokens)
         self.is_observing = self.observes(self.index)
 
     def mark(self) -> None:
-        """A step may have ended now."""
+        """Save the current time as a possible end of the open step."""
         self._lap()
         self._mark = (self._open_seconds, self._open_calls)
         if self.timeline:
@@ -101,7 +105,7 @@ class StepClock:
             self.batches.mark()
 
     def tick_at_mark(self, samples: int | None = None, tokens: int | None = None) -> None:
-        """It did end there. Whether the rest has been observed is for the caller to say."""
+        """End the step at the time saved by `mark()`. The caller must update `is_observing`."""
         index, observed = self.index, self.is_observing
         loading, compiling = self._open_loading, self._open_compiling
         self._observed_steps += observed
@@ -119,13 +123,13 @@ class StepClock:
         self.log.end_step(index, seconds, observed, loading, compiling, samples, tokens)
 
     def extend_last_step(self) -> None:
-        """What has run since the last boundary begins no step. The log adds it to the next."""
+        """Close the time since the last step without counting a step. The next step gets it."""
         self.mark()
         self._late_seconds += self._close(*self._mark)
         self.has_called = False
 
     def drop_idle_time(self) -> None:
-        """Forgets the time since the last boundary, unless a module has run in it."""
+        """Drop the time since the last step ended, unless a module has run in it."""
         if not (self.open_step_has_calls() or self.has_called):
             self._drop_open_time()
 
@@ -134,27 +138,27 @@ class StepClock:
         return self.is_observing and self._open_calls > 0
 
     def _open_step_counts(self) -> bool:
-        """The end of a profile is a boundary too, if a module was called or there is no other."""
+        """The open step counts as a step if it has called a module, or is the only one."""
         return self.open_step_has_calls() or (self.index == 0 and self.is_observing)
 
     def totals(self) -> tuple[int, float]:
-        """The observed steps and their seconds, as if the profile ended now."""
+        """Return the number of observed steps and their seconds, as if the profile ended now."""
         steps = self._observed_steps + self._open_step_counts()
         return steps, self._observed_seconds + self.is_observing * self._open_seconds
 
     def work(self) -> tuple[int | None, int | None]:
-        """The samples and tokens of those steps."""
+        """Return the samples and tokens of the observed steps."""
         if self.batches is None:
             return self._samples, self._tokens
         return self.batches.totals((self._samples, self._tokens), self._open_step_counts())
 
     def training_seconds(self) -> float:
-        """Of all steps, observed or not, without their waits for data."""
+        """Return the time of all steps, observed or not, without their waits for data."""
         self._lap()
         return max(0.0, self._training_seconds + self._open_seconds - self._open_loading)
 
-    def open_step_facts(self) -> "StepFacts | None":
-        """What would go into the log if the profile ended now."""
+    def open_step_facts(self) -> native.StepFacts | None:
+        """Return what the log would record for the open step if the profile ended now."""
         if not (self._open_step_counts() or self.has_called):
             return None
         loading, compiling = self._open_loading, self._open_compiling
@@ -167,12 +171,12 @@ class StepClock:
         self.log.restart()
 
     def open_step(self) -> tuple[int, float] | None:
-        """Its index and its seconds, if totals() counts it."""
+        """Return the open step's index and seconds, if `totals()` counts it."""
         return (self.index, self._open_seconds) if self._open_step_counts() else None
 
     def _lap(self) -> None:
         now = (time.perf_counter(), native.module_call_count())
-        # No call from here on, so another thread that asks for a result cannot get in between.
+        # The rest makes no call, so the GIL cannot pass to a thread that is taking a result.
         if since := self._since:
             self._since = now
             self._open_seconds += now[0] - since[0]

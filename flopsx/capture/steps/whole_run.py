@@ -12,7 +12,7 @@ class WholeRun:
     def __init__(self, clock: StepClock, excluded: ExcludedPeriods) -> None:
         self._clock = clock
         self._excluded = excluded
-        self.seconds = 0.0  # until `_since`
+        self.seconds = 0.0  # before the latest start
         self._since: float | None = None
         self._data = self._compiling = 0.0
 
@@ -24,7 +24,7 @@ class WholeRun:
 
     @never_compiled
     def now(self) -> float:
-        """A clock that stands still for compiling, so that no second is in two parts."""
+        """Read a clock that stops during compiling, so that no second is counted twice."""
         return time.perf_counter() - self._compiling
 
     def add_loading(self, seconds: float) -> None:

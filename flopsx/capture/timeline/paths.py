@@ -1,14 +1,12 @@
 """What lies around a row in the timeline: its regions, its phase and its modules."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from flopsx.capture.assemble.places import Place
+from flopsx.result.tables import Columns
 from flopsx.result.timeline import Label
 from flopsx.units import describe_shapes
-
-if TYPE_CHECKING:
-    from flopsx.capture._native import Columns
 
 Path = tuple[int, ...]  # the numbers of labels, outermost first
 
@@ -25,7 +23,7 @@ class Paths:
     """Rows go by their addresses. One that is unknown, or was set aside, has an empty path."""
 
     def __init__(
-        self, scopes: "Columns", places: Mapping[int, Place], keys: Mapping[int, Key]
+        self, scopes: Columns, places: Mapping[int, Place], keys: Mapping[int, Key]
     ) -> None:
         self.labels: dict[Label, int] = {}
         links = zip(scopes["parent"], scopes["kind"], scopes["site"], strict=True)

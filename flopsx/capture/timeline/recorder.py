@@ -2,23 +2,18 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from flopsx.capture.assemble.draft import Draft
 from flopsx.capture.assemble.places import locate
-from flopsx.capture.modules.sites import Sites
-from flopsx.capture.modules.tree import Tree
 from flopsx.capture.native import native
+from flopsx.capture.probe.base import Probe
+from flopsx.capture.probe.context import Context
 from flopsx.capture.timeline import tracks
 from flopsx.capture.timeline.paths import Key, Paths
-from flopsx.facade import Profile
-from flopsx.result.caveat import Caveat, Kind
+from flopsx.options import Options
+from flopsx.result.caveat import Kind
 from flopsx.result.timeline import KeptStep, Timeline
-
-if TYPE_CHECKING:
-    from flopsx.capture._native import Recording
 
 SLOWEST_STEPS = 5
 
@@ -33,29 +28,32 @@ _FEWER_STEPS = Kind(
 )
 
 
-class Recorder:
-    """It must be made before the recording first runs. The clock of steps drives its `ring`."""
+class TimelineRecorder(Probe):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        # The clock tells the ring of steps' boundaries, which may lie in the past.
+        self._ring = native.Timeline(context.recording, context.options.timeline, SLOWEST_STEPS)
+        context.clock.timeline = self._ring
 
-    def __init__(self, recording: "Recording", last: int) -> None:
-        self._recording = recording
-        self.ring = native.Timeline(recording, last, SLOWEST_STEPS)
+    @staticmethod
+    def is_wanted(options: Options) -> bool:
+        return options.timeline > 0
 
-    def added_to(
-        self, profile: Profile, sites: Sites, tree: Tree, open_step: tuple[int, float] | None
-    ) -> Profile:
-        """`open_step` has the index and the seconds of the open step, if that counts as one."""
-        date, raw, rows, has_fewer = self.ring.read(open_step)
+    def contribute(self, draft: Draft) -> None:
+        if draft.is_window:
+            return  # a timeline is not a sum, so a window has none
+        date, raw, rows, has_fewer = self._ring.read(self.context.clock.open_step())
         steps = [tracks.Step(*each) for each in raw]
-        scopes, _ = self._recording.snapshot()
+        scopes, _ = self.context.recording.snapshot()
         keys = {row: Key(*key) for row, key in rows.items()}
-        paths = Paths(scopes, locate(scopes, sites, tree), keys)
-        origin, device = tracks.earliest(steps), profile.environment.device_type
+        paths = Paths(scopes, locate(scopes, self.context.sites, draft.tree), keys)
+        origin, device = tracks.earliest(steps), draft.environment.device_type
         found = (
             *tracks.thread_tracks(steps, paths, _name_of_thread, origin),
             *tracks.stream_tracks(steps, paths, device or "device", origin),
         )
         timeline = Timeline(
-            profile.rank.number if profile.rank else None,
+            rank.number if (rank := draft.fields.get("rank")) else None,
             date + origin / 1e9,
             tuple(
                 KeptStep(each.number, each.start - origin, each.end - each.start, each.is_slowest)
@@ -64,21 +62,16 @@ class Recorder:
             tuple(paths.labels),
             found,
         )
-        caveats = (*profile.caveats, *_caveats(steps, has_fewer))
-        return replace(profile, timelines=(timeline,), caveats=caveats)
-
-
-def _caveats(steps: list[tracks.Step], has_fewer: bool) -> Iterator[Caveat]:
-    if cut := [step for step in steps if step.dropped]:
-        yield _LONG_STEP(
-            ", ".join(str(step.number) for step in cut[:5]), sum(s.dropped for s in cut)
-        )
-    if has_fewer:
-        yield _FEWER_STEPS()
+        draft.fields["timelines"] = (timeline,)
+        if cut := [step for step in steps if step.dropped]:
+            numbers = ", ".join(str(step.number) for step in cut[:5])
+            draft.caveats.append(_LONG_STEP(numbers, sum(step.dropped for step in cut)))
+        if has_fewer:
+            draft.caveats.append(_FEWER_STEPS())
 
 
 def _name_of_thread(number: int) -> str:
-    """Python's name for it, or else the system's, as for autograd's workers."""
+    """Return Python's name for a thread, or else the system's, as for autograd's workers."""
     for thread in threading.enumerate():
         if thread.native_id == number and not thread.name.startswith("Dummy-"):
             return thread.name

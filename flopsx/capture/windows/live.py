@@ -1,16 +1,12 @@
 """Figures for a logger, while the program runs."""
 
 from collections import Counter
-from collections.abc import Callable
 
 import torch
 
 from flopsx.analysis.roofline import Roofline
 from flopsx.analysis.utilization import usage
 from flopsx.capture.device.accelerator import accelerator_type
-from flopsx.capture.memory.ledger import STEPS, Summary
-from flopsx.capture.options import Logger
-from flopsx.capture.warning import warn
 from flopsx.result.metrics import clock_of
 from flopsx.result.profile import ProfileData
 from flopsx.units import block_pattern
@@ -18,31 +14,8 @@ from flopsx.units import block_pattern
 _TOP_MODULES = 5
 
 
-class LiveLog:
-    def __init__(self, logger: Logger, every: int) -> None:
-        self._logger: Logger | None = logger
-        self._every = every
-
-    def is_due(self, steps: int) -> bool:
-        return steps % self._every == 0 and self._logger is not None
-
-    def send(
-        self,
-        steps: int,
-        figures: Callable[[], dict[str, float]],
-        run_unprofiled: Callable[[Callable[[], object]], object],
-    ) -> None:
-        """`run_unprofiled` keeps the logger's own work out of the steps."""
-        try:
-            if (logger := self._logger) is not None and (scalars := figures()):
-                run_unprofiled(lambda: logger(scalars, steps))
-        except Exception as error:
-            self._logger = None
-            warn(f"log is not called again, after {error!r}. The profile goes on.")
-
-
 def live_figures(window: ProfileData, peak: int | None) -> dict[str, float]:
-    """What is not known is left out."""
+    """Return the figures of a window under their logged names, without those that are unknown."""
     figures: dict[str, float | None] = {}
     if times := window.step_times:
         figures |= {
@@ -54,7 +27,7 @@ def live_figures(window: ProfileData, peak: int | None) -> dict[str, float]:
     if window.steps and window.wall_seconds:
         used = usage(window, Roofline(window))
         if times and times.follows_device:
-            # The host may have run ahead, of the device and so of the times that are in.
+            # The host may have run ahead of the device, so that its wall time is too short.
             used = used._replace(seconds=max(window.wall_seconds, times.mean * window.steps))
         figures |= {
             "tflops": used.per_second(used.flops and used.flops / 1e12),
@@ -67,14 +40,8 @@ def live_figures(window: ProfileData, peak: int | None) -> dict[str, float]:
     return {f"flopsx/{name}": float(each) for name, each in figures.items() if each is not None}
 
 
-def peak_bytes(summary: Summary) -> int:
-    """So far, on an accelerator if one has memory."""
-    peaks = [(each.name != "cpu", each.marks[STEPS].bytes) for each in summary.devices]
-    return max((each for each in peaks if each[1]), default=(False, 0))[1]
-
-
 def _shares(window: ProfileData) -> dict[str, float]:
-    """Of the time that has an owner. A module's own time counts, and blocks are taken together."""
+    """Return the largest shares of time, by module's own time, with numbered blocks summed."""
     clock = clock_of(window.total.all_phases)
     own: Counter[str] = Counter()
     for node in window.modules:

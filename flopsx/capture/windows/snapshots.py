@@ -1,84 +1,54 @@
-"""All the running totals at one moment. A profile is made of one, and a window of two."""
+"""Snapshots of a session's running totals. A window is the difference between two of them."""
 
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from flopsx.result.steps import RunTimes
-
-if TYPE_CHECKING:
-    from flopsx.capture._native import Columns, Snapshot, StepReading
+from flopsx.capture.native import native
+from flopsx.result.tables import Columns
 
 _KEY = ("scope", "phase", "name", "accuracy", "dtype", "device", "shapes")
-_GRID = 2.0**40  # as for the times in a snapshot, so that differences add up exactly
-
-
-class StepTotals(NamedTuple):
-    """`positions` are the tokens under an attention mask, of which it hid `padding`."""
-
-    steps: int
-    wall_seconds: float
-    samples: int | None
-    tokens: int | None
-    positions: int
-    padding: int
-    garbage_seconds: float
-    overhead_seconds: float
-    dropped_timings: int
+_GRID = 2.0**40  # the extension rounds times to this grid too, so that windows add up exactly
 
 
 class TotalsSnapshot(NamedTuple):
-    """The readings are not totals: they cover what their cursor has not had yet."""
+    """A copy of the extension's table, and the probes' values. `since` is subtracted from both."""
 
-    snapshot: "Snapshot"
-    totals: StepTotals
-    run: RunTimes
-    steps: "StepReading"
-    tokens: "list[StepReading]"
+    table: native.Snapshot
+    of_probes: Mapping[str, Any]
+    since: "TotalsSnapshot | None" = None
+
+    def values(self) -> Mapping[str, Any]:
+        if self.since is None:
+            return self.of_probes
+        before = self.since.of_probes
+        return {name: _increase(name, now, before[name]) for name, now in self.of_probes.items()}
+
+    def columns(self) -> tuple[Columns, Columns]:
+        """Return the table of scopes and the table of rows."""
+        scopes, rows = self.table.columns()
+        return scopes, _changed(self.since.table.columns()[1], rows) if self.since else rows
 
 
 class WindowCursor:
-    """One who takes windows. The logs keep the steps that it has not had under its `number`."""
+    """Where the previous window ended. The step logs keep later steps under the cursor's number."""
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int | None) -> None:
+        """A `number` of None is for the whole profile."""
         self.number = number
-        self.last: TotalsSnapshot | None = None
-        self.has_open_step = False  # the last window had it, since the profile had stopped
+        self.has_open_step = False  # the previous window included it, as the profile had stopped
+        self._last: TotalsSnapshot | None = None
 
-
-class Span(NamedTuple):
-    """From the beginning, unless there is a `start`."""
-
-    start: TotalsSnapshot | None
-    end: TotalsSnapshot
-
-    def totals(self) -> StepTotals:
-        if self.start is None:
-            return self.end.totals
-        pairs = zip(self.end.totals, self.start.totals, strict=True)
-        return StepTotals._make(
-            None if now is None else max(0, now - (then or 0)) for now, then in pairs
-        )
-
-    def run(self) -> RunTimes:
-        if self.start is None:
-            return self.end.run
-        pairs = zip(self.end.run, self.start.run, strict=True)
-        return RunTimes._make(max(0.0, now - then) for now, then in pairs)
-
-    def columns(self) -> "tuple[Columns, Columns]":
-        """Those of the scopes, and of the rows."""
-        scopes, rows = self.end.snapshot.columns()
-        return scopes, rows if self.start is None else _gains(
-            self.start.snapshot.columns()[1], rows
-        )
+    def advance(self, snapshot: TotalsSnapshot) -> TotalsSnapshot:
+        window, self._last = snapshot._replace(since=self._last), snapshot
+        return window
 
 
 def on_grid(seconds: float) -> float:
     return round(seconds * _GRID) / _GRID
 
 
-def _gains(before: "Columns", after: "Columns") -> "Columns":
-    """The rows that have changed, with what they have gained."""
+def _changed(before: Columns, after: Columns) -> Columns:
+    """Return the rows that have changed, with the increase of each figure."""
     names = [name for name in after if name not in _KEY]
     earlier = dict(zip(_rows(before, _KEY), _rows(before, names), strict=True))
     rows = []
@@ -86,15 +56,17 @@ def _gains(before: "Columns", after: "Columns") -> "Columns":
         if (known := earlier.get(key)) is None:
             rows.append(key + amounts)
         elif known != amounts:
-            rows.append(key + tuple(map(_gain, names, amounts, known)))
+            rows.append(key + tuple(map(_increase, names, amounts, known)))
     columns = zip(*rows, strict=True) if rows else [()] * len(after)
     return dict(zip((*_KEY, *names), columns, strict=True))
 
 
-def _gain(column: str, now: Any, then: Any) -> Any:
-    """Every column is a sum, apart from a collective's latest sequence number."""
-    return now if column == "sequence" else now and max(0 * now, now - (then or 0))
+def _increase(name: str, now: Any, before: Any) -> Any:
+    """Every number is a running total, apart from a collective's latest sequence number."""
+    if name == "sequence" or not isinstance(now, int | float):
+        return now
+    return max(0 * now, now - (before or 0))
 
 
-def _rows(columns: "Columns", names: Iterable[str]) -> Iterator[tuple[Any, ...]]:
+def _rows(columns: Columns, names: Iterable[str]) -> Iterator[tuple[Any, ...]]:
     return zip(*(columns[name] for name in names), strict=True)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from flopsx.capture.modules.gradients import Policy
 from flopsx.capture.warning import warn
 from flopsx.integrations.deepspeed.config_file import load_config_file
+from flopsx.options import Policy
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
 OutputFile = str | os.PathLike[str] | None

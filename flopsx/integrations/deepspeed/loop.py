@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from flopsx.capture.profiler import check_model
+from flopsx.capture.source import check_model
 from flopsx.capture.warning import warn
 from flopsx.facade import Profile
 from flopsx.integrations.deepspeed.config import Config, ConfigSource, read_config
@@ -20,11 +20,11 @@ class LoopProfiler:
 
     @property
     def profile(self) -> Profile | None:
-        """That of `profile_step`, once that step has ended."""
+        """The profile of `profile_step`, once that step has ended."""
         return self._schedule.profile
 
     def step(self) -> None:
-        """Marks the end of an optimizer step."""
+        """Mark the end of an optimizer step."""
         if self._closed:
             raise RuntimeError("step() was called after close()")
         self._steps += 1
@@ -55,7 +55,7 @@ class LoopProfiler:
 
 
 def from_config(model: nn.Module, config: ConfigSource) -> LoopProfiler:
-    """Profiles the step that the "flops_profiler" section names. `config` is a dict or a path.
+    """Profile the step that the "flops_profiler" section names. `config` is a dict or a path.
 
     Use it in a `with` block around the loop, and call its `step()` after each optimizer step.
     """

@@ -7,14 +7,15 @@ from typing import Any
 from torch import nn
 
 from flopsx.capture import session
-from flopsx.capture.options import check_count
-from flopsx.capture.profiler import Profiler, abort, check_model
+from flopsx.capture.source import StepSource, check_model
+from flopsx.facade import public
 from flopsx.integrations.deepspeed.config import Config, OutputFile, check_settings
 from flopsx.integrations.deepspeed.figures import check_ignored, figures_of
 from flopsx.integrations.deepspeed.report import deliver, report
 from flopsx.integrations.deepspeed.units import macs_to_string, number_to_string, params_to_string
 from flopsx.measuring.inputs import fresh_copies, function_of, inputs_of
 from flopsx.measuring.restoring import Undo, run_restored
+from flopsx.options import Options, check_count
 
 
 def get_model_profile(
@@ -52,20 +53,21 @@ def get_model_profile(
     session.require_idle()
 
     # Not measure(): its no_grad fuses encoder layers, and fails models that differentiate inside.
-    profiler = Profiler(model, skip=warm_up, unused_parameters="ignore")
+    source = StepSource(Options(skip=warm_up, unused_parameters="ignore"))
 
     def run(undo: Undo) -> None:
-        undo.append(lambda: abort(profiler))
+        undo.append(source.abort)
         with contextlib.suppress(NotImplementedError):  # an exported model keeps its one mode
             model.eval()
         for _ in range(warm_up + 1):
             call_args, call_kwargs = fresh_copies(inputs)
-            with profiler:
-                function(*call_args, **call_kwargs)
-                profiler.step()
+            source.start(model)
+            function(*call_args, **call_kwargs)
+            source.step()
+            source.stop()
 
     run_restored(model, run)
-    profile = profiler.result()
+    profile = public(source.result())
     root = figures_of(profile, model, ignored, all_work=True)
     if print_profile:
         config = Config(

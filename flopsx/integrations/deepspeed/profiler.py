@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from flopsx.capture.profiler import Profiler, abort, check_model
-from flopsx.facade import Profile
+from flopsx.capture.source import check_model
 from flopsx.integrations.deepspeed.config import Config, OutputFile, check_settings
 from flopsx.integrations.deepspeed.figures import Figures, Ignored, check_ignored, figures_of
 from flopsx.integrations.deepspeed.holder import Holder
@@ -20,7 +19,7 @@ from flopsx.integrations.deepspeed.units import (
     params_to_string,
 )
 
-# Those that hold figures, oldest first. DeepSpeed keeps figures on the user's modules instead.
+# The profilers that hold figures, oldest first. DeepSpeed keeps them on the user's modules.
 _with_figures: "weakref.WeakKeyDictionary[FlopsProfiler, None]" = weakref.WeakKeyDictionary()
 
 
@@ -50,19 +49,17 @@ class FlopsProfiler:
         self._ignored: Ignored = ()
 
     def start_profile(self, ignore_list: Iterable[Any] | None = None) -> None:
-        """Counts from zero. The work of the modules or classes in `ignore_list` is left out."""
+        """Start counting from zero. The modules or classes in `ignore_list` are left out."""
         self._ignored = check_ignored("ignore_list", ignore_list)
         self._restart()
         self.started = True
 
     def stop_profile(self) -> None:
-        if self._holder.profiler is not None and self.func_patched:
-            # It only reports unused parameters, so there is no verdict to miss.
-            abort(self._holder.profiler)
+        self._holder.stop()
         self.func_patched = False
 
     def reset_profile(self) -> None:
-        """Sets the figures to zero. A running profile goes on."""
+        """Set the figures to zero. A running profile goes on."""
         was_running = self.func_patched
         self._restart()
         if not was_running:
@@ -104,7 +101,7 @@ class FlopsProfiler:
         check_settings(module_depth=module_depth, top_modules=top_modules, output_file=output_file)
         if not self.started:
             return
-        profile = self._result()
+        profile = self._holder.result()
         root = figures_of(profile, self.model, self._ignored)
         self.flops, self.macs, self.params = root.flops, root.macs, root.params
         config = Config(
@@ -118,7 +115,7 @@ class FlopsProfiler:
 
     def print_model_aggregated_profile(self, module_depth: int = -1, top_modules: int = 1) -> None:
         check_settings(module_depth=module_depth, top_modules=top_modules)
-        if self._holder.profiler is None:
+        if self._holder.source is None:
             print("There are no figures before start_profile() or after end_profile().")
             return
         deliver("\n".join(top_modules_by_depth(self._figures(), module_depth, top_modules)), None)
@@ -127,20 +124,15 @@ class FlopsProfiler:
         self.stop_profile()
         self.func_patched = True
         try:
-            self._holder.start(Profiler(self.model))
+            self._holder.start(self.model)
         except BaseException:
             self.end_profile()
             raise
         _with_figures.pop(self, None)
         _with_figures[self] = None
 
-    def _result(self) -> Profile:
-        if self._holder.profiler is None:
-            raise RuntimeError("there are no figures before start_profile() or after end_profile()")
-        return self._holder.profiler.result()
-
     def _figures(self) -> Figures:
-        return figures_of(self._result(), self.model, self._ignored)
+        return figures_of(self._holder.result(), self.model, self._ignored)
 
 
 def get_module_flops(module: nn.Module) -> int:
@@ -156,7 +148,7 @@ def get_module_duration(module: nn.Module) -> float:
 
 
 def _figures_at(module: nn.Module) -> list[Figures]:
-    """Several, for a module that more than one parent called."""
+    """Return the module's figures under each parent that called it."""
     for profiler in reversed(list(_with_figures)):
         root = profiler._figures()
         if module is profiler.model:

@@ -1,13 +1,12 @@
-"""Which training steps a config has observed, and what is done at the end of each."""
+"""Observes the training steps that a DeepSpeed config asks for, and reports on them."""
 
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 
-from flopsx.capture.profiler import Profiler
 from flopsx.capture.warning import warn
-from flopsx.facade import Profile
+from flopsx.facade import Profile, public
 from flopsx.integrations.deepspeed.config import Config
 from flopsx.integrations.deepspeed.figures import figures_of
 from flopsx.integrations.deepspeed.holder import Holder
@@ -27,14 +26,14 @@ class Schedule:
 
     @property
     def is_open(self) -> bool:
-        return self._holder.profiler is not None
+        return self._holder.source is not None
 
     @property
     def is_profiling(self) -> bool:
         return self.is_open and self._step == self.config.profile_step
 
     def open(self, step: int) -> None:
-        """Starts to observe this step, if it is wanted and has not been tried."""
+        """Start to observe this step, if the config asks for it and that has not been tried."""
         config = self.config
         if not config.enabled or step == self._step:
             return
@@ -45,32 +44,30 @@ class Schedule:
             config.unused_parameters == "raise" and step < config.profile_step
         ):
             return
-        profiler = Profiler(
-            self._model,
-            detail="op" if profiled else "module",
-            unused_parameters=config.unused_parameters,
-        )
+        detail = "op" if profiled else "module"
         try:
-            self._holder.start(profiler)
+            self._holder.start(
+                self._model, detail=detail, unused_parameters=config.unused_parameters
+            )
         except RuntimeError as error:
             warn(f"step {step} is not observed: {error}")
 
     def check_gradients(self, engine: Any = None, times: StepTimes | None = None) -> None:
-        """Applies the policy for unused parameters. If it raises, the report comes out first."""
-        if self._holder.profiler is not None:
+        """Apply the policy for unused parameters. If that raises, print the report first."""
+        if (source := self._holder.source) is not None and source.is_running:
             try:
-                self._holder.profiler.step()
+                source.step()
             except RuntimeError:
                 self.finish(engine, times)
                 raise
 
     def finish(self, engine: Any = None, times: StepTimes | None = None) -> None:
-        profiler, profiled = self._holder.profiler, self.is_profiling
+        source, profiled = self._holder.source, self.is_profiling
         self.abandon()
-        if profiler is None or not profiled:
+        if source is None or not profiled:
             return
         try:
-            self.profile = profiler.result()
+            self.profile = public(source.result())
             if not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0:
                 root = figures_of(self.profile, self._model)
                 text = report(self.profile, root, self.config, engine, times)

@@ -1,18 +1,15 @@
-"""Sets the work of certain functions aside: those that save a checkpoint, or evaluate."""
+"""Excludes from the steps the calls of functions that save a checkpoint or evaluate."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
-
-import torch
+from typing import Any
 
 from flopsx.capture.compile.uncompiled import never_compiled, passes_through
 from flopsx.capture.native import native
-from flopsx.capture.probe.patches import Method, Patch, Patches
+from flopsx.capture.probe.base import Probe
+from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.patches import Method, Patch
 from flopsx.capture.steps.excluded import EVALUATION, SAVING
-
-if TYPE_CHECKING:
-    from flopsx.capture.steps.excluded import ExcludedPeriods
 
 Place = tuple[str, str, str]  # a module, a class in it or "", and a function of that
 
@@ -39,22 +36,16 @@ SAVERS: dict[Place, str] = dict.fromkeys(
 )
 
 
-class ExcludedCalls(Patches):
-    """Only on the thread that `is_stepping`: a save in the background holds no step up."""
+class ExcludedCalls(Probe):
+    """`places` maps each function to the name of its region."""
 
-    def __init__(
-        self,
-        excluded: "ExcludedPeriods",
-        places: Mapping[Place, str],
-        is_stepping: Callable[[], bool],
-    ) -> None:
-        super().__init__([Patch(*each, partial(self._call, name)) for each, name in places.items()])
-        self._excluded = excluded
-        self._is_stepping = is_stepping
+    def __init__(self, context: Context, places: Mapping[Place, str]) -> None:
+        named = {**SAVERS, **places}.items()
+        super().__init__(context, [Patch(*each, partial(self._call, name)) for each, name in named])
 
     @passes_through
     def _call(self, name: str, method: Method, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or not self._begin(name):
+        if not self._begin(name):
             return method(*args, **kwargs)
         try:
             return method(*args, **kwargs)
@@ -63,11 +54,12 @@ class ExcludedCalls(Patches):
 
     @never_compiled
     def _begin(self, name: str) -> bool:
-        if not self._is_stepping() or native.is_in_module():
+        # A save on a background thread delays no step.
+        if not self.context.is_stepping() or native.is_in_module():
             return False
-        self._excluded.begin(name)
+        self.context.excluded.begin(name)
         return True
 
     @never_compiled
     def _end(self, name: str) -> None:
-        self._excluded.end(name)
+        self.context.excluded.end(name)

@@ -1,4 +1,4 @@
-"""A profiler that finds the steps of a program that does not mark them."""
+"""Finds the steps of a program that does not mark them."""
 
 import contextlib
 import threading
@@ -7,20 +7,24 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import torch
+from torch import nn
 from torch.autograd.profiler import record_function
 from torch.optim.optimizer import Optimizer
 
+from flopsx.capture.modules.module_calls import ModuleCalls
 from flopsx.capture.modules.sites import Site
-from flopsx.capture.options import Options
-from flopsx.capture.session import Session
+from flopsx.capture.source import StepSource
 from flopsx.capture.steps.batches import Batches
-from flopsx.capture.steps.excluded import EVALUATION, Evaluations
-from flopsx.capture.steps.sources.excluded_calls import SAVERS, TRANSFORMERS, ExcludedCalls
+from flopsx.capture.steps.excluded import EVALUATION
+from flopsx.capture.steps.sources.evaluations import Evaluations
+from flopsx.capture.steps.sources.excluded_calls import TRANSFORMERS, ExcludedCalls
+from flopsx.capture.steps.sources.generation import Generating
 from flopsx.capture.steps.sources.model_calls import CalledAgain
 from flopsx.capture.steps.sources.optimizers import Optimizers
 from flopsx.capture.warning import warn
-from flopsx.facade import Profile
+from flopsx.options import Options
 from flopsx.result.caveat import Kind
+from flopsx.result.profile import ProfileData
 
 StepOn = Literal["auto", "optimizer", "model"]
 
@@ -28,87 +32,84 @@ _NOTHING = Kind("no steps", "No module was called, so nothing was observed.")
 _RULE = Kind("step rule", "{subject}")
 
 
-class StepFinder:
+class StepFinder(StepSource):
     """The first step begins with the first module call, which leaves out the program's set-up.
 
     Once the program has made an optimizer, its optimizers end the steps. Until then, a step ends
-    when a model is called again. After `steps` observed steps it stops itself, and calls `on_done`.
+    when a model is called again. `after_step` is called after each step. After `limit` observed
+    steps the finder stops itself first.
     """
 
     def __init__(
-        self, *, steps: int | None, step_on: StepOn, on_done: Callable[[], None], **options: Any
+        self,
+        options: Options,
+        limit: int | None,
+        step_on: StepOn,
+        after_step: Callable[[], None],
+        seconds_before: float = 0.0,
     ) -> None:
-        self._session = Session(Options(**options), steps)
-        self._clock = self._session.clock
+        """`seconds_before` is the time for which the program has run already."""
+        super().__init__(options, limit)
+        context = self.context
+        context.run.seconds = seconds_before
+        self._clock = context.clock
+        self._clock.is_observing = False
         self._clock.batches = self._batches = Batches(from_trainer=False)
-        self._excluded_calls = ExcludedCalls(
-            self._session.excluded, TRANSFORMERS | SAVERS, self._session.is_stepping
-        )
-        self.after_step: Callable[[], None] = lambda: None
-        self._step_on = step_on
-        self._on_done = on_done
+        self._optimizers = Optimizers(context, self._on_optimizer_made, self._on_optimizer_step)
+        self._evaluations = Evaluations(context, self._optimizers.cycle.all)
+        self.add(self._evaluations)
+        self.add(ExcludedCalls(context, TRANSFORMERS))
+        if step_on != "model":
+            self.add(self._optimizers)
+        self._step_on, self._after_step = step_on, after_step
         self._lock = threading.RLock()
-        self._optimizers = Optimizers(self)
         self._called_again = CalledAgain(self._end_step)
-        self._evaluations = Evaluations(self._session.excluded, self._optimizers.cycle.all)
         self._begun = False
         self._has_weights: dict[Site, bool] = {}
         self._late_range = contextlib.ExitStack()
+        # The region of work that may belong to step 0 or to step 1, of which only one is observed.
         self._trial: int | None = None
-        self._result: Profile | None = None
+        self._final: ProfileData | None = None
 
-    def start(self, seconds_before: float = 0.0) -> "StepFinder":
-        """The program has run for so long already."""
-        self._session.run.seconds = seconds_before
-        self._clock.is_observing = False
-        try:
-            self._session.attach(None)
-        except BaseException:
-            self._session.release()
-            raise
-        if self._step_on != "model":
-            self._optimizers.start()
-        self._excluded_calls.apply()
-        self._session.calls.watch(self._on_call)
-        return self
+    def start(self, model: nn.Module | None = None) -> None:
+        super().start(model)
+        self.context.probe(ModuleCalls).watch(self._on_call)
 
-    def note_error(self, error: BaseException) -> None:
+    def note_error(self) -> None:
+        """Let the probes see the error that is being handled, as the stop comes only at exit."""
         with self._guarded():
-            self._session.note_error(error)
+            for probe in self.context.probes.values() if self.is_running else ():
+                probe.before_stop()
 
-    def finish(self) -> Profile:
-        """Stops, if it has not yet, and returns the result."""
+    def finish(self) -> ProfileData:
+        """Stop, unless the finder has stopped already, and return the result."""
         with self._lock:
-            self._optimizers.stop()
-            self._result = self._result or self._stop()
-            return self._result
+            self._optimizers.stop()  # a stop within an optimizer's step had to leave its hooks
+            if self._final is None:
+                self._evaluations.stop()
+                self._end_trial()
+                self._clock.drop_idle_time()  # what follows the last step is not part of one
+                if not self._evaluations.has_trained and self.steps == 0:
+                    self.context.excluded.take_back(EVALUATION)  # the program does nothing else
+                self.abort()
+                self._final = self.result()
+            return self._final
 
-    def so_far(self, use: Callable[[Profile], None]) -> None:
-        """On any thread. It neither stops nor waits for the device, and `use` is no step's time."""
+    def so_far(self, use: Callable[[ProfileData], None]) -> None:
+        """Pass the result so far to `use`, on any thread, without waiting for the device."""
         with self._lock:
-            profile = self._result or self._explained(self._session.build_profile(waits=False))
-        self._session.run_unprofiled(lambda: use(profile))
+            profile = self._final or self.result(waits=False)
+        self.context.run_unprofiled(lambda: use(profile))
 
-    def _stop(self) -> Profile:
-        clock, session = self._clock, self._session
-        self._excluded_calls.undo()
-        self._evaluations.end()
-        self._end_trial()
-        clock.drop_idle_time()  # what follows the last step is not part of one
-        if not self._evaluations.has_trained and clock.index == 0:
-            session.excluded.take_back(EVALUATION)  # with no training, it is what the program does
-        session.detach()
-        return self._explained(session.build_profile())
-
-    def _explained(self, profile: Profile) -> Profile:
-        if not self._begun:
-            return replace(profile, caveats=(_NOTHING(),))
-        return replace(profile, caveats=(_RULE(self._rule()), *profile.caveats))
+    def result(self, *, waits: bool = True) -> ProfileData:
+        profile = super().result(waits=waits)
+        caveats = (_RULE(self._rule()), *profile.caveats) if self._begun else (_NOTHING(),)
+        return replace(profile, caveats=caveats)
 
     def _rule(self) -> str:
         if self._step_on != "optimizer":
             return "A step ends when a model is called again."
-        if self._clock.index == 0:
+        if self.steps == 0:
             return "No optimizer stepped, so all is one step. --step-on model counts model calls."
         if self._clock.open_step_has_calls():
             return (
@@ -117,15 +118,15 @@ class StepFinder:
             )
         return "A step ends with an optimizer step."
 
-    def on_optimizer_made(self) -> None:
+    def _on_optimizer_made(self) -> None:
         self._step_on = "optimizer"
 
-    def on_optimizer_step(self, optimizer: Optimizer) -> None:
+    def _on_optimizer_step(self, optimizer: Optimizer) -> None:
         with self._guarded():
-            if not self._session.is_running:
+            if not self.is_running:
                 return
             self._late_range.close()
-            self._evaluations.end()
+            self._evaluations.stop()
             self._step_on = "optimizer"
             self._judge(optimizer) if self._begun else self._begin(in_step=False)
 
@@ -144,25 +145,27 @@ class StepFinder:
         else:
             clock.mark()
             if clock.index == 0 and clock.observes(1) != clock.is_observing:
-                self._trial = self._session.begin_trial()
+                self._trial = self.context.sites.new_trial()
+                self.context.observe_in(self._trial)
 
     def _end_trial(self) -> None:
-        """Which step the work since the mark belongs to is known now, and so whether it counts."""
+        """It is now known which step the work since the mark belongs to, and so if it counts."""
         if self._trial is not None:
-            self._session.end_trial(self._trial)
+            self.context.sites.regions[self._trial].counts = self._clock.is_observing
+            self.context.stop_observing_in(self._trial)
             self._trial = None
 
     def _on_call(self, site: Site, *inputs: Any) -> None:
         with self._guarded():
-            if not self._session.is_running:
+            if not self.is_running:
                 return
             if not self._begun:
                 self._begin(in_step=self._optimizers.open_steps() > 0)
             if self._step_on == "optimizer":
-                self._evaluations(site)
+                self._evaluations.on_model_call(site)
             elif self._is_model(site):
                 self._called_again(site)
-            if self._is_model(site) and not self._session.excluded.open:
+            if self._is_model(site) and not self.context.excluded.open:
                 self._note_batch(site, inputs)
 
     def _note_batch(self, site: Site, inputs: Any) -> None:
@@ -171,26 +174,26 @@ class StepFinder:
         # In training, a call without gradients is a teacher's or a target's, on the same batch.
         if module is None or (self._step_on == "optimizer" and not torch.is_grad_enabled()):
             return
-        if self._session.generating.is_open():
+        if self.context.probe(Generating).is_open():
             self._batches.give_up(on_tokens=False)  # each token would count its sample again
         self._batches.add(site, module, *inputs, is_observed=self._clock.is_observing)
 
     def _begin(self, in_step: bool) -> None:
         self._begun = True
+        # The library whose import of torch started the profile was only half imported then.
+        self.context.probe(ExcludedCalls).patches.apply()
         self._clock.is_observing = self._clock.observes(0)
-        self._session.follow_clock()
+        self.context.follow_clock()
         self._clock.restart()
         if in_step:
             # The model runs in the step's closure, so the range that marks the phase was missed.
             self._late_range.enter_context(record_function("Optimizer.step#flopsx"))
 
     def _end_step(self) -> None:
-        self._session.end_step()
+        self.step()
         if self._clock.is_done:
             self.finish()
-            self._on_done()
-        else:
-            self.after_step()
+        self._after_step()
 
     def _is_model(self, site: Site) -> bool:
         """Losses and data transforms are modules too, and may be called many times a step."""
@@ -201,7 +204,7 @@ class StepFinder:
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
-        """This runs inside the user's calls, where an error of ours would end their job."""
+        """Turn an error into a warning, since it would otherwise end the user's job."""
         try:
             with self._lock:
                 yield

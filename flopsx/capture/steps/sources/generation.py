@@ -6,29 +6,31 @@ Generation is prefill until some model is called for the second time, and then d
 import inspect
 import threading
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import nn
 
+from flopsx.capture.assemble.draft import Draft
 from flopsx.capture.compile.uncompiled import never_compiled, passes_through
 from flopsx.capture.modules.module_calls import ModuleCalls
-from flopsx.capture.modules.sites import Site, Sites
+from flopsx.capture.modules.sites import Site
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
-from flopsx.capture.probe.patches import Method, Patch
-from flopsx.capture.steps.clock import StepClock
+from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.heap import with_subclasses
+from flopsx.capture.probe.patches import Method
+from flopsx.capture.steps.figures import step_times
 from flopsx.capture.steps.sources.model_calls import CalledAgain
-
-if TYPE_CHECKING:
-    from flopsx.capture._native import Recording, StepLog
+from flopsx.capture.windows.snapshots import WindowCursor
+from flopsx.result.steps import Generation
 
 _FIRST, _BETWEEN = range(2)
 
 
 class _Call:
-    """One call of generate(). Only one at a time `leads`, and has its times follow the device."""
+    """One call of generate(). Of concurrent calls, only the one that `leads` is timed on a GPU."""
 
     def __init__(self, on_token: Callable[["_Call"], None], leads: bool) -> None:
         self.leads = leads
@@ -47,29 +49,21 @@ class _Call:
 
 
 class Generating(Probe):
-    """It wraps the method in every class of module that has one, so no library is named here."""
+    """Wraps `generate` in every module class that has such a method, whatever its library."""
 
-    def __init__(
-        self, recording: "Recording", sites: Sites, calls: ModuleCalls, clock: StepClock
-    ) -> None:
-        super().__init__(recording)
-        self.logs: list[StepLog] = []  # of first tokens and of later ones, once there are any
-        self.awaits_classes = False
-        self._sites = sites
-        self._calls = calls
-        self._clock = clock
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._logs: list[native.StepLog] = []  # of first tokens and of later ones, made when needed
+        self._calls = context.probe(ModuleCalls)
         self._counts = [0, 0]
         self._open: dict[int, _Call] = {}  # by thread
-        self._wrapped: set[type] = set()
         self._hook: Any = None
 
     def start(self) -> None:
-        kinds: list[type] = [nn.Module]
-        for kind in kinds:
-            kinds += type.__subclasses__(kind)
-        for kind in [each for each in kinds if hasattr(each, "generate")]:
+        for kind in [each for each in with_subclasses(nn.Module) if hasattr(each, "generate")]:
             self._wrap(kind)
-        if self.awaits_classes and "__init_subclass__" not in vars(nn.Module):
+        # Without a given model, the program may not have defined its classes yet.
+        if self.context.model is None and "__init_subclass__" not in vars(nn.Module):
 
             @never_compiled
             def on_subclass(kind: Any, /, **kwargs: Any) -> None:
@@ -85,26 +79,35 @@ class Generating(Probe):
             del nn.Module.__init_subclass__
         self._hook = None
         super().stop()
-        self._wrapped, self._open = set(), {}
+        self._open = {}
+
+    def snapshot(self, cursor: WindowCursor, waits: bool) -> Mapping[str, Any]:
+        for log in self._logs if waits else ():
+            log.wait_for_device()
+        return {"token_logs": [log.read(cursor.number, None) for log in self._logs]}
+
+    def contribute(self, draft: Draft) -> None:
+        first, between = [*map(step_times, draft.totals["token_logs"])] or (None, None)
+        if first and draft.rows.timed:
+            draft.fields["generation"] = Generation(first, between)
 
     def is_open(self) -> bool:
         return threading.get_ident() in self._open
 
     def _wrap(self, kind: type) -> None:
         owner = next((each for each in kind.__mro__ if "generate" in vars(each)), None)
-        if owner and owner not in self._wrapped and _runs_in_its_call(vars(owner)["generate"]):
-            self._wrapped.add(owner)
-            self._patches.apply_to(owner, Patch("", "", "generate", self._generate))
+        if owner and _runs_in_its_call(vars(owner)["generate"]):
+            self.patches.wrap(owner, "generate", self._generate)
 
     @passes_through
     def _generate(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or not _makes_tokens(args, kwargs):
+        if not _makes_tokens(args, kwargs):
             return method(*args, **kwargs)
         return self.call(method, *args, **kwargs)
 
     @passes_through
     def call(self, function: Method, /, *args: Any, **kwargs: Any) -> Any:
-        """Calls a function that generates. Within a module's call, its passes cannot be seen."""
+        """Call a function that generates tokens. Inside a module call its passes cannot be seen."""
         if native.is_in_module():
             return function(*args, **kwargs)
         call, has_ended = self._begin(), False
@@ -120,9 +123,11 @@ class Generating(Probe):
         if call := self._open.get(threading.get_ident()):
             call.depth += 1  # a wrapper's generate() calls its model's
             return call
-        if not self.logs:
-            self.logs = [native.StepLog(self._recording, 0, False) for _ in (_FIRST, _BETWEEN)]
-            for log in self.logs:
+        if not self._logs:
+            self._logs = [
+                native.StepLog(self.context.recording, 0, False) for _ in (_FIRST, _BETWEEN)
+            ]
+            for log in self._logs:
                 log.resume()
         call = _Call(self._on_token, leads=not any(each.leads for each in [*self._open.values()]))
         self._open[call.thread] = call
@@ -131,9 +136,9 @@ class Generating(Probe):
         return call
 
     def _enter(self, call: _Call, region: str) -> None:
-        call.region = self._recording.enter_region(self._sites.of_region(region))
+        call.region = self.context.recording.enter_region(self.context.sites.of_region(region))
         if call.leads:
-            self.logs[call.stage].restart()
+            self._logs[call.stage].restart()
 
     def _on_token(self, call: _Call) -> None:
         self._time_token(call)
@@ -144,9 +149,9 @@ class Generating(Probe):
 
     def _time_token(self, call: _Call) -> None:
         started, call.since = call.since, time.perf_counter()
-        if self._clock.index < self._clock.skip:
+        if self.context.clock.index < self.context.clock.skip:
             return
-        log = self.logs[call.stage]
+        log = self._logs[call.stage]
         facts = (self._counts[call.stage], call.since - started, False, 0.0, 0.0, None, None)
         self._counts[call.stage] += 1
         log.end_step(*facts) if call.leads else log.add(native.StepFacts(*facts))
@@ -162,7 +167,7 @@ class Generating(Probe):
 
 
 def _runs_in_its_call(method: object) -> bool:
-    """TorchScript must find a method that it is to compile as it was written."""
+    """Return False for a generator, a coroutine, or a method that TorchScript has to compile."""
     later = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
     return (
         inspect.isfunction(method)
@@ -173,7 +178,7 @@ def _runs_in_its_call(method: object) -> bool:
 
 @never_compiled
 def _makes_tokens(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """A decoder of images may have a generate() too. A language model's takes token numbers."""
+    """Tell a language model's generate(), which takes token ids, from an image decoder's."""
     if args and any(each.__name__ == "GenerationMixin" for each in type(args[0]).__mro__):
         return True
     first = next((each for each in (*args, *kwargs.values()) if torch.is_tensor(each)), None)

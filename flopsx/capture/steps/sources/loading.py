@@ -1,43 +1,30 @@
 """Times the waits for a DataLoader."""
 
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
-
-import torch
+from typing import Any
 
 from flopsx.capture.compile.uncompiled import never_compiled, passes_through
 from flopsx.capture.probe.base import Probe
+from flopsx.capture.probe.context import Context
 from flopsx.capture.probe.patches import Method, Patch
-
-if TYPE_CHECKING:
-    from flopsx.capture._native import Recording
 
 _MODULE = "torch.utils.data.dataloader"
 
 
 class Loading(Probe):
-    """`on_wait` is told the seconds of each, on the thread that waited. `now` is the clock."""
-
-    def __init__(
-        self, recording: "Recording", on_wait: Callable[[float], None], now: Callable[[], float]
-    ) -> None:
-        super().__init__(recording)
-        self._now = now
-        self._on_wait = on_wait
-        self._waiting: set[int] = set()  # threads: a data set may read from a loader of its own
-
-    def patches(self) -> list[Patch]:
-        return [
+    def __init__(self, context: Context) -> None:
+        patches = [
             Patch(_MODULE, "DataLoader", "__iter__", self._timed),  # it starts the workers
             Patch(_MODULE, "_BaseDataLoaderIter", "__next__", self._timed),
         ]
+        super().__init__(context, patches)
+        self._waiting: set[int] = set()  # threads: a data set may read from a loader of its own
 
     @passes_through
     def _timed(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or threading.get_ident() in self._waiting:
+        if threading.get_ident() in self._waiting:
             return method(*args, **kwargs)
-        started = self._now()
+        started = self.context.run.now()
         try:
             self._waiting.add(threading.get_ident())
             return method(*args, **kwargs)
@@ -47,4 +34,5 @@ class Loading(Probe):
     @never_compiled
     def _end(self, started: float) -> None:
         self._waiting.discard(threading.get_ident())
-        self._on_wait(max(0.0, self._now() - started))
+        if self.context.is_stepping():  # a thread that prefetches delays no step
+            self.context.run.add_loading(max(0.0, self.context.run.now() - started))

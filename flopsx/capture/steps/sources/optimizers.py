@@ -1,9 +1,10 @@
-"""The trigger that finds boundaries at the steps of a program's optimizers."""
+"""Finds the ends of training steps from the steps of a program's optimizers."""
 
 import sys
 import weakref
+from collections.abc import Callable
 from types import FrameType
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from torch.optim.optimizer import (
     Optimizer,
@@ -12,22 +13,20 @@ from torch.optim.optimizer import (
 )
 
 from flopsx.capture.compile.uncompiled import never_compiled
-from flopsx.capture.probe.patches import Method, Patch, Patches
+from flopsx.capture.probe.base import Probe
+from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.patches import Patch, followed_by
 
-# What an optimizer's step says of the open step. It goes on, and may end here; it ends here; or the
-# optimizer is one of the slower kind, whose work belongs to the step before.
+# What an optimizer's step means for the current training step. "late" is for an optimizer that
+# steps less often than the others, and whose work belongs to the step that has just ended.
 Verdict = Literal["may end", "ends", "late"]
-
-
-class Listener(Protocol):
-    def on_optimizer_made(self) -> None: ...
-    def on_optimizer_step(self, optimizer: Optimizer) -> None: ...
 
 
 class OptimizerCycle:
     """A step ends when each awaited optimizer has stepped, and none steps twice in it.
 
-    At first all are awaited. One that another overtakes is idle or slower, and no longer is.
+    At first all optimizers are awaited. When one steps twice, those that have not stepped in
+    between are idle or slower, and are no longer awaited.
     """
 
     def __init__(self) -> None:
@@ -40,11 +39,11 @@ class OptimizerCycle:
         self._awaited.add(optimizer)
 
     def note_inner_step(self, optimizer: Optimizer) -> None:
-        """It steps within another's step, which speaks for it."""
+        """Stop awaiting an optimizer that steps inside another optimizer's step."""
         self._awaited.discard(optimizer)
 
     def is_repeat(self, optimizer: Optimizer) -> bool:
-        """If so, a step ended at the last optimizer step before this one."""
+        """Return True if it has stepped already, so a step ended at the previous optimizer step."""
         if optimizer not in self._stepped:
             return False
         self._awaited, self._stepped = self._stepped, weakref.WeakSet()
@@ -62,29 +61,32 @@ class OptimizerCycle:
         return "ends"
 
 
-class Optimizers:
-    """Tells a listener of each optimizer that is made, and of each outermost step."""
+class Optimizers(Probe):
+    """Calls `on_made` when the program makes an optimizer, and `on_update` after each step."""
 
-    def __init__(self, listener: Listener) -> None:
+    def __init__(
+        self, context: Context, on_made: Callable[[], None], on_update: Callable[[Optimizer], None]
+    ) -> None:
+        made = Patch(Optimizer.__module__, "Optimizer", "__init__", followed_by(self._made))
+        super().__init__(context, [made])
         self.cycle = OptimizerCycle()
-        self._listener = listener
-        self._patches = Patches([Patch(Optimizer.__module__, "Optimizer", "__init__", self._made)])
+        self._on_made, self._on_update = on_made, on_update
         self._hooks: list[Any] = []
         self._step_code: object = None
 
     def start(self) -> None:
-        self._patches.apply()
+        super().start()
         self._hooks.append(register_optimizer_step_pre_hook(self._before))
         self._hooks.append(register_optimizer_step_post_hook(self._after))
 
     def stop(self) -> None:
-        self._patches.undo()
-        if not self.open_steps():  # or else torch is going through its hooks
+        super().stop()
+        if not self.open_steps():  # otherwise torch is iterating over its hooks
             for hook in self._hooks:
                 hook.remove()
 
     def open_steps(self) -> int:
-        """Read off the stack, since no hook tells of a step that raised."""
+        """Count the optimizer steps on the stack. A counter would miss those that raised."""
         frame: FrameType | None = sys._getframe()
         count = 0
         while frame is not None:
@@ -92,12 +94,10 @@ class Optimizers:
             frame = frame.f_back
         return count
 
-    @never_compiled
-    def _made(self, initialize: Method, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
-        initialize(optimizer, *args, **kwargs)
+    def _made(self, optimizer: Optimizer, /, *_: Any, **__: Any) -> None:
         if type(optimizer).__hash__ is not None:
             self.cycle.add(optimizer)
-            self._listener.on_optimizer_made()
+            self._on_made()
 
     @never_compiled
     def _before(self, *_: Any) -> None:
@@ -111,6 +111,6 @@ class Optimizers:
         while outer is not None and outer.f_code is not caller.f_code:
             outer = outer.f_back
         if outer is None:
-            self._listener.on_optimizer_step(optimizer)
+            self._on_update(optimizer)
         elif optimizer not in outer.f_locals.get("args", ())[:1]:
             self.cycle.note_inner_step(optimizer)

@@ -1,22 +1,32 @@
-"""Turns the ledger's owners into the memory of modules, and of the profile."""
+"""Turns the ledger's summary into the memory of each module, and of the profile."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cache
+from typing import NamedTuple
 
 from flopsx.capture.assemble.places import Place
-from flopsx.capture.memory.allocations import MemoryReading
-from flopsx.capture.memory.ledger import EXCLUDED, REFUSAL, STEPS, Device, Mark, Owner, Samples
+from flopsx.capture.memory.holdings import Holder
+from flopsx.capture.memory.ledger import (
+    EXCLUDED,
+    REFUSAL,
+    STEPS,
+    Device,
+    Mark,
+    Owner,
+    Samples,
+    Summary,
+)
 from flopsx.capture.modules.sites import Site
 from flopsx.capture.modules.tree import Branch, Tree
-from flopsx.result.caveat import Caveat, Kind
+from flopsx.result.caveat import Kind
 from flopsx.result.cost import PHASES
 from flopsx.result.memory import KINDS, Growth, Memory, NodeMemory, OutOfMemory
 from flopsx.units import block_pattern, describe_bytes, where
 
 _MOST_HOLDERS = 5
-_ALWAYS_HEARD = ("cpu", "meta")
+_ALWAYS_TRACKED = ("cpu", "meta")
 
 _SILENT = Kind(
     "no memory", "Memory is not known: no allocation on {subject} was reported in an observed step."
@@ -25,51 +35,59 @@ _HIGHER_EXCLUDED = Kind("higher peak", "Work that is part of no step had a highe
 _GAPS = Kind("lost allocations", "flopsx ran short of memory itself, and missed some allocations.")
 
 
+class MemoryReading(NamedTuple):
+    summary: Summary
+    holders: list[Holder]
+    was_observed: bool
+    failed: bool  # an out-of-memory error was seen
+    failed_in: Site | None  # the module that raised it
+    excluded_counts: bool  # the excluded periods turned out to be part of the steps
+
+
 class MemoryByBranch:
-    """`memory` is None if nothing was heard of the device that did most of the work."""
+    """`memory` is None if the device that did most of the work reported no allocation."""
 
     def __init__(
         self,
-        followed: MemoryReading,
+        reading: MemoryReading,
         places: Mapping[int, Place],
         tree: Tree,
         device_type: str | None,
     ) -> None:
-        self._followed = followed
-        self._summary = summary = followed.summary
+        self._reading = reading
+        self._summary = summary = reading.summary
         self._places = places
         self._top = tree.top
         self._branches = _branches_by_site(tree)
         self._order = {site: index for index, site in enumerate(self._branches)}
-        self._caveats = [_GAPS()] * summary.has_gaps
+        self.caveats = [_GAPS()] * summary.has_gaps
         self._by_branch: Sequence[Mapping[Branch, int]] = ()
         self.memory: Memory | None = None
 
-        heard = [each for each in summary.devices if each.has_spoken or each.name in _ALWAYS_HEARD]
-        main = [each for each in heard if _type_of(each.name) == device_type]
-        moments = (STEPS, EXCLUDED) if followed.excluded_counts else (STEPS,)
+        tracked = [
+            each for each in summary.devices if each.has_reported or each.name in _ALWAYS_TRACKED
+        ]
+        main = [each for each in tracked if _type_of(each.name) == device_type]
+        moments = (STEPS, EXCLUDED) if reading.excluded_counts else (STEPS,)
         peaks = [(each, moment) for each in main for moment in moments if each.marks[moment].time]
         # A job that failed before its first observed step has that moment to show.
-        peaks = peaks or [(each, REFUSAL) for each in heard if each.marks[REFUSAL].time]
+        peaks = peaks or [(each, REFUSAL) for each in tracked if each.marks[REFUSAL].time]
         if peaks:
             self._describe(*max(peaks, key=lambda peak: peak[0].marks[peak[1]].bytes))
-        elif followed.failed or (followed.was_observed and device_type in _ALWAYS_HEARD):
+        elif reading.failed or (reading.was_observed and device_type in _ALWAYS_TRACKED):
             self._by_branch = [{}] * len(fields(NodeMemory))
             nothing = Memory(0, None, None, dict.fromkeys(KINDS, 0), device_type or "cpu")
             self.memory = replace(nothing, out_of_memory=self._failure())
         else:
-            self._caveats.append(_SILENT(device_type))
+            self.caveats.append(_SILENT(device_type))
 
     def of_branch(self, branch: Branch) -> NodeMemory | None:
         if not self._by_branch:
             return None
         return NodeMemory(*(figures.get(branch, 0) for figures in self._by_branch))
 
-    def caveats(self) -> Iterator[Caveat]:
-        return iter(self._caveats)
-
     def _describe(self, device: Device, moment: int) -> None:
-        mark, aside = device.marks[moment], device.marks[EXCLUDED]
+        mark, excluded = device.marks[moment], device.marks[EXCLUDED]
         by_kind, own = self._held(device, moment)
         at_peak: Counter[Branch] = Counter()
         for branch, size in own.items():
@@ -91,12 +109,12 @@ class MemoryByBranch:
             self._failure(),
             optimizer_peak_bytes=min(device.optimizer_peak, mark.bytes) or None,
         )
-        if aside.bytes > mark.bytes:
-            place = where(self._place_of(aside)[0])
-            self._caveats.append(_HIGHER_EXCLUDED(f"{describe_bytes(aside.bytes)}, {place}"))
+        if excluded.bytes > mark.bytes:
+            place = where(self._place_of(excluded)[0])
+            self.caveats.append(_HIGHER_EXCLUDED(f"{describe_bytes(excluded.bytes)}, {place}"))
 
     def _held(self, device: Device, moment: int) -> tuple[dict[str, int], Counter[Branch]]:
-        """By kind, and by branch without its children. Both add up to what the device held."""
+        """Split the device's memory at a moment by kind, and by branch without its children."""
         parts = [
             (self._branches_of(owner)[0], kind, size)
             for owner in self._summary.owners
@@ -106,8 +124,8 @@ class MemoryByBranch:
         ]
         by_kind = dict.fromkeys(KINDS, 0)
         own: Counter[Branch] = Counter()
-        # The allocator's own sum holds. The ledger's is larger if it missed a free, as it can on a
-        # thread that runs no op, and then the most fleeting kinds give way.
+        # The allocator's total is the true one. The ledger's is larger if it missed a free, as on a
+        # thread that runs no op. The excess is then taken from the shortest-lived kinds.
         left = device.marks[moment].bytes
         order = {kind: index for index, kind in enumerate(KINDS)}
         for branch, kind, size in sorted(parts, key=lambda part: order[part[1]]):
@@ -120,12 +138,12 @@ class MemoryByBranch:
         return by_kind, own
 
     def _failure(self) -> OutOfMemory | None:
-        asker = self._followed.asker
-        raised_in = self._branches.get(asker.unwrapped(), [self._top])[0].module if asker else None
+        site = self._reading.failed_in
+        raised_in = self._branches.get(site.unwrapped(), [self._top])[0].module if site else None
         device = max(self._summary.devices, key=lambda each: each.marks[REFUSAL].time, default=None)
         if device is None or not (mark := device.marks[REFUSAL]).time:
             return (
-                OutOfMemory(None, None, raised_in, None, {}, ()) if self._followed.failed else None
+                OutOfMemory(None, None, raised_in, None, {}, ()) if self._reading.failed else None
             )
         by_kind, own = self._held(device, REFUSAL)
         module, phase = self._place_of(mark) if mark.is_placed else (raised_in, None)
@@ -133,7 +151,7 @@ class MemoryByBranch:
         return OutOfMemory(device.name, device.refused, module, phase, by_kind, holders)
 
     def _growth(self, device: Device) -> Growth | None:
-        """Batches of uneven sizes also reach new highs, but ever more seldom, and fall between."""
+        """Detect a leak. Uneven batches also set new highs, but ever more rarely, and fall too."""
         trend = device.trend
         is_steady = trend.highs >= 2 and 2 * trend.highs >= trend.ends
         if trend.bytes <= 0 or not (is_steady or (trend.highs >= 3 and not trend.falls)):
@@ -152,15 +170,15 @@ class MemoryByBranch:
         return self._places[scope].branch if scope in self._places else self._top
 
     def _branches_of(self, owner: Owner) -> tuple[Branch, ...]:
-        """Several for a tied parameter, in the order of `named_modules()`."""
+        """Return the owner's branches in module order. A tied parameter has several."""
         if owner.holder is None:
             return (self._branch_of(owner.scope),)
-        sites = {site.unwrapped() for site in self._followed.holders[owner.holder].sites}
+        sites = {site.unwrapped() for site in self._reading.holders[owner.holder].sites}
         ordered = sorted(filter(self._order.__contains__, sites), key=self._order.__getitem__)
         return tuple(each for site in ordered for each in self._branches[site]) or (self._top,)
 
     def _is_sampled(self, owner: Owner, device: Device) -> bool:
-        is_gathered = owner.holder is not None and self._followed.holders[owner.holder].is_gathered
+        is_gathered = owner.holder is not None and self._reading.holders[owner.holder].is_gathered
         return _type_of(owner.device) == _type_of(device.name) and not is_gathered
 
 
@@ -182,7 +200,7 @@ def _lineage(branch: Branch | None) -> Iterator[Branch]:
 
 
 def _largest(samples: Samples, reaches: Sequence[set[Branch]]) -> dict[Branch, int]:
-    """For each branch, the largest sum over the owners that reach it."""
+    """Return, for each branch, the largest sampled sum of the owners at or below it."""
     found: dict[Branch, int] = {}
     for size, branches in zip(samples.largest, reaches, strict=False):
         for branch in branches if size else ():
@@ -197,7 +215,7 @@ def _largest(samples: Samples, reaches: Sequence[set[Branch]]) -> dict[Branch, i
 
 
 def _by_pattern(sizes: Iterable[tuple[Branch, int]]) -> list[tuple[str | None, int]]:
-    """The largest first, with numbered blocks taken together if several have a part."""
+    """Sort modules by size, largest first, and sum the same module of numbered blocks."""
     groups: dict[str | None, Counter[str | None]] = {}
     for branch, size in sizes:
         groups.setdefault(block_pattern(branch.module), Counter())[branch.module] += size

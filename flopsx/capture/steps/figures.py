@@ -1,53 +1,95 @@
-"""Turns readings of the log of steps into their times, and explains the slowest."""
+"""Adds the steps to a profile: their number, work and times, and why the slowest were slow."""
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from flopsx.capture.assemble.draft import Draft
 from flopsx.capture.assemble.places import Place
-from flopsx.capture.windows.snapshots import Span, StepTotals
+from flopsx.capture.native import native
+from flopsx.capture.probe.base import Probe
+from flopsx.capture.windows.snapshots import WindowCursor, on_grid
+from flopsx.result.caveat import Kind
 from flopsx.result.cost import PHASES
 from flopsx.result.metrics import device_seconds_of
-from flopsx.result.node import Node
-from flopsx.result.steps import Generation, SlowStep, StepTimes, Stretch, bucket_of, quantiles
+from flopsx.result.steps import (
+    RunTimes,
+    SlowStep,
+    StepTimes,
+    Stretch,
+    bucket_of,
+    quantiles,
+)
 
-if TYPE_CHECKING:
-    from flopsx.capture._native import StepReading
-
+_NO_STEPS = Kind(
+    "no steps", "No step was observed: skip is {subject}, and step() was called {count} times."
+)
+_EXCLUDED = Kind(
+    "set aside", "The region {subject!r} is part of no step: no other figure includes its work."
+)
 _OUTSIDE_THE_MODEL = {
     "loading": "loading",
     "garbage collection": "collecting",
     "compiling": "compiling",
 }
-
-
 # Fields of a slow step. A step has a suspect for each module, so these are plain tuples.
 _SUSPECT = ("cause", "module", "phase", "region")
 _Suspect = tuple[str | None, ...]
 
 
-def timed_figures(
-    span: Span, places: Mapping[int, Place], total: Node, devices: int
-) -> dict[str, Any]:
-    """Fields of a profile."""
-    totals, reading = span.totals(), span.end.steps
-    times = _step_times(reading, totals)
-    if times and totals.steps == 1 and span.start is None:
-        whole = total.all_phases
-        times = _at_least(times, (whole.busy_seconds or device_seconds_of(whole) or 0) / devices)
-    return {
-        "step_times": times,
-        "slowest_steps": _slowest_steps(reading, times, places) if times else (),
-        "run": span.run(),
-        "generation": _generation(span.end.tokens),
-        "garbage_seconds": totals.garbage_seconds,
-    }
+class StepFigures(Probe):
+    def snapshot(self, cursor: WindowCursor, waits: bool) -> Mapping[str, Any]:
+        clock, is_running = self.context.clock, self.context.is_running
+        if waits:
+            clock.log.wait_for_device()
+        open_step = clock.open_step_facts()
+        if cursor.number is not None:
+            # A step that has yet to end belongs to a later window.
+            open_step = None if is_running or cursor.has_open_step else open_step
+            cursor.has_open_step = not is_running
+        steps, seconds = clock.totals()
+        samples, tokens = clock.work()
+        positions, padding = clock.batches.padding(waits) if clock.batches else (0, 0)
+        return {
+            "step_log": clock.log.read(cursor.number, open_step),
+            "steps": steps,
+            "wall_seconds": on_grid(seconds),
+            "samples": samples,
+            "tokens": tokens,
+            "positions": positions,
+            "padding": padding,
+            **{f"run.{name}": each for name, each in self.context.run.times()._asdict().items()},
+        }
+
+    def contribute(self, draft: Draft) -> None:
+        clock, totals = self.context.clock, draft.totals
+        draft.fields |= {name: totals[name] for name in ("steps", "samples", "tokens")}
+        draft.fields["wall_seconds"] = totals["wall_seconds"] if draft.rows.timed else None
+        if totals["positions"]:
+            draft.fields["padding"] = totals["padding"] / totals["positions"]
+        if clock.totals()[0] == 0:
+            draft.caveats.insert(0, _NO_STEPS(str(clock.skip), clock.index))
+        regions = self.context.sites.regions.values()
+        draft.caveats += (_EXCLUDED(each.name) for each in regions if each.name and not each.counts)
+        if not draft.rows.timed:
+            return
+        draft.fields["run"] = RunTimes._make(totals[f"run.{name}"] for name in RunTimes._fields)
+        # Where inputs proved ambiguous, the earlier steps' rates cannot be trusted either.
+        known = [name for name in ("samples", "tokens") if totals[name] is not None]
+        if times := step_times(totals["step_log"], known):
+            if totals["steps"] == 1 and draft.is_from_start:
+                whole = draft.total.all_phases
+                busy = whole.busy_seconds or device_seconds_of(whole) or 0
+                times = _at_least(times, busy / draft.environment.device_count)
+            draft.fields["step_times"] = times
+            draft.fields["slowest_steps"] = _slowest_steps(totals["step_log"], times, draft.places)
 
 
-def _step_times(reading: "StepReading", totals: StepTotals | None = None) -> StepTimes | None:
+def step_times(reading: native.StepReading, rates: Collection[str] = ()) -> StepTimes | None:
+    """Summarize a step log. `rates` says which of "samples" and "tokens" are known."""
     figures = reading.figures()
     if not (count := figures["count"]):
         return None
@@ -63,13 +105,8 @@ def _step_times(reading: "StepReading", totals: StepTotals | None = None) -> Ste
         min=least,
         mean=max(0.0, figures["mean"]),
         deviation=math.sqrt(max(0.0, figures["squares"]) / max(1, count - 1)),
-        # Where inputs proved ambiguous, the earlier steps' figures cannot be trusted either.
-        samples_per_second=figures["samples_per_second"]
-        if totals and totals.samples is not None
-        else None,
-        tokens_per_second=figures["tokens_per_second"]
-        if totals and totals.tokens is not None
-        else None,
+        samples_per_second=figures["samples_per_second"] if "samples" in rates else None,
+        tokens_per_second=figures["tokens_per_second"] if "tokens" in rates else None,
         follows_device=2 * figures["on_device"] >= count,
         histogram=histogram,
         series=series,
@@ -77,7 +114,7 @@ def _step_times(reading: "StepReading", totals: StepTotals | None = None) -> Ste
 
 
 def _at_least(times: StepTimes, device_seconds: float) -> StepTimes:
-    """A profile without a boundary has no event to end on, but its one step took this long."""
+    """Lengthen a single step to the device's busy time, since no device event marks its end."""
     if times.count > 1 or times.follows_device or not 0 < times.mean < device_seconds:
         return times
     seconds = times.max + device_seconds - times.mean
@@ -93,13 +130,8 @@ def _at_least(times: StepTimes, device_seconds: float) -> StepTimes:
     )
 
 
-def _generation(readings: Sequence["StepReading"]) -> Generation | None:
-    first, between = map(_step_times, readings) if readings else (None, None)
-    return Generation(first, between) if first else None
-
-
 def _slowest_steps(
-    reading: "StepReading", times: StepTimes, places: Mapping[int, Place]
+    reading: native.StepReading, times: StepTimes, places: Mapping[int, Place]
 ) -> tuple[SlowStep, ...]:
     steps = tuple(_explained(step, times.median, places) for step in reading.slowest())
     return (replace(steps[0], seconds=times.max), *steps[1:])
@@ -110,7 +142,7 @@ def _explained(step: Mapping[str, Any], median: float, places: Mapping[int, Plac
     if (lost := step["seconds"] - median) <= 0:
         return plain
     owners: defaultdict[_Suspect, float] = defaultdict(float)
-    # These happen within some owner's time, so they come first if they account for much of it.
+    # Causes lie within some module's time, so they are preferred if they explain enough of it.
     causes: defaultdict[_Suspect, float] = defaultdict(float)
     for scope, phase, waits, seconds in step["losses"]:
         if suspect := _suspect(places, scope, phase, waits):

@@ -1,0 +1,59 @@
+"""A profile under construction."""
+
+from functools import cached_property
+from typing import Any
+
+from flopsx.capture.assemble import environment
+from flopsx.capture.assemble.nodes import region_nodes, total_node
+from flopsx.capture.assemble.places import locate
+from flopsx.capture.assemble.rows import Rows
+from flopsx.capture.probe.context import Context
+from flopsx.capture.windows.snapshots import TotalsSnapshot
+from flopsx.result.caveat import Caveat, Kind
+from flopsx.result.node import Node
+from flopsx.result.profile import ProfileData
+
+
+class Draft:
+    """The rows and the module tree of a profile, to which each probe adds its part.
+
+    A probe sets `fields` of the profile, adds `caveats`, or sets `node_columns`: a field of `Node`
+    with one value for each of `tree.branches`.
+    """
+
+    def __init__(self, context: Context, totals: TotalsSnapshot, is_window: bool) -> None:
+        self.is_window, self.is_from_start = is_window, totals.since is None
+        self.totals = totals.values()
+        self.tree = context.tree()
+        self._sites = sites = context.sites
+        scopes, columns = totals.columns()
+        self.places = locate(scopes, sites, self.tree)
+        self._all_rows = Rows.of_snapshot(columns, self.places, context.options.counts_ops)
+        self.rows = self._all_rows.outside([r for r in sites.regions.values() if not r.counts])
+        self._ops = self.rows.ops()
+        modules = (site.module() for site in sites.modules.values())
+        self.environment = environment.describe(self._ops, modules)
+        self.fields: dict[str, Any] = {"unused_parameters": ()}
+        self.node_columns: dict[str, list[Any]] = {}
+        self.caveats: list[Caveat] = []
+
+    def add_counted(self, *counts: tuple[Kind, int]) -> None:
+        """Add a caveat of each kind whose count is not zero."""
+        self.caveats += (kind(count=count) for kind, count in counts if count)
+
+    @cached_property
+    def total(self) -> Node:
+        """The root of the module tree. `node_columns` that are set after this is read are lost."""
+        return total_node(self.rows, self.tree, self.node_columns)
+
+    def finish(self) -> ProfileData:
+        return ProfileData(
+            total=self.total,
+            regions=region_nodes(self._all_rows, self._sites),
+            ops=self._ops,
+            collectives=self.rows.collectives(),
+            environment=self.environment,
+            caveats=tuple(self.caveats),
+            dropped_timings=self.totals["dropped_timings"],
+            **self.fields,
+        )

@@ -1,0 +1,49 @@
+"""The list of the probes of every session. A new feature of capture is added here."""
+
+from flopsx.capture.compile.compiled_graphs import CompiledGraphs
+from flopsx.capture.compile.compiler import Compiler
+from flopsx.capture.device.graph_replays import GraphReplays
+from flopsx.capture.device.kernel_records import KernelRecords
+from flopsx.capture.device.stream_waits import StreamWaits
+from flopsx.capture.distributed.fsdp import Fsdp
+from flopsx.capture.distributed.rank import Ranks
+from flopsx.capture.distributed.waits import Waits
+from flopsx.capture.memory.allocations import Allocations
+from flopsx.capture.memory.slot import ProfilerSlot
+from flopsx.capture.modules.checkpoints import Checkpoints
+from flopsx.capture.modules.child_weights import ChildWeights
+from flopsx.capture.modules.gradients import Gradients
+from flopsx.capture.modules.module_calls import ModuleCalls
+from flopsx.capture.modules.ranges import Ranges
+from flopsx.capture.probe.base import Probe
+from flopsx.capture.steps.figures import StepFigures
+from flopsx.capture.steps.sources.garbage import GcProbe
+from flopsx.capture.steps.sources.generation import Generating
+from flopsx.capture.steps.sources.loading import Loading
+from flopsx.capture.taps import Taps
+from flopsx.capture.timeline.recorder import TimelineRecorder
+
+# Probes get each event in this order, and stop in the reverse order.
+PROBES: list[type[Probe]] = [
+    Taps,
+    ModuleCalls,
+    ChildWeights,
+    Compiler,
+    CompiledGraphs,
+    GraphReplays,
+    KernelRecords,
+    Checkpoints,
+    Waits,
+    StreamWaits,
+    Fsdp,
+    Ranges,
+    Loading,
+    GcProbe,
+    Generating,
+    Ranks,
+    ProfilerSlot,
+    Allocations,
+    TimelineRecorder,
+    StepFigures,  # reads the module tree, so it follows the probes that add to the nodes
+    Gradients,  # may raise at the end of a step, so it comes last
+]

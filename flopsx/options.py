@@ -1,0 +1,110 @@
+"""The options of a profile, declared once for every front end. Importing them needs no torch."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any, Literal, ParamSpec, TypeVar, get_args
+
+Detail = Literal["op", "module"]
+Timing = Literal["auto", "events", "kernels"]
+Policy = Literal["report", "ignore", "warn", "raise"]
+Logger = Callable[[dict[str, float], int], object]
+
+MOST_TIMELINE_STEPS = 100_000
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Validated profiler options. The docstring of `flopsx.profile()` explains each of them.
+
+    An option with a `help` text is also a flag of `flopsx run`. `least` is a number's minimum.
+    """
+
+    detail: Detail = field(default="op", metadata={"help": '"module" only times modules'})
+    skip: int = field(default=0, metadata={"least": 0, "help": "leave out the first N steps"})
+    every: int = field(default=1, metadata={"least": 1, "help": "observe one step in N"})
+    unused_parameters: Policy = "report"
+    timing: Timing = field(
+        default="auto",
+        metadata={"help": "the source of GPU times: CUDA events, or a record of each kernel"},
+    )
+    memory: bool = field(
+        default=False, metadata={"help": "follow allocations: the peak, and which modules hold it"}
+    )
+    log: Logger | None = None
+    log_every: int = field(default=50, metadata={"least": 1})
+    timeline: int = field(
+        default=0,
+        metadata={
+            "least": 0,
+            "help": "keep the last N steps and the slowest (default: 3 for a *.trace.json output)",
+        },
+    )
+
+    def __post_init__(self) -> None:
+        if self.detail not in get_args(Detail):
+            raise ValueError(f'detail must be "op" or "module", not {self.detail!r}')
+        _check_choice("unused_parameters", self.unused_parameters, Policy)
+        _check_choice("timing", self.timing, Timing)
+        for name, option in self.__dataclass_fields__.items():
+            if "least" in option.metadata:
+                check_count(name, getattr(self, name), option.metadata["least"])
+        if self.timeline > MOST_TIMELINE_STEPS:
+            raise ValueError(f"timeline must be at most {MOST_TIMELINE_STEPS}, not {self.timeline}")
+        if not isinstance(self.memory, bool):
+            raise TypeError(f"memory must be True or False, not {self.memory!r}")
+        if self.log is not None and not callable(self.log):
+            kind = type(self.log).__name__
+            raise TypeError(f"log must be a function of (scalars, step), not {kind}")
+
+    @property
+    def counts_ops(self) -> bool:
+        return self.detail == "op"
+
+    @property
+    def uses_kernel_records(self) -> bool:
+        # "auto" means events until kernel records have passed scripts/test-gpu on real hardware.
+        return self.timing == "kernels"
+
+
+def takes_options(
+    without: Collection[str] = (),
+) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
+    """Give a function with `**options` the signature of the options, apart from those named."""
+
+    def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        signature = inspect.signature(function)
+        *own, _ = signature.parameters.values()
+        left_out = {*without, *signature.parameters}
+        more = [p for p in inspect.signature(Options).parameters.values() if p.name not in left_out]
+        names = frozenset(each.name for each in (*own, *more))
+
+        @functools.wraps(function)
+        def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+            for name in kwargs:
+                if name not in names:
+                    called = function.__qualname__
+                    raise TypeError(f"{called}() got an unexpected keyword argument {name!r}")
+            return function(*args, **kwargs)
+
+        vars(checked)["__signature__"] = signature.replace(parameters=[*own, *more])
+        return checked
+
+    return decorate
+
+
+def _check_choice(name: str, value: object, choices: Any) -> None:
+    if value not in get_args(choices):
+        raise ValueError(f"{name} must be one of {get_args(choices)}, not {value!r}")
+
+
+def check_count(name: str, value: object, least: int) -> int:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return value
