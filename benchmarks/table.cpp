@@ -44,7 +44,7 @@ struct Guarded {
   std::unordered_map<std::uint64_t, Totals> map;
 };
 
-// As one thread sees it, with all of them going round `keys` keys.
+// The time of an add as one thread sees it, while every thread cycles through `keys` keys.
 template <class Map>
 double nanoseconds_per_add(unsigned threads, ScopeId keys, bool shared) {
   Map map;

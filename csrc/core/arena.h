@@ -12,7 +12,7 @@ namespace flopsx {
 
 class Arena {
  public:
-  // Uninitialized, and valid until reset().
+  // Returns uninitialized memory, which is valid until reset().
   template <class T>
   T* take(std::size_t count) {
     static_assert(std::is_trivially_destructible_v<T> && alignof(T) <= kAlignment);

@@ -23,7 +23,8 @@ struct Reading {
   Tick nanoseconds;
 };
 
-// The tightest of a few tries, since the thread may be descheduled between the two clocks.
+// Reads both clocks a few times and keeps the closest pair, since the thread may be descheduled
+// between the two reads.
 Reading read_both() {
   Reading best{};
   Tick tightest = std::numeric_limits<Tick>::max();

@@ -30,7 +30,8 @@ inline Tick now() {
 // Counters of two cores can differ by a few ticks, which must not wrap around.
 inline Tick between(Tick start, Tick end) { return end > start ? end - start : 0; }
 
-// Measured against the steady clock since the library was loaded, so it sharpens over time.
+// Calibrated against the steady clock since the library was loaded, so it gets more precise over
+// time.
 double seconds_per_tick();
 
 }  // namespace clock

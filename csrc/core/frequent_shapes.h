@@ -1,4 +1,4 @@
-// Finds the shapes that dominate among those of a key that have no row, in a few words of memory.
+// Finds the most frequent shapes among those of a key that have no row, in a few words of memory.
 #pragma once
 
 #include <atomic>
@@ -6,10 +6,10 @@
 
 namespace flopsx {
 
-// Misra and Gries's summary. Relaxed, and racy by design: a lost vote only delays a shape's row.
+// The Misra-Gries summary. Races are tolerated, since a lost vote only delays a shape's row.
 class FrequentShapes {
  public:
-  // True once this shape leads the rest by `lead` calls. It then gives up its place.
+  // Returns true, and frees the shape's slot, once the shape leads the others by `lead` calls.
   bool vote(std::uint64_t hash, std::uint64_t lead) {
     Slot* free = nullptr;
     for (Slot& slot : slots_) {

@@ -33,9 +33,9 @@ class InsertOnlyMap {
   struct Entry;
 
  public:
-  // One thread's place in the map. A training loop asks for the same keys in the same order, too
-  // far apart for them to stay in the cache. So each entry remembers which ones followed it: those
-  // are fetched while the next kernel runs, and are tried before any bucket.
+  // One thread's position in the map. A training loop asks for the same keys in the same order, too
+  // far apart for them to stay in the cache. So each entry remembers the entries that were asked
+  // for next: they are prefetched while the next op runs, and are tried before any bucket.
   class Cursor {
     friend InsertOnlyMap;
     Entry* last_ = nullptr;
@@ -50,10 +50,10 @@ class InsertOnlyMap {
     }
   }
 
-  // For what a value points to.
+  // Memory for data that the values point to.
   Pool& pool() { return pool_; }
 
-  // It grows once an entry can be visited.
+  // An entry is counted only once for_each() can visit it.
   std::uint64_t size() const { return size_.load(std::memory_order_acquire); }
 
   Value* find(const MapKey& key) const {
@@ -148,7 +148,8 @@ class InsertOnlyMap {
       Level* level = following();
       if (level) return level;
       Level* fresh = pool.make<Level>(size * 4, pool);
-      // Release publishes our empty buckets; acquire reads those of a faster thread.
+      // Release publishes our empty buckets; acquire reads the buckets of a thread that won the
+      // race.
       return next.compare_exchange_strong(level, fresh, std::memory_order_acq_rel) ? fresh : level;
     }
 
@@ -198,7 +199,7 @@ class InsertOnlyMap {
     for (Level* level = &first_;; level = level->following_or_new(pool_)) {
       for (Slot& slot : level->bucket(hash).slots) {
         std::uintptr_t held = 0;
-        // Release publishes our entry; acquire reads the one that holds the slot already.
+        // Release publishes our entry; acquire reads the entry that is already in the slot.
         if (slot.compare_exchange_strong(held, ours, std::memory_order_acq_rel)) {
           size_.fetch_add(1, std::memory_order_release);
           return entry->value;

@@ -1,5 +1,5 @@
-// A queue from one writer to one reader, without a lock. Its chunks form a ring, which grows to
-// what is ever unread at once, up to a limit. Past that, entries are counted and dropped.
+// A lock-free queue from one writer to one reader. Its chunks form a ring, which grows to hold the
+// largest backlog, up to a limit. Past the limit, entries are counted and dropped.
 #pragma once
 
 #include <atomic>
@@ -31,7 +31,8 @@ class Journal {
     written_.store(index + 1, std::memory_order_release);
   }
 
-  // Calls take(first, last) on runs of the unread entries. Returns how many were dropped since.
+  // Calls take(first, last) on each run of unread entries. Returns the number of entries that were
+  // dropped since the last call.
   template <class Take>
   std::uint64_t drain(Take take) {
     const std::uint64_t end = written_.load(std::memory_order_acquire);
@@ -50,7 +51,7 @@ class Journal {
  private:
   struct Chunk {
     Chunk* next;
-    std::uint64_t end;  // the index after that of its last entry
+    std::uint64_t end;  // one past the index of the chunk's last entry
     Entry entries[kChunk];
   };
 

@@ -1,5 +1,5 @@
 // Estimates the host time that flopsx itself takes, by timing a sample of its hooks as they run.
-// A loop that calibrated them would find them in the cache, which in a real program they are not.
+// A calibration loop would find the hooks in the cache, where a real program does not have them.
 #pragma once
 
 #include <algorithm>
@@ -10,11 +10,11 @@
 
 namespace flopsx {
 
-// One for each thread. Any thread may read `ticks`.
+// Each thread has its own estimate. Any thread may read `ticks`.
 class OwnCost {
  public:
-  // Times one hook, from `start` or from now, to the end of the enclosing block. `unseen` is what
-  // torch spends in order to call it.
+  // Times one hook, from `start` or from now, to the end of the enclosing block. `unseen` is the
+  // time that torch spends on calling the hook.
   class Sample {
    public:
     explicit Sample(OwnCost& cost, Tick start = 0, Tick unseen = 0) : owner_(cost) {
@@ -31,7 +31,8 @@ class OwnCost {
       }
     }
 
-    // What has been done since `start` is rare, so it counts once and stands for no other hook.
+    // Counts the time since `start` once, without scaling it up by the sampling period, because
+    // that work is rare.
     void leave_out(Tick start) {
       const Tick elapsed = clock::between(start, clock::now());
       owner_.ticks.add(elapsed);
@@ -50,10 +51,11 @@ class OwnCost {
   Counter ticks;
 
  private:
-  // A prime, so as not to fall in step with a model's layers. The first hooks are all timed.
+  // The period is a prime, so that sampling does not fall in step with a model's layers. The first
+  // kAllTimed hooks are all timed.
   static constexpr std::uint32_t kPeriod = 61;
   static constexpr std::uint32_t kAllTimed = 256;
-  // A longer sample was descheduled, and would count for a whole period.
+  // A longer sample means that the thread was descheduled, an error that the period would multiply.
   static constexpr Tick kLongestSample = 500'000;
 
   [[gnu::noinline]] void add(Tick elapsed) {

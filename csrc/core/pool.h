@@ -1,8 +1,8 @@
-// Memory that comes straight from the kernel, and goes back all at once.
+// An allocator that takes pages straight from the operating system, and frees them all at once.
 //
-// What flopsx keeps is made in the middle of the user's step. On their heap, each small block would
-// split the hole that a large tensor has left, and their process would grow by the tensor's size.
-// Here it also lies in the order of its first use, which is the order of every later step.
+// flopsx allocates in the middle of the user's step. On the program's heap, each small block would
+// split the hole that a large tensor has left, and the process would grow by the tensor's size. In
+// a pool, data also lies in the order of its first use, which is the order of every later step.
 #pragma once
 
 #include <sys/mman.h>
@@ -30,13 +30,13 @@ class Pool final : public std::pmr::memory_resource {
     for (Chunk* chunk = newest_.load(); chunk;) unmap(std::exchange(chunk, chunk->older));
   }
 
-  // The caller runs the destructor, if there is need of it.
+  // The pool never runs the object's destructor, so the caller must if it matters.
   template <class T, class... Arguments>
   T* make(Arguments&&... arguments) {
     return new (take<T>(1)) T(std::forward<Arguments>(arguments)...);
   }
 
-  // Uninitialized.
+  // Returns uninitialized memory.
   template <class T>
   T* take(std::size_t count) {
     static_assert(alignof(T) <= kAlignment);
@@ -75,7 +75,7 @@ class Pool final : public std::pmr::memory_resource {
       void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
       if (pages == MAP_FAILED) throw std::bad_alloc();
       Chunk* fresh = new (pages) Chunk{chunk, size, needed};
-      // Release publishes our chunk; acquire reads that of a faster thread.
+      // Release publishes our chunk; acquire reads the chunk of a thread that won the race.
       if (newest_.compare_exchange_strong(chunk, fresh, std::memory_order_acq_rel))
         return fresh + 1;
       unmap(fresh);

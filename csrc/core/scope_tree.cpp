@@ -5,7 +5,8 @@
 namespace flopsx {
 
 ScopeId ScopeTree::new_child(ScopeId parent, Site site, bool has_one_place) {
-  // The second entry keeps a scope of its own, since the first may have come from a wrapper.
+  // A site that is entered a second time still gets a new scope, since the first call may have come
+  // from a wrapper. Only the third counts as recursion.
   const Link* innermost = nullptr;
   const Link* link = site.kind == Site::Kind::during ? nullptr : link_of(parent);
   for (; link; link = link_of(link->parent)) {
@@ -52,7 +53,7 @@ void ScopeTree::gather_regions(ScopeId scope, std::vector<SiteNumber>& regions) 
   }
 }
 
-// One scope for each set of regions, in whatever order they were opened.
+// Returns the scope that stands for the set of regions around `scope`, whatever their order.
 ScopeId ScopeTree::regions_of(ScopeId scope) {
   std::vector<SiteNumber> regions;
   gather_regions(scope, regions);

@@ -1,4 +1,5 @@
-// Calling contexts. A scope is a site reached from a parent scope.
+// The tree of calling contexts. A scope is a site (a module or a region) reached from a parent
+// scope.
 #pragma once
 
 #include <atomic>
@@ -28,11 +29,12 @@ struct Site {
 
 class ScopeTree {
  public:
-  // A child's id is greater than its parent's. When the ids run out, work stays in the parent.
+  // Returns the scope of `site` within `parent`. A child's id is greater than its parent's. When
+  // the ids run out, work stays in the parent.
   //
   // Recursion, and modules that call each other in ever new orders, would add scopes without end.
-  // So a site that is entered within itself goes back to where it was, and one that `has_one_place`
-  // in the model forgets its callers. Both keep their regions.
+  // So a site that is entered within itself reuses its earlier scope, and a module that
+  // `has_one_place` in the model's tree drops its callers from its scope. Both keep their regions.
   [[gnu::noinline]] ScopeId child(ScopeId parent, Site site, bool has_one_place = false) {
     const ScopeId* known = ids_.find({parent, site.pack()});
     return known ? *known : new_child(parent, site, has_one_place);
@@ -47,8 +49,8 @@ class ScopeTree {
   // The scope that would have been reached had `region` never been open.
   ScopeId without(ScopeId scope, SiteNumber region);
 
-  // The scope that lies to `onto` as `scope` does to `from`. If it does not lie within `from`, only
-  // its modules are carried over.
+  // Appends the path from `from` to `scope` to `onto`, and returns the resulting scope. If `scope`
+  // is not within `from`, only its modules are carried over.
   ScopeId graft(ScopeId scope, ScopeId from, ScopeId onto);
 
   SiteNumber innermost_module(ScopeId scope) const;
@@ -57,7 +59,7 @@ class ScopeTree {
     return link ? link->site : Site{Site::Kind::module, kNoSite};
   }
 
-  // Leaves room for the threads that pass this test together.
+  // The margin leaves ids for threads that pass this test at the same time.
   bool full() const { return next_.load(std::memory_order_relaxed) > (1u << kScopeBits) - 65536; }
 
   template <class Visit>

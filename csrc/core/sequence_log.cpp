@@ -7,7 +7,7 @@ namespace {
 
 constexpr std::uint64_t kScopeMask = (std::uint64_t{1} << kScopeBits) - 1;
 
-// How many nodes after the entry's first this one was made. Negative if it was made before.
+// How many nodes after the entry's first node `sequence` was made. Negative if it was made before.
 std::int64_t distance(std::uint64_t entry, std::uint64_t sequence) {
   return static_cast<std::int64_t>((sequence << kScopeBits) - (entry & ~kScopeMask)) >> kScopeBits;
 }
@@ -22,7 +22,7 @@ void SequenceLog::clear() {
   settle();
 }
 
-// The slot that the writer fills next does not count as held.
+// The index of the oldest readable entry. The slot that the writer fills next does not count.
 std::uint64_t SequenceLog::oldest(const Ring& ring, std::uint64_t size) const {
   return std::max({first_.load(), ring.first, size < ring.capacity ? 0 : size - ring.capacity + 1});
 }
@@ -80,7 +80,7 @@ SequenceLog::Ring& SequenceLog::grow(const Ring& old, std::uint64_t size) {
     const std::uint64_t entry = ring.at(low - 1).load(std::memory_order_acquire);
     const std::uint64_t next = low < size ? ring.at(low).load(std::memory_order_acquire) : entry;
 
-    // The writer may have lapped the entries that the answer rests on.
+    // The writer may have overwritten the entries that the answer was read from.
     const bool outgrown = ring_.load(std::memory_order_acquire) != &ring;
     const std::uint64_t held = oldest(ring, size_.load(std::memory_order_acquire));
     if (outgrown || (held != begin && low <= held)) continue;

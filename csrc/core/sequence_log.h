@@ -34,10 +34,10 @@ class SequenceLog {
     }
   }
 
-  // The nodes made since the last change belong to `scope` after all.
+  // Reassigns the nodes made since the last change of scope to `scope`.
   void correct(ScopeId scope) { enter(scope, last_sequence_ == kNothingYet ? 0 : last_sequence_); }
 
-  // A reader's place in one log. Most nodes have the scope of the one before.
+  // A reader's cached position in one log, since most nodes have the same scope as the one before.
   class Reader {
     friend SequenceLog;
     std::uint64_t index_ = 0;
@@ -46,13 +46,13 @@ class SequenceLog {
     ScopeId scope_ = kOutside;
   };
 
-  // Empty if the log has forgotten that node.
+  // Returns the scope in which a node was made, or nothing if the log has forgotten the node.
   std::optional<ScopeId> find(std::uint64_t sequence, Reader& reader) const {
     if (sequence - reader.start_ < reader.length_) return reader.scope_;
     return search(sequence, reader);
   }
 
-  // A step or a backward pass has ended, so the nodes logged so far are likely to be gone soon.
+  // Notes that a step or a backward pass has ended, so the nodes logged so far will soon be freed.
   void settle() const {
     // Relaxed: only steers growth.
     settled_.store(size_.load(std::memory_order_relaxed), std::memory_order_relaxed);
@@ -61,13 +61,13 @@ class SequenceLog {
   bool is_behind(std::uint64_t sequence) const { return sequence != last_sequence_; }
   bool has_nodes() const { return size_.load(std::memory_order_relaxed) > first_.load() + 1; }
 
-  // Starts over, for another thread.
+  // Empties the log, so that another thread can reuse it.
   void clear();
 
  private:
   static constexpr std::uint64_t kNothingYet = ~std::uint64_t{0};
 
-  // Sequence number above, scope below. Numbers are compared modulo 2^40.
+  // The sequence number is in the high bits and the scope in the low. Numbers compare modulo 2^40.
   using Entry = std::atomic<std::uint64_t>;
 
   struct Ring {
@@ -95,7 +95,7 @@ class SequenceLog {
   std::atomic<std::uint64_t> first_{0};
   mutable std::atomic<std::uint64_t> settled_{0};
   mutable std::atomic<bool> missed_{false};
-  Pool pool_;  // outgrown rings stay, for readers still in them
+  Pool pool_;  // keeps outgrown rings too, since readers may still be using them
 };
 
 }  // namespace flopsx

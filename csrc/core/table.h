@@ -46,7 +46,8 @@ struct Key {
   }
 };
 
-// The sizes of a contraction's operands, each operand closed by kEndOfOperand.
+// The sizes of the operands of a contraction (a matrix multiplication, convolution or attention).
+// Each operand's sizes end with kEndOfOperand.
 using Shapes = std::span<const std::int64_t>;
 inline constexpr std::int64_t kEndOfOperand = -1;
 
@@ -62,8 +63,8 @@ struct Row : Totals {
 
 class Table {
  public:
-  // Further shapes share the key's plain row, so that a decode loop cannot grow the table. One that
-  // comes to make up a good part of that row gets its own.
+  // Further shapes share the key's row without shapes, so that a decode loop cannot grow the table.
+  // A shape that comes to make up a good part of that row's calls still gets a row of its own.
   static constexpr std::uint64_t kShapesPerKey = 16;
 
   using Cursor = InsertOnlyMap<Row>::Cursor;

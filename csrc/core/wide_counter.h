@@ -43,8 +43,8 @@ class WideCounter {
   }
 
  private:
-  // `high_` counts in these units. Steps of `low_` are smaller, so a second carry can only fall due
-  // if 2^15 threads are all stopped between their add and the first.
+  // `high_` counts in these units. Each addition to `low_` is smaller, so a second carry can only
+  // fall due if 2^15 threads are all descheduled between their addition and the first carry.
   static constexpr unsigned kUnitBits = 48;
   static constexpr std::uint64_t kUnit = std::uint64_t{1} << kUnitBits;
   static constexpr std::uint64_t kHalf = std::uint64_t{1} << 63;

@@ -25,15 +25,15 @@ inline Count product(Sizes sizes) {
 struct Operand {
   enum class Kind : std::uint8_t { none, tensor, integer, boolean, real, dtype, text, list, other };
 
-  // A sparse tensor has its dense sizes, and its stored values in `numel`. A nested one has
-  // `parts` rows of `rank` sizes. The sizes of an unknown one cannot be read.
+  // A sparse tensor has its dense sizes, and the number of its stored values in `numel`. A nested
+  // tensor has `parts` rows of `rank` sizes. With an unknown layout, the sizes cannot be read.
   enum class Layout : std::uint8_t { dense, sparse, nested, unknown };
 
   Kind kind = Kind::none;
   Layout layout = Layout::dense;
   std::uint8_t dtype = 0;
   bool floating : 1 = false;
-  bool complex : 1 = false;  // also of a scalar, and of a list with such an item
+  bool complex : 1 = false;  // also set for a complex scalar, and for a list with a complex item
   bool is_mask : 1 = false;
   bool two_per_byte : 1 = false;  // fp4: the last dimension counts bytes
   std::uint32_t rank = 0;         // also the length of a list or a text
@@ -53,7 +53,7 @@ struct Operand {
   bool is_nested() const { return layout == Layout::nested; }
 
   Sizes sizes() const {
-    if (!is_tensor() || layout >= Layout::nested) throw Uncountable("no sizes");
+    if (!is_tensor() || layout >= Layout::nested) throw Uncountable("the operand has no sizes");
     return {dims, rank};
   }
 
@@ -71,7 +71,7 @@ struct Operand {
     return product(sizes().first(rank - trailing));
   }
 
-  // Of a tensor, or of all the tensors in a list.
+  // The number of elements of a tensor, or of all the tensors in a list.
   Count elements() const {
     Count total = is_tensor() ? numel : 0;
     for (const Operand& item : list()) total += item.numel;
@@ -91,7 +91,8 @@ struct Operand {
   }
 
   Count count() const {
-    if (kind != Kind::integer || integer < 0) throw Uncountable("not a count");
+    if (kind != Kind::integer || integer < 0)
+      throw Uncountable("the operand is not a non-negative integer");
     return static_cast<std::uint64_t>(integer);
   }
 

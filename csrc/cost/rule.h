@@ -14,7 +14,7 @@
 
 namespace flopsx::cost {
 
-// What kind of work an op does. Findings, predictions and `Op.family` go by it.
+// The kind of work that an op does. Findings, predictions and `Op.family` are based on it.
 enum class Family : std::uint8_t {
   product,
   convolution,
@@ -40,13 +40,14 @@ enum class Family : std::uint8_t {
 // The name that Python sees.
 const char* name_of(Family family);
 
-// An attention call's mask. What an unknown one removes is missing from `masked_macs`.
+// Whether an attention call has a mask. Work that an unknown mask removes is missing from
+// `masked_macs`.
 enum class Mask : std::uint8_t { none, known, unknown };
 
 struct Cost {
   Count macs = 0;
   Count other_flops = 0;
-  Count bytes = 0;  // comes filled in with the inputs read once and the outputs written once
+  Count bytes = 0;  // preset to the inputs read once plus the outputs written once
   Count masked_macs = 0;
   Count recomputed_macs = 0;  // forward work that a fused backward kernel does again
   Count recomputed_flops = 0;
@@ -63,12 +64,12 @@ inline constexpr std::uint8_t kAbsent = 0xFF;
 // For each operand that a rule names, its position in one overload's schema.
 using Binding = std::array<std::uint8_t, kMostOperands>;
 
-// The values of the tensors that a rule names as its lengths. One that is absent has none.
+// The values of the tensors that a rule names in `lengths`. An absent tensor has an empty span.
 inline constexpr std::size_t kMostLengths = 3;
 using Lengths = std::array<Sizes, kMostLengths>;
 
 struct Call {
-  // In the order of the rule's names. One that the overload lacks is Kind::none.
+  // Operands are in the order in which the rule names them. A missing one is Kind::none.
   const Operand& operator[](std::size_t index) const {
     return binding[index] < arguments.size() ? arguments[binding[index]] : kNone;
   }
@@ -107,10 +108,10 @@ struct Rule {
   // Small integer tensors whose values the formula wants, where they can be had.
   std::string_view lengths = {};
 
-  // Elsewhere the op's kernel calls ops that are counted on their own.
+  // On other devices the op calls inner ops, which are counted instead.
   bool only_on_meta = false;
 
-  // It does the work of several modules, so no one weight says whose it is.
+  // The op does the work of several modules, so no single weight identifies its owner.
   bool spans_modules = false;
   Family family = Family::pointwise;  // set by Rules::add()
 };
@@ -119,7 +120,7 @@ class Rules {
  public:
   static const Rules& builtin();
 
-  // Without a family, the ops get that of the file of rules that is being added.
+  // Without a family, the ops get the default family of the file that registers them.
   void add(std::string_view ops, const Rule& rule) { add(default_family_, ops, rule); }
   void add(Family family, std::string_view ops, Rule rule);
 

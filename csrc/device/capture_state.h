@@ -12,7 +12,7 @@ class CaptureState {
  public:
   CaptureState(Streams& streams, DeviceStatus& status) : streams_(streams), status_(status) {}
 
-  // It has one or the other, and neither after a fault.
+  // At most one of the two is set, and neither after a device fault.
   struct Target {
     std::optional<StreamId> stream;
     std::optional<StreamId> captured_stream;
@@ -26,7 +26,7 @@ class CaptureState {
     return target_on(device);
   }
 
-  // For work that names no device: that of the thread's last op.
+  // For work that names no device, assumes the device of the thread's last op.
   Target likely_target() {
     if (last_device_.type != 0) return target(last_device_);
     if (status_.device_type() == 0) return {};

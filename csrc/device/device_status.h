@@ -1,4 +1,4 @@
-// How a recording's dealings with its device have gone: what was dropped, and the first fault.
+// The health of a recording's device timing: the number of dropped timings, and the first fault.
 #pragma once
 
 #include <atomic>
@@ -37,12 +37,12 @@ class DeviceStatus {
 
   Counter dropped;
 
-  // The accelerator that the program is known to use. Its type is 0 until then, and its index may
-  // be unknown for longer.
+  // The accelerator that the program is known to use. The type is 0 until one is known, and the
+  // index may stay unknown for longer.
   std::atomic<DeviceId> device{};
   std::uint8_t device_type() const { return device.load(std::memory_order_relaxed).type; }
 
-  // For work that names no device. It may throw a device fault.
+  // Guesses the device of work that names none. May throw a device fault.
   std::optional<DeviceId> likely_device(Streams& streams) const {
     const DeviceId known = device.load(std::memory_order_relaxed);
     if (known.type == 0) return std::nullopt;

@@ -10,7 +10,8 @@
 namespace flopsx {
 
 struct StreamWork {
-  // With a `kernel`, these two are of the source's own timestamp(). Without, they are host ticks.
+  // If `kernel` is set, these two are on the source's timestamp() clock. Otherwise they are host
+  // ticks.
   std::uint64_t launched;
   std::uint64_t start;
   std::uint64_t nanoseconds;

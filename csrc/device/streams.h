@@ -37,11 +37,11 @@ class Streams {
   virtual StreamId current_stream(DeviceId device) = 0;
   virtual bool is_capturing(const StreamId& stream) = 0;
 
-  // How many nodes the graph that `stream` is being captured into has. Zero if that cannot be told.
+  // The number of nodes captured from `stream` into its graph so far, or zero if that is unknown.
   virtual std::size_t captured_nodes(const StreamId&) { return 0; }
 
-  // One that the program has set up, the thread's current one if possible. Touching any other would
-  // make a context on it.
+  // Returns a device that the program has initialized, preferably the thread's current device.
+  // Touching any other would create a context on it.
   virtual std::optional<DeviceId> device_in_use(std::uint8_t type) { return DeviceId{type}; }
 };
 

@@ -1,7 +1,8 @@
-// A source of device times. It adds them to rows, some time after the work has run.
+// The interface of a source of device times, which adds them to rows some time after the work ran.
 //
-// An op is bracketed. A *span* is a stretch in which kernels may run unseen (a compiled graph, a
-// graph replay, a module when ops are not timed): what no op claims in it goes to the span's owner.
+// An op is timed between begin_op() and end_op(). A *span* is a period in which kernels may run
+// without passing a tap (a compiled graph, a graph replay, a module when ops are not timed). The
+// time in a span that no op claims goes to the row that owns the span.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +16,8 @@
 
 namespace flopsx {
 
-// Who launches the work that comes next. Without a `row`, its kernels are listed by name.
+// The scope and row that the next device work belongs to. Without a `row`, its kernels are listed
+// by name.
 struct Launcher {
   ScopeId scope = kOutside;
   Phase phase = Phase::forward;
@@ -26,7 +28,7 @@ struct Launcher {
 // The launcher of each node of a graph, in the order of capture.
 using GraphNodes = std::vector<Launcher>;
 
-// One thread's part of a source. What is virtual here is only called for work on a device.
+// One thread's part of a source. The virtual methods are only called for work on a device.
 class ThreadTimer {
  public:
   virtual ~ThreadTimer() = default;
@@ -36,14 +38,14 @@ class ThreadTimer {
   virtual Ticket begin_op(const StreamId& stream, Tick now) = 0;
   virtual void end_op(Ticket ticket, Row& row, Tick now) = 0;
 
-  // Ends an op that can have launched nothing.
+  // Ends an op that cannot have launched a kernel.
   virtual void skip_op(Ticket ticket, Row& row, Tick now) = 0;
 
-  // Makes sure that the owner has a span open on `stream`. Only one that `has_work` counts as a
-  // dropped timing if it cannot be closed.
+  // Makes sure that the owner has a span open on `stream`. A span that cannot be closed counts as a
+  // dropped timing only if it `has_work`.
   virtual void open_span(const StreamId& stream, Tick now, bool has_work) = 0;
 
-  // Only if it `follows_scopes`: the thread has entered or left one.
+  // follow() tells a timer that `follows_scopes` that the thread has entered or left a scope.
   enum class Standing { in_scope, outside, unobserved };
   virtual void follow(const Launcher&, Standing) {}
   bool follows_scopes() const { return follows_scopes_; }
@@ -51,13 +53,13 @@ class ThreadTimer {
   // A graph is about to be replayed in the present scope. `nodes` is null if they are unknown.
   virtual void follow_graph(const GraphNodes*) {}
 
-  // The stream may be made to wait before the next work, so the time until then is nobody's.
+  // Notes that the stream may be made to wait, so the time until the next work is not charged.
   virtual void interrupt() = 0;
 
-  // What happened since the last work is unknown, and open spans are dropped.
+  // Drops the open spans, and treats the time since the last work as unknown.
   virtual void forget() = 0;
 
-  // Ends the open spans. Those opened from here on belong to `owner`, which may be null.
+  // Ends the open spans. Spans opened from now on belong to `owner`, which may be null.
   void hand_over(Row* owner, Tick now) {
     if (has_open_span_) close_spans(now);
     owner_ = owner;
@@ -66,7 +68,8 @@ class ThreadTimer {
   bool has_open_span() const { return has_open_span_; }
   bool has_seen_work() const { return last_work_ != kNever; }
 
-  // The host spent [start, end) in `account`. A gap on the device goes to the longest such stay.
+  // Notes that the host spent [start, end) in `account`. An idle gap on the device is charged to
+  // the account with the longest such interval.
   void note_stay(Row* account, Tick start, Tick end) {
     if (!has_seen_work()) return;
     const Tick length = clock::between(start > last_work_ ? start : last_work_, end);
@@ -107,23 +110,25 @@ class TimeSource {
  public:
   virtual ~TimeSource() = default;
 
-  // It lives as long as the source.
+  // Returns a thread's timer, which lives as long as the source.
   virtual ThreadTimer& timer_for(std::uint32_t lane) = 0;
 
-  // Whether work is observed from now on. Threads take their timers anew after this, and after
-  // give_way(), which is for when another tool needs what this source uses.
+  // set_active() says whether work is observed from now on. give_way() releases what the source
+  // uses, because another tool needs it. After either, threads call timer_for() again.
   virtual void set_active(bool) {}
   virtual void give_way(const std::string&) {}
 
-  // Before any work: each piece is also written down, for a timeline.
+  // Makes the source also log each piece of work, for a timeline. Call it before any work.
   virtual void list_work_in(WorkJournals& journals) = 0;
-  // Nanoseconds, for a source whose times are not host ticks. Zero if there is no such clock yet.
+  // The source's clock in nanoseconds, if its times are not host ticks. Zero if it has no clock
+  // yet.
   virtual std::uint64_t timestamp() const { return 0; }
 
-  // Adds the timings that are ready, if that can be done at any moment. It never waits.
+  // Adds the timings that are ready, if the source can do so at any moment. Never waits.
   virtual void collect() {}
 
-  // The first event that it recorded, if it uses any. It stays as it is while the source lives.
+  // The first event that the source recorded, if any. It stays valid for as long as the source
+  // lives.
   virtual RecordedEvent first_event() const { return {}; }
 
   // Waits for the pending timings, and returns how many could not be read.

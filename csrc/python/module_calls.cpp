@@ -21,8 +21,10 @@ struct alignas(64) KnownModule {
 
   bool is_unusual() const { return is_scripted | (outputs_to_note != 0); }
 
-  PyObject* reference = nullptr;    // weak: it tells when the address has gone to another object
-  KnownModule* follower = nullptr;  // called next the last time, and so most likely this time too
+  // A weak reference, which shows when another object has reused the address.
+  PyObject* reference = nullptr;
+  // The module that was called next last time, and likely will be again.
+  KnownModule* follower = nullptr;
   ModuleEntryCache cache;
   unsigned long long last_call = 0;
   SiteNumber site = kNoSite;
@@ -48,7 +50,8 @@ unsigned long long call_count = 0;
 KnownModules* modules = new KnownModules;
 KnownModule* last_called = nullptr;
 
-// Calls in progress that began in a skipped step. They have no frame, but are not outermost either.
+// Module calls in progress that began in a skipped step. They have no frame, but calls within them
+// must not count as outermost.
 constinit thread_local unsigned unobserved_calls = 0;
 
 void set_vectorcall(PyFunctionObject* function, vectorcallfunc call) {
@@ -85,7 +88,7 @@ bool remember(PyObject* module, SiteNumber site, bool is_scripted, std::uint8_t 
   return true;
 }
 
-// Brings in what the next call will need while this one runs, and where to find the one after.
+// Prefetches what the likely next module call will need, and the entry of the call after that.
 void expect_follower(KnownModule& known) {
   if (last_called) last_called->follower = &known;
   last_called = &known;
@@ -96,8 +99,8 @@ void expect_follower(KnownModule& known) {
   }
 }
 
-// The listener lets other threads run, and one of them may stop the profile or start another. So
-// the answer is null unless it is for the listener that is still in place.
+// Calls a method of the listener. Python code lets other threads run, which may stop the profile or
+// start another, so the answer is null if the listener has been replaced meanwhile.
 template <class... Arguments>
 PyObject* ask(const char* method, const char* format, Arguments... arguments) {
   PyObject* asked = Py_XNewRef(listener);
@@ -131,7 +134,8 @@ void report_outermost_call(SiteNumber site, const CallArguments& call) {
   Py_XDECREF(kwargs);
 }
 
-// False if the module cannot be observed, with a Python error set if the listener raised.
+// Does the rare work before a module call that needs Python. Returns false if the module cannot be
+// observed, with a Python error set if the listener raised.
 [[gnu::noinline]] bool prepare(const CallArguments& call) {
   PyObject* module = call.values[0];
   if (has_untapped_ops()) {
@@ -178,7 +182,7 @@ Token enter_call(ThreadState& state, KnownModule& known) {
   return enter_module(state, known.site, known.cache);
 }
 
-// Null if the call is not to be observed.
+// Returns the module's entry, or null if the call is not to be observed.
 KnownModule* ready(const CallArguments& call) {
   PyObject* module = call.values[0];
   const ThreadState& state = ThreadState::current();
@@ -188,7 +192,7 @@ KnownModule* ready(const CallArguments& call) {
   return prepare(call) && ThreadState::current().armed() ? find(module) : nullptr;
 }
 
-// A call of TorchScript, or one of a module's first.
+// Calls a TorchScript module, or a module whose output shapes are still being recorded.
 [[gnu::noinline]] PyObject* unusual_call(PyObject* function, PyObject* const* arguments,
                                          std::size_t count, PyObject* keywords) {
   ThreadState& state = ThreadState::current();
@@ -222,7 +226,7 @@ KnownModule* ready(const CallArguments& call) {
   return result;
 }
 
-// As any_call(), in one straight run of code for a module that has been called before.
+// The fast path of any_call(), for a module that has been called before.
 [[gnu::hot, gnu::flatten]] PyObject* observed_call(PyObject* function, PyObject* const* arguments,
                                                    std::size_t count, PyObject* keywords) {
   if (!is_armed() && !watching_outermost) [[unlikely]] {

@@ -15,12 +15,12 @@
 namespace flopsx {
 
 // `listener` has these methods, which are only called on the rare paths:
-//   site_of(module, caller_site)          for a module that has no site yet: the site's number,
-//                                         whether the module is TorchScript, and of how many of its
-//                                         calls the output's shapes go into `shapes`
-//   has_one_place(site) -> bool           for one that is called in many contexts
-//   on_new_ops()                          when ops have been defined since the last look
-//   on_outermost(site)                    before each call from outside any module, if watched,
+//   site_of(module, caller_site)          for a module that has no site yet. Returns the site's
+//                                         number, whether the module is TorchScript, and for how
+//                                         many calls to record its output shapes in `shapes`
+//   has_one_place(site) -> bool           for a module that is called in many contexts
+//   on_new_ops()                          when ops have been defined since taps were installed
+//   on_outermost(site, args, kwargs)      before each call from outside any module, if watched,
 //                                         and then in skipped steps too
 // All of these functions need the GIL.
 void hook_module_calls(PyObject* function, PyObject* listener,
@@ -31,7 +31,7 @@ void watch_outermost_calls(bool on);
 // How many module calls have been observed in this process.
 unsigned long long module_call_count();
 
-// That count as of the last call of a site's module, or 0 if it has had none since it was hooked.
+// The count at the last call of a site's module, or 0 if it has had no call since the hook was set.
 unsigned long long last_call_of(int site);
 
 }  // namespace flopsx

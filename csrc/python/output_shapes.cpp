@@ -18,7 +18,8 @@ namespace {
 constexpr std::size_t kMostTensors = 8;
 constexpr int kMostValues = 64;
 
-// Asked of torch's own class, since a subclass may have any code behind any attribute.
+// Returns a tensor's TensorImpl, or null for other values. It reads the attribute through torch's
+// own class, since a subclass may run any code on attribute access.
 const c10::TensorImpl* tensor_of(PyObject* value) {
   static PyObject *type = nullptr, *address = nullptr;  // guarded by the GIL
   if (!address) {
@@ -43,7 +44,7 @@ struct Walk {
   void visit(PyObject* value) {
     ++values;
     if (const c10::TensorImpl* tensor = tensor_of(value)) {
-      // A nested tensor has no one shape.
+      // A nested tensor has no single shape.
       if (tensor->is_nested() || tensor->has_symbolic_sizes_strides()) return;
       const c10::IntArrayRef shape = tensor->sizes_default();
       sizes.push_back(static_cast<std::int64_t>(shape.size()));
@@ -74,11 +75,12 @@ void OutputShapes::note(ScopeId scope, PyObject* output) try {
   std::copy(walk.sizes.begin(), walk.sizes.end(), kept);
   sizes_[scope] = {kept, walk.sizes.size()};
 } catch (const std::exception&) {
-  // Its shapes stay unknown.
+  // The module's output shapes stay unknown.
 }
 
 PyObject* OutputShapes::by_scope() const {
-  // A collection that one of these objects sets off may let another thread add to the map.
+  // Copied, since making Python objects can start a garbage collection, which can let another
+  // thread add to the map.
   const std::vector entries(sizes_.begin(), sizes_.end());
   py::dict found;
   for (const auto& [scope, sizes] : entries) {

@@ -16,8 +16,8 @@ namespace flopsx {
 // Needs the GIL.
 class OutputShapes {
  public:
-  // Unless the scope has its shapes. It looks into tuples, lists and dictionaries, keeps nothing of
-  // `output`, and leaves no error set.
+  // Records the shapes in `output`, unless the scope already has shapes. It looks into tuples,
+  // lists and dictionaries, keeps no reference, and leaves no Python error set.
   void note(ScopeId scope, PyObject* output);
 
   // A new dictionary with a tuple of shapes for each scope.
@@ -25,7 +25,7 @@ class OutputShapes {
 
  private:
   Pool pool_;
-  // For each tensor, how many sizes it has and then those.
+  // Each tensor is stored as its rank followed by its sizes.
   std::pmr::unordered_map<ScopeId, std::span<const std::int64_t>> sizes_{&pool_};
 };
 

@@ -105,7 +105,7 @@ constexpr const char* kPhases[] = {"forward", "backward", "recompute", "optimize
 constexpr const char* kAccuracies[] = {"exact", "upper bound", "uncounted", "collective"};
 constexpr const char* kSiteKinds[] = {"module", "region", "during"};
 
-// A dictionary of tuples. After a failure it stays null.
+// Builds a dictionary of tuples. After a failure, release() returns null.
 class Columns {
  public:
   template <class Range, class Convert>

@@ -51,7 +51,7 @@ GraphNodes CapturedGraph::resolve(Replay& replay, const Launcher& place, Table& 
   Table::Cursor cursor;
   table.for_each([&](Key key, const Row& captured) {
     move(key.scope, key.phase);
-    // The call of a module that replays its own graph has been counted already.
+    // A module that replays its own graph has had its call counted already.
     if (key.op == kNoOp && key.scope == place.scope) return;
     Row& row = captured.shapes.empty() ? into.row(key) : into.row(key, captured.shapes, cursor);
     replay.rows.emplace_back(&captured, moved[&captured] = &row);

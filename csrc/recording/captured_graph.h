@@ -23,7 +23,7 @@ struct Replay {
 
 class CapturedGraph {
  public:
-  // Only kernel records need to know who made each node.
+  // `follows_nodes` records the launcher of each graph node, which only kernel records need.
   CapturedGraph(Streams& streams, DeviceStatus& status, const StreamId& stream,
                 const Launcher& origin, bool follows_nodes)
       : streams_(streams),
@@ -36,12 +36,14 @@ class CapturedGraph {
   bool is_open() const { return is_open_.load(std::memory_order_relaxed); }
   void close();
 
-  // The nodes that are made from here on are this launcher's.
+  // Assigns the graph nodes that are captured from now on to `launcher`.
   void follow(const Launcher& launcher);
-  // Those made since then were an op's, whose row has just become known.
+  // Assigns the nodes captured since follow() to the op that has just ended, whose row is now
+  // known.
   void end_op(Row& row);
 
-  // Needs the GIL. `keep` takes the nodes, which have to outlive the graph.
+  // Returns the rows that a replay in `place` adds to. Needs the GIL. `keep` stores the nodes'
+  // launchers, which have to outlive the graph.
   template <class Keep>
   const Replay& replay_at(const Launcher& place, Table& into, ScopeTree& scopes, Keep keep) {
     const auto [entry, is_new] = replays_.try_emplace({place.scope, place.phase});
@@ -49,7 +51,7 @@ class CapturedGraph {
     return entry->second;
   }
 
-  // Ops are counted here as they would have been in the recording's.
+  // Captured ops are counted here instead of in the recording's table.
   Table table{16};
 
  private:

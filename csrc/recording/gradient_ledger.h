@@ -1,7 +1,7 @@
 // Which parameters have received a gradient in the current step.
 //
-// A parameter is known by the address of its tensor, which is compared and never followed. It
-// belongs to a model, and a step only counts for a model that got some gradient in it.
+// A parameter is identified by the address of its tensor, which is never dereferenced. It belongs
+// to a model, and a step only counts for a model that got some gradient in that step.
 #pragma once
 
 #include <atomic>
@@ -16,20 +16,20 @@ class GradientLedger {
  public:
   using Cursor = InsertOnlyMap<std::atomic<bool>>::Cursor;
 
-  // From any thread.
+  // Any thread may call these two.
   void note_gradient(std::uintptr_t address) { note(received_.find({address, 0})); }
   void note_gradient(std::uintptr_t address, Cursor& cursor) {
     note(received_.find({address, 0}, cursor));
   }
 
-  // The rest is for one thread at a time. Parameters are numbered as they are added.
+  // The other methods are for one thread at a time. watch() returns the parameter's number.
   std::size_t watch(std::uintptr_t address, std::size_t model);
 
   // The parameters that have gone without a gradient so far in this step.
   std::vector<std::size_t> missed() const;
   void end_step();
 
-  // The steps that gave it a gradient, this one included.
+  // The number of steps in which the parameter got a gradient, including the current step.
   std::uint64_t steps_used(std::size_t parameter) const;
 
  private:
@@ -49,7 +49,7 @@ class GradientLedger {
   };
 
   InsertOnlyMap<std::atomic<bool>> received_{64};
-  std::atomic<bool> any_received_{false};  // spares a step of inference the walk over all of them
+  std::atomic<bool> any_received_{false};  // spares an inference step the walk over all parameters
   std::vector<Parameter> parameters_;
   std::size_t models_ = 0;
 };

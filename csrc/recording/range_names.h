@@ -1,7 +1,8 @@
 // The region of each name that a program gives to `record_function`.
 //
-// A name may hold a step's number, or a request's, and every region has rows of its own. So past a
-// limit, names that differ only in their digits share a region, and past another there is none.
+// A name may include a step or request number, and every region has rows of its own. So past one
+// limit, names that differ only in their digits share a region, and past a second limit, new names
+// get no region.
 #pragma once
 
 #include <atomic>
@@ -20,7 +21,7 @@ class RangeNames {
  public:
   static constexpr std::uint64_t kMostAlike = 100;
   static constexpr std::uint64_t kMostRegions = 1000;
-  static constexpr std::uint64_t kMostNames = 1 << 14;  // with those that get no region
+  static constexpr std::uint64_t kMostNames = 1 << 14;  // including names that get no region
 
   // `ask(name)` is called at a name's first use. It gives a site, kNoSite if the name is to be
   // ignored, or nothing if it failed.

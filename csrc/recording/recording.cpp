@@ -6,7 +6,7 @@ namespace flopsx {
 
 ThreadRecording& Recording::join(std::uint64_t thread) {
   const std::lock_guard lock(mutex_);
-  // A thread that comes back to a resumed recording finds its nodes again.
+  // A thread that comes back to a resumed recording gets its old log, with its autograd nodes.
   const auto own = std::ranges::find(retired_, thread,
                                      [](ThreadRecording* lane) { return lane->thread.load(); });
   if (own != retired_.end()) {

@@ -1,4 +1,4 @@
-// Everything that one profile gathers, and the lanes through which threads write to it.
+// Everything that one profile gathers, and the per-thread state through which threads write to it.
 #pragma once
 
 #include <atomic>
@@ -22,7 +22,7 @@ namespace flopsx {
 
 class Recording {
  public:
-  // Thread recordings of finished threads that are kept for their autograd nodes before one is
+  // This many finished threads' recordings are kept, for their autograd nodes, before any is
   // reused.
   static constexpr std::size_t kRetiredThreads = 256;
 
@@ -30,7 +30,7 @@ class Recording {
   Recording(bool counts_ops, Streams& streams, MakeSource make_source)
       : counts_ops(counts_ops), streams_(streams), source_(make_source(device_status, table)) {}
 
-  // Once a thread, so these two may lock.
+  // Each thread calls these two once, so they may take a lock.
   ThreadRecording& join(std::uint64_t thread);
   void leave(ThreadRecording& lane);
 
@@ -39,14 +39,14 @@ class Recording {
   void end_step() const;
   double own_seconds() const;
 
-  // Before any thread has joined.
+  // Turns the timeline on. Call it before any thread has joined.
   Timeline& keep_timeline(std::size_t last, std::size_t slowest);
 
   // Returns how many timings could not be read.
   std::uint64_t wait_for_device() { return source_->drain(); }
   TimeSource& source() const { return *source_; }
 
-  // A thread that takes part in a capture, as autograd's do, joins the latest.
+  // Threads that take part in a graph capture, as autograd's do, join the latest capture.
   std::shared_ptr<CapturedGraph> begin_capture(const StreamId& stream, const Launcher& origin,
                                                bool follows_nodes);
   std::shared_ptr<CapturedGraph> latest_capture();
@@ -55,7 +55,7 @@ class Recording {
   const bool counts_ops;
   // Fixed, so that the difference of two snapshots is exact.
   const double seconds_per_tick = clock::seconds_per_tick();
-  Table table;  // the rows of ops are only whole after repeats.settle()
+  Table table;  // the rows of ops are only complete after repeats.settle()
   Repeats repeats;
   ScopeTree scopes;
   WeightOwners weights;
@@ -72,20 +72,20 @@ class Recording {
   Counter unknown_masks;
 
   std::atomic<const ThreadRecording*> last_in_backward{nullptr};
-  std::atomic<bool> has_backward_threads{false};  // more than one
+  std::atomic<bool> has_backward_threads{false};  // more than one thread has run backward
   std::atomic<bool> may_have_forks{false};
 
  private:
   Streams& streams_;
   std::weak_ptr<CapturedGraph> latest_capture_;
-  std::deque<GraphNodes> graph_nodes_;  // for the records that are still to come
+  std::deque<GraphNodes> graph_nodes_;  // kept for kernel records that have yet to arrive
   std::unique_ptr<Timeline> timeline_;  // outlives the source, which writes to it
   const std::unique_ptr<TimeSource> source_;
   InsertOnlyMap<ThreadRecording> threads_{4};  // by index
   std::atomic<bool> reused_{false};
   std::mutex mutex_;
   std::uint32_t thread_count_ = 0;
-  std::deque<ThreadRecording*> retired_;  // those without nodes first, then oldest first
+  std::deque<ThreadRecording*> retired_;  // threads without autograd nodes first, then oldest first
 };
 
 }  // namespace flopsx

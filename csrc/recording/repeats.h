@@ -1,5 +1,6 @@
-// Calls that have been counted before. A step repeats the one before it, so most calls need no
-// formula: they add one and their ticks here, and are multiplied out when the table is read.
+// A cache of op calls that have been counted before. A step repeats the one before it, so most
+// calls need no formula: they only add one call and their ticks here. The costs are multiplied by
+// the number of calls when the table is read.
 #pragma once
 
 #include <atomic>
@@ -69,7 +70,7 @@ class Repeats {
   }
 
  private:
-  // So that sizes which never come again, as in a decode loop, take bounded memory.
+  // Bounds the memory for sizes that never repeat, as in a decode loop.
   static constexpr std::uint64_t kMostForRow = 12;
 
   static void add(const Part& part, Count calls) {

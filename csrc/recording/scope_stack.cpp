@@ -6,7 +6,7 @@ namespace flopsx {
 
 ScopeStack::ScopeStack(Table& table, SequenceLog& log, CaptureState& capture, ThreadTimer& timer)
     : log_(log), capture_(capture), timer_(&timer), outside_(&table.row({})) {
-  frames_.reserve(32);  // now, and not between two of the user's tensors: see pool.h
+  frames_.reserve(32);  // allocated now rather than between two of the user's tensors: see pool.h
   clear();
 }
 
@@ -73,7 +73,8 @@ void ScopeStack::announce_launcher() {
   Launcher launcher{frame.place.scope, frame.place.phase, frame.opaque_op, frame.communicates};
   if (CapturedGraph* graph = open_capture()) {
     graph->follow(launcher);
-    launcher.row = nullptr;  // it is the graph's, which may be gone before a record comes
+    // The row belongs to the graph, which may be freed before a record arrives.
+    launcher.row = nullptr;
   }
   if (!running_ || !timer_->follows_scopes()) return;
   timer_->follow(launcher, empty()         ? Standing::outside

@@ -29,18 +29,20 @@ struct Place {
 };
 
 struct Frame {
-  std::uint64_t token = 0;   // names the frame for pop()
-  Row* account = nullptr;    // takes the frame's time; null while time should not count
-  Row* opaque_op = nullptr;  // an op without a formula, which takes the time that inner ops leave
+  std::uint64_t token = 0;  // names the frame for pop()
+  Row* account = nullptr;   // is charged the frame's time; null while time should not count
+  // An op without a formula, which is charged the time that its inner ops leave.
+  Row* opaque_op = nullptr;
   Place place;
   int task = kNoTask;
   bool in_engine = false;     // autograd's own work after this frame is charged to it as well
-  bool spans_device = false;  // kernels may run unseen in this frame
+  bool spans_device = false;  // kernels may run in this frame without passing a tap
   bool communicates = false;  // `opaque_op` is a collective
-  // Grad mode marks forward work here: a recomputation in a backward node, or an optimizer's
-  // closure.
+  // Work in this frame with grad mode on is forward work: a recomputation in a backward node, or an
+  // optimizer's closure.
   bool forward_under_grad = false;
-  bool follows_nodes = false;  // it stands for a whole backward pass, and taps move it along
+  // The frame covers a whole backward pass, and taps move it to each node's scope.
+  bool follows_nodes = false;
   bool has_child_weights = false;
 };
 
@@ -58,7 +60,7 @@ class ScopeStack {
   }
   void join_capture(std::shared_ptr<CapturedGraph> graph);
 
-  // The nodes made so far are not those of the op that begins now.
+  // Notes that an op begins during a graph capture, so the nodes captured so far are not that op's.
   void note_captured_op() { announce_launcher(); }
 
   // The bottom frame stands for "in no scope". It matches no task, and takes no time.
@@ -70,11 +72,11 @@ class ScopeStack {
   // `sequence` is the number that autograd will give to this thread's next node.
   void push(const Frame& frame, std::uint64_t sequence, Tick now);
 
-  // Pops the frame and any left open above it. An unknown token is ignored. With `keep_spans`, the
-  // device spans stay open for a next frame that continues the same account.
+  // Pops the frame and any frames left open above it. An unknown token is ignored. With
+  // `keep_spans`, the device spans stay open for a next frame with the same account.
   void pop(std::uint64_t token, std::uint64_t sequence, Tick now, bool keep_spans = false);
 
-  // As pop() and push(), for a frame with the token of one that is open.
+  // Replaces the open frame that has the same token, as pop() followed by push() would.
   void replace(const Frame& frame, std::uint64_t sequence, Tick now) {
     if (top().token != frame.token) [[unlikely]] {
       pop(frame.token, sequence, now);
@@ -85,7 +87,7 @@ class ScopeStack {
     log_.enter(frame.place.scope, sequence);
     if (affects_device()) switch_spans(now);
   }
-  // As if the top frame had ended, and one like it had begun in another scope.
+  // Moves the top frame to another scope, after charging its time so far.
   void move_top(ScopeId scope, Row& account, std::uint64_t sequence, Tick now);
 
   void note_op(Tick ticks) { op_ticks_ += ticks; }
@@ -98,7 +100,7 @@ class ScopeStack {
   void trace_stay(Tick now) {
     if (trace_ && running_) trace_->note_stay(top().account, top().opaque_op, since_, now);
   }
-  // Stays the same while a counted op runs, and differs from op to op. Never 0.
+  // Identifies the counted op that is running. It differs from op to op, and is never 0.
   std::uint64_t op_stamp() const { return (since_ + op_ticks_) << 1 | 1; }
   void note_stay(Tick now) { timer_->note_stay(empty() ? outside_ : top().account, since_, now); }
 
@@ -107,7 +109,8 @@ class ScopeStack {
     return trail_.task == task ? trail_.place.scope : kOutside;
   }
 
-  // That node's account, if `frame` continues it, as most nodes do; or else null.
+  // The last node's account if `frame` has the same scope and phase, as most nodes do, or else
+  // null.
   Row* trailing_account(const Frame& frame) const {
     const bool same =
         trail_.place.scope == frame.place.scope && trail_.place.phase == frame.place.phase;
@@ -116,7 +119,7 @@ class ScopeStack {
 
   bool is_in_task(int task) const { return trail_.task == task; }
 
-  // Another thread has run part of the pass, so this one was idle since its last node.
+  // Skips the time since this thread's last node, in which another thread ran the backward pass.
   void skip_idle_time(Tick now) {
     if (empty()) since_ = now;
   }
@@ -128,7 +131,7 @@ class ScopeStack {
   void resume(Tick now);
   void pause();
 
-  // Gives a place to work that is in no frame, for a thread that works for another.
+  // Sets the place of work that is in no frame, on a thread that runs work forked by another.
   void inherit(const Place& place) {
     frames_[0].place = place;
     log_.correct(place.scope);
@@ -143,7 +146,7 @@ class ScopeStack {
     switch_spans(now);
   }
 
-  // Takes one frame out from among the others. `move` adapts each one above it.
+  // Removes a frame from the middle of the stack. `move` adjusts each frame above it.
   template <class Move>
   void remove(std::uint64_t token, std::uint64_t sequence, Tick now, Move move) {
     const auto found = std::ranges::find(frames_, token, &Frame::token);
@@ -159,7 +162,7 @@ class ScopeStack {
     return found == frames_.end() ? nullptr : &*found;
   }
 
-  // Starts over, for another thread.
+  // Empties the stack, so that another thread can reuse it.
   void clear();
 
  private:
@@ -184,7 +187,7 @@ class ScopeStack {
   Tick op_ticks_ = 0;
   ThreadTrace* trace_ = nullptr;  // only for a timeline
   bool running_ = false;
-  bool is_followed_ = false;  // by the timer, or by a capture
+  bool is_followed_ = false;  // the timer or a graph capture needs to know each change of scope
   std::uint64_t last_token_ = 0;
   SequenceLog& log_;
   CaptureState& capture_;

@@ -8,7 +8,7 @@ namespace {
 
 // Rounds every time to a multiple of one power of two, about 2^-51 of their sum. Any sum of them
 // is then exact in floating point, in any order: own times add up to the total with no remainder.
-// For the first hour that power stays 2^-40, so windows add up in the same way.
+// For the first hour that power stays 2^-40, so the times of windows add up exactly too.
 void round_to_common_grid(std::vector<std::optional<double>>& times) {
   double sum = 0;
   for (const auto& seconds : times) sum += seconds.value_or(0);
@@ -19,7 +19,7 @@ void round_to_common_grid(std::vector<std::optional<double>>& times) {
   }
 }
 
-// A total that can be unknown says something even if it is zero.
+// Whether a row has no data. A MeasuredSum that is known counts as data even if it is zero.
 bool is_blank(const Row& row) {
   bool blank = true;
   for_each_metric([&](auto, Unit, auto field) { blank = blank && !(row.*field).load(); });
@@ -57,8 +57,8 @@ Snapshot::Snapshot(const Recording& recording) {
     times.push_back({name, std::move(seconds)});
   });
 
-  // After the rows, so that every scope they name is here. A parent that was inserted behind this
-  // walk belongs to no row above, and neither does its child.
+  // Scopes are read after the rows, so that every scope that a row names is included. The walk can
+  // miss a parent that is inserted meanwhile, but no row above refers to it or to its child.
   recording.scopes.for_each(
       [&](ScopeId id, ScopeId parent, Site site) { scopes.push_back({id, parent, site}); });
   std::ranges::sort(scopes, {}, &Scope::id);

@@ -1,4 +1,5 @@
-// One thread's state. It outlives the thread, whose autograd nodes may still be run by another.
+// One thread's part of a recording. It outlives the thread, since another thread may still run this
+// thread's autograd nodes.
 #pragma once
 
 #include <atomic>

@@ -1,6 +1,6 @@
-// The child that owns a weight, for a module that multiplies by it without calling that child.
+// Finds the child that owns a weight, when a module multiplies by it without calling that child.
 //
-// A weight is known by the address of its tensor, which is compared and never followed.
+// A weight is identified by the address of its tensor, which is never dereferenced.
 #pragma once
 
 #include <cstdint>

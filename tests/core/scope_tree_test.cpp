@@ -8,7 +8,7 @@ using namespace flopsx;
 
 namespace {
 
-// How many scopes there are after so many random descents through three modules and two regions.
+// The number of scopes after `descents` random descents through three modules and two regions.
 std::size_t scopes_after(int descents) {
   ScopeTree tree;
   std::minstd_rand random;

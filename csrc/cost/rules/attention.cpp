@@ -1,5 +1,5 @@
-// Fused attention kernels and fused transformer layers. Attention counts as dense within each
-// sequence, and what a mask removes is stated beside that.
+// Fused attention ops and fused transformer layers. Attention is counted as dense within each
+// sequence, and the MACs that a mask removes are reported separately.
 #include <algorithm>
 
 #include "cost/rule.h"
@@ -37,7 +37,7 @@ enum Argument {
 constexpr auto kLengths =
     "cum_seq_q|cu_seqlens_q|cu_seq_q cum_seq_k|cu_seqlens_k|cu_seq_k seqused_k|seqlen_k";
 
-// Flash attention leaves a side open with a negative size, or none.
+// Flash attention marks an unlimited side of the window with a negative size or None.
 std::optional<Count> window_side(const Operand& size) {
   const bool negative = size.kind == Operand::Kind::integer && size.integer < 0;
   if (negative || size.kind == Operand::Kind::none) return std::nullopt;
@@ -52,7 +52,7 @@ Band band_of(const Call& call, Corner corner) {
   } else if (const auto keys = window_side(window); keys && *keys != 0) {
     band.before = *keys - 1;  // the memory-efficient kernel's window includes the diagonal
   }
-  // That kernel also names the corner in its mask type.
+  // The memory-efficient kernel's mask type also says where the diagonal is anchored.
   if (causal.kind == Operand::Kind::integer && causal.integer == 2) {
     band.corner = Corner::bottom_right;
   }
@@ -85,7 +85,8 @@ bool are_offsets(Sizes offsets, Count sequences, Count tokens) {
          std::ranges::is_sorted(offsets) && static_cast<Count>(offsets.back()) <= tokens;
 }
 
-// Sequences with lengths of their own, in (tokens..., heads, width). False if those are not known.
+// Counts sequences of different lengths, laid out as (tokens..., heads, width). Returns false if
+// the lengths are not known.
 bool add_by_lengths(const Call& call, bool packed, Scores& scores, Cost& cost) {
   if (!call.lengths) return false;
   const Operand &query = call[kQuery], &key = call[kKey];
@@ -112,8 +113,8 @@ bool add_by_lengths(const Call& call, bool packed, Scores& scores, Cost& cost) {
   return true;
 }
 
-// Each query is taken to see the longest key sequence. The shapes show that it does when that many
-// keys in every sequence make up the whole.
+// Counts as if each query attended to the longest key sequence. That is exact when the longest
+// length times the number of sequences equals the total number of keys.
 void add_by_longest(const Call& call, bool packed, Scores& scores, Cost& cost) {
   const Operand &query = call[kQuery], &key = call[kKey];
   const bool paged = call[kPages].is_tensor();

@@ -5,13 +5,14 @@ namespace flopsx::cost {
 namespace {
 
 // A weight is (out, in / groups, kernel...), or (in, out / groups, kernel...) when transposed. So
-// each element of the side that its first dimension names meets one slice of it.
+// each element of the output, or of the input when transposed, is multiplied with one slice of the
+// weight along its first dimension.
 Count convolution_macs(const Operand& narrow_side, const Operand& weight) {
   if (weight.rank < 3) throw Uncountable("not a convolution weight");
   return narrow_side.numel * product(weight.sizes().subspan(1));
 }
 
-// Operands: input, weight, bias, transposed. The factor counts the steps fused onto each result.
+// Operands: input, weight, bias, transposed. The factor is the fused FLOPs per result element.
 template <bool kTransposed = false>
 void convolution(const Call& call, Cost& cost) {
   const bool transposed = kTransposed || call[3].is_set();
@@ -23,7 +24,7 @@ void convolution(const Call& call, Cost& cost) {
 template <bool kTransposed = false>
 void convolution_backward(const Call& call, Cost& cost) {
   const bool transposed = kTransposed || call[3].is_set();
-  // Some back ends return gradients that nobody asked for, so the mask decides where there is one.
+  // Some back ends return gradients that nobody asked for, so output_mask decides if it is given.
   const auto wanted = [&](std::size_t index) {
     const auto mask = call[4].list();
     return mask.empty() ? call.result(index).is_tensor()
@@ -79,7 +80,7 @@ void add_convolution_rules(Rules& rules) {
   rules.add("mps_convolution_transpose_backward",
             contraction(convolution_backward<true>, backward_operands));
 
-  // Quantized: one step on each result element, the scale.
+  // Quantized convolutions spend one FLOP on scaling each result element.
   rules.add(
       "quantized::conv1d quantized::conv1d_relu quantized::conv1d_dynamic quantized::conv2d "
       "quantized::conv2d_relu quantized::conv2d_dynamic quantized::conv2d_add "

@@ -59,7 +59,7 @@ void index_put(const Call& call, Cost& cost) {
   Count positions = 1, slice = call[0].numel;
   std::int64_t dim = 0;
   for (const Operand& index : call[1].list()) {
-    // A mask's count of true values is on the device, so all of it stands in.
+    // A mask's number of true values is on the device, so the mask's full size is used instead.
     const std::uint32_t spanned = index.is_mask ? index.rank : 1;
     for (std::uint32_t step = 0; step < spanned; ++step, ++dim) {
       if (index.is_tensor() && slice != 0) slice /= call[0].size(dim);

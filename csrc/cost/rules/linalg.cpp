@@ -23,7 +23,7 @@ void cubic(const Call& call, Cost& cost) {
   cost.other_flops = a.batch * (call.factor * a.small * a.small * a.small / 3);
 }
 
-// m n^2 - n^3 / 3 for LU; the factor is 2 for Householder QR, and for forming its Q.
+// LU takes m n^2 - n^3 / 3. The factor is 2 for Householder QR, and for forming its Q.
 Count elimination(const Matrices& a, unsigned factor) {
   return a.batch * (factor * a.small * a.small * (3 * a.large - a.small) / 3);
 }
@@ -36,7 +36,8 @@ void qr(const Call& call, Cost& cost) {
   cost.other_flops = elimination(Matrices(call[0]), call.result().numel == 0 ? 2 : 4);
 }
 
-// Each element of the solution meets one row of each triangle; the factor is how many there are.
+// Each element of the solution is multiplied with one row of each triangular matrix. The factor is
+// the number of those matrices.
 void substitute(const Call& call, Cost& cost) {
   cost.other_flops = call.result().numel * call[0].size(-1) * call.factor;
 }
@@ -63,8 +64,8 @@ void singular_values(const Call& call, Cost& cost) {
       vectors ? a.batch * a.small * a.small * (14 * a.large + 8 * a.small) : elimination(a, 4);
 }
 
-// Operands: self, dim. 5 N log2 N for each complex transform, and half of that to or from a real
-// signal, which then gives N: its spectrum has only one side.
+// Operands: self, dim. A complex transform takes 5 N log2 N, and one to or from a real signal half
+// of that. N is then the real signal's length, since its spectrum is one-sided.
 void fft(const Call& call, Cost& cost) {
   const Operand& signal = call[0].complex ? call.result() : call[0];
   Count length = 1;
@@ -98,7 +99,7 @@ void add_linalg_rules(Rules& rules) {
   rules.add("_linalg_svd", {singular_values, "A compute_uv"});
   rules.add("_fft_c2c _fft_r2c _fft_c2r", {fft, "self dim"});
 
-  // Built from the ops above and from matrix products, how many depending on the values.
+  // These call the ops above and matrix multiplications, a data-dependent number of times.
   rules.add("linalg_matrix_exp linalg_pinv", {});
 }
 

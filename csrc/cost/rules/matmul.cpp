@@ -4,7 +4,8 @@
 namespace flopsx::cost {
 namespace {
 
-// Every element of `a` meets every column of `b`. With a sparse operand, only its stored values do.
+// Every element of `a` is multiplied once for each column of `b`. Of a sparse operand, only the
+// stored values count.
 Count product_macs(const Operand& a, const Operand& b) {
   if (a.is_nested()) {
     Count macs = 0;
@@ -13,12 +14,12 @@ Count product_macs(const Operand& a, const Operand& b) {
     }
     return macs;
   }
-  if (a.is_sparse() && b.is_sparse()) throw Uncountable("depends on where the values lie");
+  if (a.is_sparse() && b.is_sparse()) throw Uncountable("the cost depends on the sparsity pattern");
   if (b.is_sparse()) return b.numel * a.size(-2);
   return Count{a.numel} * (a.two_per_byte ? 2 : 1) * (b.rank < 2 ? 1 : b.size(-1));
 }
 
-// Operands: a, b, addend, beta. The factor counts the steps fused onto each result element.
+// Operands: a, b, addend, beta. The factor is the fused FLOPs per result element.
 void matmul(const Call& call, Cost& cost) {
   cost.macs = product_macs(call[0], call[1]);
   const bool scaled_away = call[3].kind != Operand::Kind::none && !call[3].is_set();
@@ -99,7 +100,7 @@ Rule contraction(Formula formula, std::string_view operands, unsigned fused_step
 }
 
 void add_quantized_rules(Rules& rules) {
-  // One step on each result element: the scale.
+  // A factor of 1 is the FLOP that scales each result element.
   rules.add("_int_mm", contraction(matmul, "0 1"));
   rules.add("quantized::matmul", contraction(linear, "0 1", 1));
   rules.add("_scaled_mm _scaled_mm_v2", contraction(matmul, "self mat2 bias", 1));
@@ -155,7 +156,7 @@ void add_matmul_rules(Rules& rules) {
   rules.add("_sparse_mm_reduce_impl_backward", contraction(sparse_reduce_backward, "self weight"));
   add_quantized_rules(rules);
 
-  // These make their products through the ops above.
+  // These call the ops above, which are counted instead.
   rules.add("linear matmul linear_backward matmul_backward _trilinear _euclidean_dist", {});
 }
 

@@ -12,7 +12,8 @@ constexpr unsigned kRmsNorm = 3;  // square, sum, scale
 constexpr unsigned kFullNormBackward = 8;
 constexpr unsigned kRmsNormBackward = 6;
 
-// Operands: input, weight, bias, training. Running statistics spare the pass that gathers them.
+// Operands: input, weight, bias, training. With running statistics, no mean or variance is
+// computed.
 void norm(const Call& call, Cost& cost) {
   const bool running = call[3].kind == Operand::Kind::boolean && !call[3].is_set();
   const unsigned flops = running ? kNormalizeFlops : call.factor;

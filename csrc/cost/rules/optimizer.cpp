@@ -4,8 +4,8 @@
 namespace flopsx::cost {
 namespace {
 
-// Operands: self, weight_decay, amsgrad. The moments
-// take 3 and 4, the denominator 3 and the update 3, as they do in the unfused step.
+// Operands: self, weight_decay, amsgrad. The two moments take 3 and 4 FLOPs, the denominator 3 and
+// the update 3, as in the unfused step.
 void adam(const Call& call, Cost& cost) {
   cost.other_flops = call[0].elements() * (13 + call[1].is_set() + call[2].is_set());
 }
@@ -20,7 +20,7 @@ void adagrad(const Call& call, Cost& cost) {
   cost.other_flops = call[0].elements() * (8 + call[1].is_set());
 }
 
-// The schemas mark the gradients as written, which they are only when a scale is taken out.
+// The schemas mark the gradients as written, but that only happens when they are unscaled.
 template <Formula kFormula>
 void step(const Call& call, Cost& cost) {
   kFormula(call, cost);

@@ -8,7 +8,7 @@
 namespace flopsx::cost {
 namespace {
 
-// An op and its foreach twin, which takes lists of tensors.
+// Adds each op and its _foreach_ variant, which takes lists of tensors.
 void add_with_foreach(Rules& rules, std::string_view ops, unsigned flops) {
   rules.add(ops, {per_result_element, {}, flops});
   for (const std::string_view op : split(ops)) {

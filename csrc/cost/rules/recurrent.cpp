@@ -7,7 +7,7 @@ namespace {
 
 struct Cell {
   unsigned gates;
-  unsigned flops;  // for each hidden unit and time step, beside the products
+  unsigned flops;  // per hidden unit and time step, not counting the matrix multiplications
 };
 
 // Each gate has two biases and the sum of its two products. Then come the activations and the
@@ -54,7 +54,8 @@ void single_layer(const Call& call, Cost& cost) {
   add_passes(call[0], {cell_of_mode(call[1]), call[2].count()}, call.factor, cost);
 }
 
-// Operands: input, hx, num_layers, bidirectional. The weights are opaque; the state has the width.
+// Operands: input, hx, num_layers, bidirectional. The weights are opaque, so the hidden size is
+// read from the state.
 template <const Cell& kCell>
 void sized_by_state(const Call& call, Cost& cost) {
   const Operand& state = call[1].is_tensor() ? call[1] : call[1].item(0);
@@ -83,7 +84,7 @@ void add_recurrent_rules(Rules& rules) {
   rules.add("quantized::quantized_rnn_relu_cell_dynamic quantized::quantized_rnn_tanh_cell_dynamic",
             {sized_by_state<kPlain>, by_state, 1, 1});
 
-  // The fused cells get their products ready made, by ops that are counted on their own.
+  // The fused cells take the results of matrix multiplications that are counted separately.
   rules.add("_thnn_fused_lstm_cell", {per_operand_element, "cx", kLstm.flops});
   rules.add("_thnn_fused_lstm_cell_backward_impl", {per_operand_element, "cx", 2 * kLstm.flops});
   rules.add("_thnn_fused_gru_cell", {per_operand_element, "hx", kGru.flops});

@@ -49,7 +49,8 @@ void interpolate(const Call& call, Cost& cost) {
   cost.other_flops = Count{Sides(call).output.numel} * 2 * call.factor;
 }
 
-// An anti-aliasing filter widens with the reduction, so it reads the larger side that many times.
+// An anti-aliasing filter widens as the image shrinks, so the cost follows the larger of the input
+// and the output.
 void interpolate_antialiased(const Call& call, Cost& cost) {
   const Sides sides(call);
   Count positions = sides.output.leading(2);
@@ -117,7 +118,7 @@ void add_resampling_rules(Rules& rules) {
       "affine_grid_generator cudnn_affine_grid_generator cudnn_affine_grid_generator_backward",
       {affine_grid, "0", 0, 1});
 
-  // Forward copies or picks one input; backward adds each gradient to that input's.
+  // Forward only copies input elements. Backward adds each output gradient to its input's gradient.
   for (const auto op :
        split("upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d "
              "_upsample_nearest_exact2d _upsample_nearest_exact3d reflection_pad1d "

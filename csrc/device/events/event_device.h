@@ -10,7 +10,7 @@ namespace flopsx {
 
 class EventDevice : public Streams {
  public:
-  // Records `event` again, or one from the pool if it is null.
+  // Records `event` on the stream. A null `event` is first replaced by one from the pool.
   virtual void record(Event& event, const StreamId& stream) = 0;
   virtual void return_to_pool(std::span<const Event> events, DeviceId device) noexcept = 0;
 

@@ -9,7 +9,8 @@ namespace {
 // An event that completes this soon after it was recorded found the stream with nothing queued.
 constexpr double kCaughtUpSeconds = 20e-6;
 
-// Lets the estimated lead leak away, so that drift between the two clocks cannot build one up.
+// Makes the host's estimated lead decay, so that drift between the two clocks cannot add up to a
+// false lead.
 constexpr double kDriftAllowance = 1.001;
 
 }  // namespace
@@ -31,7 +32,7 @@ EventQueue::~EventQueue() {
   }
 }
 
-// The last event read still starts the next interval.
+// The number of marks that can be reused. The last one read is kept, to start the next interval.
 std::uint64_t EventQueue::reusable() const {
   // Acquire: the reader has finished with the marks before this one.
   return std::max<std::uint64_t>(read_.load(std::memory_order_acquire), 1) - 1;
@@ -69,7 +70,7 @@ void EventQueue::drain() {
   });
 }
 
-// A stream completes its events in order, so a few queries find the frontier.
+// A stream completes its events in order, so a binary search finds the first unfinished event.
 std::uint64_t EventQueue::count_ready(std::uint64_t begin, std::uint64_t end) {
   const auto ready = [&](std::uint64_t index) {
     return device_.is_ready(at(index).event, stream_.device);
@@ -88,13 +89,14 @@ void EventQueue::read_until(std::uint64_t end) {
     const double seconds = mark.row ? charge(at(index - 1), mark) : 0;
     if (journal_) list(index, seconds);
     if (mark.interval == Interval::work) work_read_.add(1);
-    // Release: hands the previous mark back to the owner.
+    // Release: hands the previous mark back to the thread that owns the queue.
     read_.store(index + 1, std::memory_order_release);
   }
 }
 
-// Events have no date. One is reached an interval after the one before it, but neither before it
-// was recorded nor after it is read, which also keeps the two clocks from drifting apart.
+// Adds an interval to the timeline. Events have no absolute time, so each is placed one interval
+// after the previous event, but not before it was recorded or after it is read. Those limits also
+// keep the two clocks from drifting apart.
 void EventQueue::list(std::uint64_t index, double seconds) {
   const Mark& mark = at(index);
   if (index > 0 && !mark.row) {
@@ -109,7 +111,7 @@ void EventQueue::list(std::uint64_t index, double seconds) {
   reached_ = std::max(mark.recorded, std::min(after_interval, clock::now()));
 }
 
-// Returns the interval's seconds.
+// Adds the interval between two marks to the later mark's row, and returns its seconds.
 double EventQueue::charge(const Mark& previous, const Mark& mark) {
   const double seconds =
       std::max(0.0, device_.seconds_between(previous.event, mark.event, stream_.device));
@@ -122,7 +124,7 @@ double EventQueue::charge(const Mark& previous, const Mark& mark) {
   const bool paced_by_host = lead_seconds_ < kCaughtUpSeconds && seconds >= host_seconds / 2;
 
   if (mark.interval == Interval::gap) {
-    // A gap that is longer than the host's pause was something else's, such as another stream's.
+    // A gap that is longer than the host's pause had another cause, such as another stream.
     const bool is_hosts = seconds <= host_seconds * kDriftAllowance + kCaughtUpSeconds;
     mark.row->wait_nanoseconds.add(is_hosts ? nanoseconds : 0);
     return seconds;

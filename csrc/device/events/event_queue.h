@@ -29,20 +29,20 @@ class EventQueue {
 
   const StreamId& stream() const { return stream_; }
 
-  // Owner only. `room` is how many more events fit, and must not be zero for `mark`. A null `row`
-  // charges the interval to nobody.
+  // Only the owning thread may call these three. `room` is how many more events fit, and must not
+  // be zero for `mark`. With a null `row`, the interval is not charged.
   std::uint64_t room() const { return capacity_ - (written() - reusable()); }
   std::uint64_t written() const { return written_.load(std::memory_order_relaxed); }
   void mark(Row* row, Interval interval, Tick now);
 
-  // Any thread. Adds the finished intervals to their rows, and says whether there were any. Never
-  // blocks.
+  // Adds the finished intervals to their rows, and returns whether there were any. Any thread may
+  // call it, and it never blocks.
   bool poll();
 
-  // Any thread. Waits for every event recorded so far, then adds the intervals.
+  // Waits for every event recorded so far, then adds the intervals. Any thread may call it.
   void drain();
 
-  // It is not used again, since the first step is timed from it.
+  // The first event is never reused, since the first step is timed from it.
   RecordedEvent first_event() const { return {first_.load(), stream_.device}; }
 
   bool has_unread() const { return read_.load() != written_.load(); }
@@ -76,7 +76,7 @@ class EventQueue {
   std::atomic<std::uint64_t> written_{0};
   Counter work_marked_;
   Counter work_read_;
-  std::mutex reader_;  // the owner only ever tries it
+  std::mutex reader_;  // the owning thread only uses try_lock, so it never blocks
   double lead_seconds_ = 0;
   Tick reached_ = 0;  // when the stream came to the last event that was listed
 };

@@ -18,8 +18,9 @@ Track& EventSource::track(std::uint32_t lane, const StreamId& stream) {
                     limits_.pending_per_stream, seconds_per_tick_, as_kernel_time_, journal);
 }
 
-// C++ code can make one stream wait for another unseen. So while another has work that may be
-// unfinished, no op shares its first event, and a wait falls into the gap before the op.
+// C++ code can make one stream wait for another without flopsx seeing it. So while another stream
+// may have unfinished work, each op records its own start event instead of reusing the previous
+// op's end event. A wait then falls into the gap before the op.
 void EventSource::note_stream_switch(const Track& track) {
   // Relaxed, all of these: they only decide whether an event is shared.
   const Track* last = last_to_begin_.exchange(&track, std::memory_order_relaxed);

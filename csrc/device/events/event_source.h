@@ -28,7 +28,7 @@ class EventSource final : public TimeSource {
   std::uint64_t drain() override;
   void list_work_in(WorkJournals& journals) override { journals_ = &journals; }
 
-  // Before any event: stream times are added to the kernel times as well.
+  // Makes stream times count as kernel times as well. Call it before any event is recorded.
   void stand_in_for_kernels() { as_kernel_time_ = true; }
 
  private:

@@ -7,8 +7,8 @@
 namespace flopsx {
 namespace {
 
-// Finished timings are collected by the thread that made them, this many events apart. A thread of
-// our own would compete with it for the driver's lock.
+// A thread collects its own finished timings, once in this many events. A background thread would
+// compete with it for the driver's lock.
 constexpr std::uint64_t kPollInterval = 64;
 
 }  // namespace
@@ -23,7 +23,7 @@ bool EventTimer::is_open(const Track& track) const {
 
 bool EventTimer::mark(Track& track, Row* row, Interval interval, Tick now) {
   if (!source_.status_.attempt([&] { track.queue.mark(row, interval, now); })) return false;
-  // Relaxed: it only decides whether a boundary is shared.
+  // Relaxed: the value only decides whether two ops share an event.
   track.last_on_stream.store(&track, std::memory_order_relaxed);
   last_ = &track;
   shareable_ = true;
@@ -31,7 +31,7 @@ bool EventTimer::mark(Track& track, Row* row, Interval interval, Tick now) {
   return true;
 }
 
-// Leaves an event at the head of the stream, and room for the one that will close the interval.
+// Makes sure that an event starts the interval, and that the queue has room for the end event.
 bool EventTimer::begin(Track& track, Tick now) {
   if (track.queue.room() < 2) source_.status_.attempt([&] { track.queue.poll(); });
   if (track.queue.room() < 2) {
@@ -42,7 +42,8 @@ bool EventTimer::begin(Track& track, Tick now) {
   if (source_.last_to_begin_.load(std::memory_order_relaxed) != &track) {
     source_.note_stream_switch(track);
   }
-  // After work on another stream or by another thread, the time since our last event is theirs.
+  // After work on another stream or by another thread, the time since our last event is not ours to
+  // charge.
   const bool unbroken =
       last_ == &track && track.last_on_stream.load(std::memory_order_relaxed) == &track;
   const bool shareable = shareable_ && !track.may_wait.load(std::memory_order_relaxed);
@@ -54,7 +55,7 @@ void EventTimer::finish(Track& track, Row& row, Tick now) {
   if (!mark(track, &row, Interval::work, now)) return;
   if (++track.marks_since_poll >= kPollInterval) {
     track.marks_since_poll = 0;
-    // The time that reading takes is ours, and must not end up in the next op.
+    // Polling is flopsx's own time, so the next op must not start from the event before it.
     source_.status_.attempt([&] { shareable_ = !track.queue.poll(); });
     if (track.may_wait.load(std::memory_order_relaxed) && source_.other_streams_are_done(track)) {
       track.may_wait.store(false, std::memory_order_relaxed);
@@ -71,7 +72,7 @@ EventTimer::Ticket EventTimer::begin_op(const StreamId& stream, Tick now) {
     finish(track, *owner_, now);
   }
   if (!begin(track, now)) return 0;
-  shareable_ = false;  // stays so if the op throws
+  shareable_ = false;  // stays false if the op throws
   return reinterpret_cast<Ticket>(&track);
 }
 
@@ -104,7 +105,7 @@ void EventTimer::close_spans(Tick now) {
     bool capturing = true;
     source_.status_.attempt(
         [&] { capturing = source_.device_.is_capturing(track->queue.stream()); });
-    // So may another thread's work, as when this one has been waiting for autograd's worker.
+    // Another thread may have used the stream too, as autograd's worker does while this one waits.
     const bool overtaken = track->last_on_stream.load(std::memory_order_relaxed) != track;
     if (capturing || overtaken) {
       source_.status_.dropped.add(track->span_has_work);

@@ -14,7 +14,7 @@ namespace flopsx {
 
 class EventSource;
 
-// A thread's events on a stream, and the stream's note of who recorded on it last.
+// One thread's events on one stream. `last_on_stream` is shared by all tracks of that stream.
 struct Track {
   template <class... Arguments>
   explicit Track(std::atomic<const Track*>& last_on_stream, Arguments&... arguments)
@@ -24,7 +24,7 @@ struct Track {
   std::atomic<const Track*>& last_on_stream;
   std::uint64_t marks_since_poll = 0;
   bool span_has_work = false;
-  std::atomic<bool> may_wait{false};  // for another stream
+  std::atomic<bool> may_wait{false};  // the stream may be waiting for another stream
 };
 
 class EventTimer final : public ThreadTimer {

@@ -1,6 +1,6 @@
-// The little of CUPTI's interface that is needed, so that no toolkit is needed to build.
+// The few parts of CUPTI's interface that flopsx uses, so that it builds without a CUDA toolkit.
 //
-// tests/device/test_cupti_headers.py holds these numbers against CUPTI's own headers.
+// tests/device/test_cupti_headers.py checks these numbers against CUPTI's own headers.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +8,7 @@
 
 namespace flopsx::activity {
 
-// CUDA 12.0 to 12.9 are 18 to 28. The newest whose records have been checked is 13.2.
+// CUDA 12.0 to 12.9 have versions 18 to 28. The newest checked record layout is that of 13.2.
 constexpr bool is_known_version(std::uint32_t version) {
   return (version >= 18 && version <= 28) || (version >= 130000 && version < 130300);
 }
@@ -25,7 +25,7 @@ struct WorkFields {
   std::size_t start, end, device, correlation, node, stream;
 };
 inline constexpr WorkFields kKernelFields{16, 24, 40, 92, 144, 48};
-inline constexpr WorkFields kCopyFields{16, 24, 32, 44, 64, 40};  // and a fill's
+inline constexpr WorkFields kCopyFields{16, 24, 32, 44, 64, 40};  // also for memsets
 inline constexpr WorkFields kPeerCopyFields{16, 24, 32, 60, 72, 40};
 inline constexpr std::size_t kKernelName = 104;
 inline constexpr std::size_t kLinkKind = 4, kLinkId = 8, kLinkCorrelation = 16;

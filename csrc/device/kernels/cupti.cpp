@@ -14,7 +14,7 @@
 namespace flopsx {
 namespace {
 
-// With more than these, CUPTI gets none, and counts the records that it has to drop.
+// Beyond kMostBuffers, CUPTI is refused a buffer, and counts the records that it has to drop.
 constexpr std::size_t kBufferBytes = 1 << 20;
 constexpr std::size_t kMostBuffers = 64;
 
@@ -40,7 +40,7 @@ bool launches_work(std::string_view call) {
          call.starts_with("cuMemcpy") || call.starts_with("cuMemset");
 }
 
-// The newest major release of CUDA that the driver serves, or 0. It does not start the driver.
+// The newest major CUDA release that the driver supports, or 0. Does not initialize the driver.
 int release_of_driver() {
   void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
   void* ask = driver ? dlsym(driver, "cuDriverGetVersion") : nullptr;
@@ -52,7 +52,7 @@ int release_of_driver() {
 
 Cupti& Cupti::instance() {
   static Cupti* const cupti = [] {
-    // CUDA does not survive a fork, and the parent's locks may be held for good.
+    // CUDA does not survive a fork, and locks that the parent held are never released in the child.
     pthread_atfork(nullptr, nullptr, [] { instance().forked_ = true; });
     return new Cupti;
   }();
@@ -60,7 +60,7 @@ Cupti& Cupti::instance() {
 }
 
 std::string Cupti::load() {
-  // Never a second copy of the library: two would fight over the driver.
+  // Never load a second copy of the library: the two would conflict over the driver.
   void* library = dlopen("libcupti.so.13", RTLD_LAZY | RTLD_NOLOAD);
   const int release = library ? 13 : 12;
   if (!library) library = dlopen("libcupti.so.12", RTLD_LAZY | RTLD_NOLOAD);
@@ -99,7 +99,7 @@ std::string Cupti::load() {
   find(found.pop, "cuptiActivityPopExternalCorrelationId");
   if (missing) return std::string("this CUPTI has no ") + missing;
   call_ = found;
-  // By name, so that entry points which are newer than this code are included.
+  // Launch calls are found by name, so that entry points newer than this code are included.
   for (std::uint32_t id = 1; id < kMostDriverCalls; ++id) {
     const char* name = nullptr;
     if (call_.callback_name(activity::kDriverDomain, id, &name) != 0 || !name) continue;
@@ -113,11 +113,11 @@ std::string Cupti::start(RecordReader& reader) {
   const std::lock_guard lock(control_);
   if (reader_ != &reader) {
     if (std::string problem = load(); !problem.empty()) return problem;
-    if (lent_buffers() != 0) call_.flush(activity::kForcedFlush);  // an earlier profile's
+    if (lent_buffers() != 0) call_.flush(activity::kForcedFlush);  // left from an earlier profile
     between_buffers([&] { reader_ = &reader; });
   }
   if (enabled_) return {};
-  // Anew each time, since torch.profiler sets its own.
+  // The callbacks are registered every time, since torch.profiler replaces them with its own.
   int error = call_.register_callbacks(lend, take);
   for (const std::uint32_t kind : kRecordKinds) error = error ? error : call_.enable(kind);
   for (const std::uint32_t id : launch_calls_) {
@@ -182,7 +182,7 @@ void Cupti::pop() const {
   if (!forked_.load(std::memory_order_relaxed)) call_.pop(activity::kOurIds, &tag);
 }
 
-// On a thread that is launching work, so it takes no lock that reading holds.
+// CUPTI calls this on a thread that is launching work, so it must not wait for the reading lock.
 void Cupti::lend(std::uint8_t** buffer, std::size_t* size, std::size_t* most_records) {
   Cupti& self = instance();
   const std::lock_guard lock(self.lending_);
@@ -205,7 +205,7 @@ void Cupti::take(void* context, std::uint32_t stream, std::uint8_t* buffer, std:
   Cupti& self = instance();
   {
     const std::lock_guard lock(self.lending_);
-    if (std::ranges::find(self.lent_, buffer) == self.lent_.end()) return;  // another client's
+    if (std::ranges::find(self.lent_, buffer) == self.lent_.end()) return;  // not our buffer
   }
   self.between_buffers([&] {
     std::size_t dropped = 0;
@@ -224,7 +224,7 @@ void Cupti::take(void* context, std::uint32_t stream, std::uint8_t* buffer, std:
   self.spare_.push_back(buffer);
 }
 
-// Returns 1 if the buffer ends in something that is no record.
+// Passes a buffer's records to the reader. Returns 1 if the buffer ends in a malformed record.
 std::uint64_t Cupti::read(std::uint8_t* buffer, std::size_t used) {
   using std::uint32_t, std::uint64_t;
   RecordReader& reader = *reader_;

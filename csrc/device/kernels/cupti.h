@@ -1,4 +1,5 @@
-// The process's CUPTI, which torch has loaded. It takes no subscription, and has one reader.
+// Access to the CUPTI library that torch has loaded. flopsx does not take CUPTI's one subscriber
+// slot, and sends the activity records to one reader at a time.
 #pragma once
 
 #include <atomic>
@@ -13,13 +14,13 @@ namespace flopsx {
 struct DeviceWork {
   std::uint64_t start;
   std::uint64_t end;
-  std::uint64_t node;  // in a graph, or else zero
+  std::uint64_t node;  // the id of a CUDA graph's node, or zero outside a graph
   std::uint32_t device;
   std::uint32_t correlation;
   std::uint32_t stream;
 };
 
-// Its methods are called one at a time, on any thread. Records come late and in any order.
+// Receives CUPTI's records, one call at a time, on any thread. Records come late and in any order.
 class RecordReader {
  public:
   virtual ~RecordReader() = default;
@@ -35,19 +36,19 @@ class Cupti {
   // Never destroyed, since CUPTI's own thread may outlive static destructors.
   static Cupti& instance();
 
-  // Turns records on, and sends them to `reader`. Returns why it could not, or nothing.
+  // Turns records on, and sends them to `reader`. Returns the reason for a failure, or "".
   std::string start(RecordReader& reader);
   void stop(const RecordReader& reader);
 
-  // Hands over the buffers whose work has finished, or if `forced` all. Never waits for the device.
+  // Delivers the buffers whose work has finished, or all if `forced`. Never waits for the device.
   void flush(const RecordReader& reader, bool forced);
   void forget(const RecordReader& reader);
 
-  // Buffers that CUPTI still holds. Another client's records would go into them, and be lost to it.
+  // The buffers that CUPTI still holds. Another profiler would lose the records that go into them.
   std::size_t lent_buffers();
   void recall_buffers();
 
-  // The time by the records' clock. Only after a start().
+  // The current time on the records' clock. Valid only after start().
   std::uint64_t timestamp() const;
 
   // Launches of this thread carry the tag that was pushed last.

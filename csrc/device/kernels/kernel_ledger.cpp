@@ -49,10 +49,11 @@ std::uint64_t KernelLedger::settle(bool final) {
   return waiting_.size();
 }
 
-// False if it has to wait for another record, or for its op to end.
+// Returns false if the work has to wait for another record, or for its op to end.
 bool KernelLedger::try_to_charge(const Work& work, bool final) {
   const Launch* launch = find_launch(work.record.correlation);
-  // A link precedes its call's record, but the two may lie in buffers that come in another order.
+  // A launch's tag record precedes its driver call record, but their buffers may arrive in either
+  // order.
   if (!launch || !launch->tag || !launch->returned) {
     if (!final) return false;
     if (!launch) return lost.add(1), true;

@@ -1,5 +1,5 @@
-// Matches each record of work with its launch, and adds its time to the table. It runs wherever
-// CUPTI hands a buffer over, which is never within an op, and what it holds is bounded.
+// Matches each kernel record with its launch, and adds the kernel's time to the table. It runs on
+// whichever thread CUPTI delivers a buffer on, never within an op, and uses bounded memory.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +20,7 @@ namespace flopsx {
 
 class KernelLedger final : public RecordReader {
  public:
-  // At least so many launches are remembered, and at most so much work waits for its launch.
+  // At least kLaunches launches are remembered, and at most kWaiting records wait for their launch.
   static constexpr std::size_t kLaunches = 1 << 16;
   static constexpr std::size_t kWaiting = 1 << 17;
 
@@ -34,7 +34,8 @@ class KernelLedger final : public RecordReader {
   void on_work(const DeviceWork& work, const char* name) override;
   void on_buffer_read(std::uint64_t lost) override;
 
-  // Between buffers. Returns how much work is still waiting. If this is `final`, none is left to.
+  // Charges the records that can be matched, or all of them if `final`, and returns how many still
+  // wait. Call it within Cupti::between_buffers().
   std::uint64_t settle(bool final);
 
   WorkJournal* journal = nullptr;  // only for a timeline
@@ -67,7 +68,7 @@ class KernelLedger final : public RecordReader {
   std::unordered_map<std::uint32_t, Launch> older_launches_;
   std::deque<Work> waiting_;
   std::map<std::uint32_t, Occupancy> devices_;
-  std::uint32_t period_ = 0;  // that of the latest tag
+  std::uint32_t period_ = 0;  // the period of the latest tag
 };
 
 }  // namespace flopsx

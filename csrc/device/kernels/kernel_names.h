@@ -12,10 +12,11 @@ inline constexpr OpId kFirstKernelName = 0xF0000;
 struct KernelName {
   OpId id = kNoOp;
   bool communicates = false;
-  bool computes = true;  // so its row is uncounted
+  bool computes = true;  // a kernel that computes has unknown FLOPs, so its row is uncounted
 };
 
-// From any thread. A name is demangled and cut to the function's own, so templates share a row.
+// Demangles a symbol and drops its template and function arguments, so that all instances of a
+// template share a row. Any thread may call it.
 KernelName kernel_name(const char* symbol);
 std::string kernel_name_of(OpId id);
 

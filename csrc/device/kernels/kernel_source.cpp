@@ -5,7 +5,7 @@
 namespace flopsx {
 namespace {
 
-// Never zero, so that no tag is.
+// The id is never zero, so that no tag is zero.
 std::uint32_t next_source_id() {
   static std::atomic<std::uint32_t> count{0};
   return count++ % 0xFFF + 1;
@@ -62,7 +62,8 @@ void KernelSource::note_stream(const StreamId& stream) {
   streams_.at({stream.device.pack(), static_cast<std::uint64_t>(stream.id)}, stream);
 }
 
-// Not by synchronizing the device, which would break another thread's capture.
+// Waits on an event in each stream, since synchronizing the device would break another thread's
+// graph capture.
 void KernelSource::wait_for_streams() {
   streams_.for_each([&](const MapKey&, const StreamId& stream) {
     status_.attempt([&] {
@@ -79,14 +80,14 @@ std::uint64_t KernelSource::drain() {
   std::uint64_t unread = events_.drain();
   if (!has_started_) return unread;
   if (!has_fallen_back_) {
-    // For a program whose every kernel bypasses the dispatcher.
+    // If all of a program's kernels bypass the dispatcher, no op has named its stream.
     status_.attempt([&] {
       if (const auto device = status_.likely_device(device_)) {
         note_stream(device_.current_stream(*device));
       }
     });
     wait_for_streams();
-    // While records are on, work that has not finished keeps its buffer for the next time.
+    // While records are on, buffers with unfinished work stay with CUPTI until the next drain.
     cupti_.flush(ledger_, /*forced=*/!active_);
     if (active_) unread += cupti_.lent_buffers();
     ++period_;

@@ -1,6 +1,7 @@
 // Device times from CUPTI's records of each kernel, copy and fill.
 //
-// Where those cannot be had, or once another tool needs CUPTI, events take over for good.
+// If the records are unavailable, or once another tool needs CUPTI, timing switches to events for
+// the rest of the recording.
 #pragma once
 
 #include <atomic>

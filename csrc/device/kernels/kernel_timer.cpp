@@ -13,7 +13,7 @@ std::uint64_t KernelTimer::tag(Tag::Kind kind, std::uint64_t value) const {
   return Tag{source_.id_, source_.period_.load(std::memory_order_relaxed), kind, value}.pack();
 }
 
-// Past the last lane that a tag has room for, kernels are listed by name.
+// A tag has room for only 2^kThreadBits threads. The kernels of later threads are listed by name.
 std::uint64_t KernelTimer::ticket_tag(const Tickets::Ticket& ticket) {
   issued_ = 1;
   if (thread_ >> Tag::kThreadBits) return tag(Tag::Kind::place, pack_place(ticket.launcher));
@@ -23,7 +23,7 @@ std::uint64_t KernelTimer::ticket_tag(const Tickets::Ticket& ticket) {
 }
 
 void KernelTimer::retag(std::uint64_t tag) {
-  leave_op(nullptr);  // one that threw
+  leave_op(nullptr);  // ends an op that threw
   if (tag == tag_) return;
   if (tag_) source_.cupti_.pop();
   if ((tag_ = tag)) source_.cupti_.push(tag);
@@ -58,7 +58,7 @@ void KernelTimer::open_span(const StreamId& stream, Tick, bool) { note_stream(st
 void KernelTimer::follow(const Launcher& launcher, Standing standing) {
   launcher_ = launcher;
   if (standing == Standing::unobserved) return retag(tag(Tag::Kind::unobserved, 0));
-  // A thread that is in no scope may never come back, so it is left without a tag of ours.
+  // A thread that is in no scope may never call flopsx again, so no tag is left pushed on it.
   if (standing == Standing::outside && !source_.is_starter()) return retag(0);
   retag(launcher.row ? ticket_tag({launcher}) : tag(Tag::Kind::place, pack_place(launcher)));
 }

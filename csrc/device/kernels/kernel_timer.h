@@ -1,4 +1,5 @@
-// Keeps a tag on one thread that says who is launching. It makes no call to the device.
+// Keeps a CUPTI tag on one thread that identifies the scope or op that is launching kernels. It
+// makes no call to the device.
 #pragma once
 
 #include <cstdint>
@@ -35,8 +36,8 @@ class KernelTimer final : public ThreadTimer {
   const std::uint32_t thread_;
   Tickets* tickets_ = nullptr;  // made when the thread first needs them
   Launcher launcher_;
-  std::uint64_t tag_ = 0;    // of the innermost scope, if one is pushed
-  std::uint32_t in_op_ = 0;  // the ticket that is pushed above it
+  std::uint64_t tag_ = 0;    // the innermost scope's tag, or 0
+  std::uint32_t in_op_ = 0;  // the running op's ticket, pushed above `tag_`
   std::uint32_t issued_ = 0;
   StreamId last_stream_;
 };

@@ -26,7 +26,7 @@ void Occupancy::settle() {
 }
 
 void Occupancy::sweep(const Stretch& stretch) {
-  // A gap before work that had been launched in time is the device's own.
+  // If the work was launched before the device went idle, the host did not cause the gap.
   const bool waited_for_host = stretch.start > busy_until_ && stretch.launched > busy_until_;
   if (waited_for_host && stretch.period == period_ && stretch.idler) {
     stretch.idler->wait_nanoseconds.add(stretch.start - busy_until_);

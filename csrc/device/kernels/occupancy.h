@@ -1,7 +1,7 @@
-// Sweeps a device's work in the order of time, for when the device was busy and why it was not.
+// Goes through a device's work in time order, to find when the device was busy and why it was idle.
 //
-// Each busy moment goes to one row: to computation if there is any, and else to communication. So
-// what a collective gets is the part of it that nothing hid.
+// Each busy moment is charged to one row: to computation if any is running, and otherwise to
+// communication. So a collective gets only the time in which it did not overlap computation.
 #pragma once
 
 #include <cstdint>
@@ -23,8 +23,8 @@ class Occupancy {
     std::uint64_t launched;  // when the host's call returned
     Row* row;                // null for work that is not the program's
     Row* collective;
-    Row* idler;            // takes the idle time before it, if the host was the cause
-    std::uint32_t period;  // work of two periods has unobserved time between it
+    Row* idler;            // is charged the idle time before this work, if the host caused it
+    std::uint32_t period;  // work in different periods has unobserved time between it
     bool communicates;
 
     bool operator>(const Stretch& other) const { return start > other.start; }
@@ -32,7 +32,7 @@ class Occupancy {
 
   void add(const Stretch& stretch);
 
-  // All the work so far has been added.
+  // Charges the work that is still held for sorting. Call it when no earlier record can come.
   void settle();
 
  private:

@@ -1,4 +1,4 @@
-// What a launch carries through CUPTI, and the way back from it to whoever launched it.
+// The tag that a launch carries through CUPTI, and the tickets that map a tag back to its launcher.
 #pragma once
 
 #include <atomic>
@@ -14,7 +14,7 @@ struct Tag {
   enum class Kind : std::uint8_t {
     unobserved,  // the work of a compiler, or of flopsx
     place,       // `value` is a scope and a phase
-    ticket,      // `value` is a lane and the number of one of its tickets
+    ticket,      // `value` is a thread's index and the number of one of its tickets
   };
   static constexpr unsigned kThreadBits = 10;
 
@@ -44,8 +44,9 @@ inline Launcher unpack_place(std::uint64_t word, Row* row) {
   return {static_cast<ScopeId>(word >> 3), static_cast<Phase>(word >> 1 & 3), row, (word & 1) != 0};
 }
 
-// One thread's latest launchers. An op's row is only known when the op ends, so what it launches
-// carries the number of a ticket. One thread writes, and CUPTI's reads.
+// A ring of one thread's latest launchers. An op's row is only known when the op ends, so its
+// kernels carry the number of a ticket, which gets the row later. The launching thread writes, and
+// CUPTI's thread reads.
 class Tickets {
  public:
   static constexpr std::uint32_t kCapacity = 1 << 17;
@@ -63,7 +64,8 @@ class Tickets {
   std::uint32_t issue(const Ticket& ticket) {
     if (++last_ == 0) ++last_;
     Slot& slot = slots_[last_ % kCapacity];
-    // Release, throughout: a reader that sees any new field also sees that the number is gone.
+    // All stores release, so a reader that sees any new field also sees that the old number is
+    // gone.
     store(slot.number, 0u);
     store(slot.place, pack_place(ticket.launcher) | (ticket.is_open ? kOpen : 0));
     store(slot.row, ticket.launcher.row);
@@ -81,7 +83,7 @@ class Tickets {
     store(slot.place, load(slot.place) & ~kOpen);
   }
 
-  // Empty once later tickets have taken its place.
+  // Returns nothing once a later ticket has overwritten this one.
   std::optional<Ticket> find(std::uint32_t number) const {
     Slot& slot = slots_[number % kCapacity];
     if (load(slot.number) != number) return std::nullopt;

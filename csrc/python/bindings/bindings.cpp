@@ -1,5 +1,5 @@
-// The extension's Python interface. It forwards, and passes plain types only: torch's own pybind11
-// types belong to torch's copy of the library.
+// The extension's Python interface. It only forwards calls, and passes only plain types, because
+// torch's pybind11 types are registered in torch's own copy of pybind11.
 #include <c10/util/ScopeExit.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -40,20 +40,21 @@ std::optional<cost::Cost> to_cost(const py::object& triple) {
   return cost;
 }
 
-// A name may hold lone surrogates, as that of a file does if it is not UTF-8.
+// A name may hold lone surrogates, as a file name does if it is not UTF-8.
 OpId op_named(const py::str& name) {
   return op_id(py::bytes(own(PyUnicode_AsEncodedString(name.ptr(), "utf-8", "surrogatepass"))));
 }
 
-// The C++ object behind one of torch's pybind11 objects. Any other gives an address of no meaning.
+// The address of the C++ object behind one of torch's pybind11 objects. For any other object the
+// result is meaningless.
 const void* address_in(py::handle object) {
   using Instance = py::detail::instance;
   if (Py_TYPE(object.ptr())->tp_basicsize < Py_ssize_t{sizeof(Instance)}) return nullptr;
   return reinterpret_cast<const Instance*>(object.ptr())->simple_value_holder[0];
 }
 
-// The numbers of sites and scopes mean nothing to another recording, and one may have started since
-// the caller looked them up. So these methods do nothing unless theirs is the one that runs.
+// Makes a method do nothing unless its recording is the running one. Another recording may have
+// started since the caller looked up a site or a scope, and there the numbers mean nothing.
 template <class Result, class... Arguments>
 auto if_current(Result (*function)(Arguments...)) {
   return [function](const Recording& self, Arguments... arguments) {
@@ -134,8 +135,8 @@ void bind_recording(py::module_& module) {
       .def("set_excluded", if_current(set_excluded));
 }
 
-// Clean-up that Python code cannot promise: Ctrl-C can land on the first line of a function, before
-// any `try` in it, and on the line that would have let go of a lock.
+// Clean-up that Python code cannot guarantee: Ctrl-C can land on the first line of a function,
+// before any `try` in it, or on the line that would have released a lock.
 void bind_guards(py::module_& module) {
   module.def("call_muted", [](const py::function& function) {
     const auto release = c10::make_scope_exit([token = mute()] { unmute(token); });

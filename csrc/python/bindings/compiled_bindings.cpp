@@ -79,7 +79,7 @@ py::object arithmetic_of(const std::string& name, const std::string& overload,
                         number(cost->recomputed_flops + 2 * cost->recomputed_macs));
 }
 
-// Scope, phase, dtype, whether all of it is counted, slot.
+// A share's scope, phase, dtype, whether all of its nodes are counted, and the slot of its cost.
 using ShareFields = std::tuple<ScopeId, int, std::optional<std::string>, bool, std::size_t>;
 
 void add_call(Route& route, ScopeId scope, int phase, const std::string& name, bool is_fused,
@@ -123,7 +123,7 @@ ShareCosts share_costs(const py::list& triples) {
   return costs;
 }
 
-// It runs before every generated call, so it does without pybind11.
+// This runs before every generated call, so it avoids the overhead of pybind11.
 PyObject* mark(PyObject*, PyObject* number) {
   GeneratedRun::mark(PyLong_AsUnsignedLongLongMask(number));
   Py_RETURN_NONE;
@@ -160,7 +160,8 @@ void bind_compiled(py::module_& module) {
            })
       .def("run", [](Route& self, std::shared_ptr<ShareCosts> costs, py::handle call,
                      py::handle graph, py::handle inputs) {
-        if (costs->by_slot.size() < self.slots) throw py::value_error("too few costs");
+        if (costs->by_slot.size() < self.slots)
+          throw py::value_error("the route has more cost slots than there are costs");
         GeneratedRun run(self, std::move(costs));
         return call(graph, inputs);
       });

@@ -1,4 +1,4 @@
-// The Python interface to the following of generated code.
+// The Python interface to the profiling of Inductor's generated code.
 #pragma once
 
 #include <pybind11/pybind11.h>

@@ -37,7 +37,7 @@ void bind_device(py::module_& module) {
   });
   module.def("give_way", [](Recording& recording, const std::string& reason) {
     recording.source().give_way(reason);
-    // Each thread then takes its timer anew.
+    // Publishing the recording again makes each thread fetch its new timer.
     const ThreadState& state = ThreadState::current();
     if (state.recording() == &recording && state.armed()) observe(state.shared_recording(), true);
   });

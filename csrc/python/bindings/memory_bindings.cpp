@@ -13,7 +13,8 @@ namespace {
 
 using namespace memory;
 
-// The list keeps the tensors alive. Returns the pairs of holders that turn out to share one.
+// Assigns the tensor of each (holder, tensor) pair to its holder. The list keeps the tensors alive.
+// Returns the pairs of holders that turn out to share a tensor.
 std::vector<std::pair<Holder, Holder>> hold_all(Follower& self, int use, const py::list& pairs) {
   static PyObject* const address = PyUnicode_InternFromString("_cdata");
   std::vector<std::pair<Holder, c10::TensorImpl*>> tensors;

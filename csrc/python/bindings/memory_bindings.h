@@ -1,4 +1,4 @@
-// The Python interface to the following of allocations.
+// The Python interface to allocation tracking.
 #pragma once
 
 #include <pybind11/pybind11.h>

@@ -21,7 +21,7 @@ namespace {
 using Reading = StepLog::Reading;
 using Work = std::optional<double>;
 
-// Gains and losses below this share of a step are left out.
+// A row's difference from the usual step is left out if it is below this share of the step.
 constexpr double kLeastShare = 1e-4;
 
 StepFacts facts_of(std::uint64_t index, double seconds, bool observed, double loading,
@@ -41,7 +41,7 @@ py::tuple loss_to_python(const Key& key, double seconds) {
                         key.accuracy == Accuracy::collective, seconds);
 }
 
-// All but `seconds` are differences from the usual step.
+// Describes a slow step. All times but `seconds` are differences from the usual step.
 py::dict slow_step(const Step& step, const Reading& reading) {
   const Step& usual = reading.usual;
   py::list losses;
@@ -81,7 +81,7 @@ py::dict figures(const Reading& reading) {
                   "series"_a = series);
 }
 
-// Its shapes point into the recording.
+// Keeps the recording alive, since the snapshot's shapes point into it.
 struct KeptSnapshot {
   std::shared_ptr<Recording> recording;
   Snapshot snapshot;
@@ -100,7 +100,7 @@ void bind_steps(py::module_& module) {
 
   py::class_<StepFacts>(module, "StepFacts", py::module_local()).def(py::init(&facts_of));
 
-  // The GIL keeps threads apart, so only a wait lets go of it.
+  // The GIL serializes calls to the log, so only a wait for the device releases it.
   py::class_<StepLog>(module, "StepLog", py::module_local())
       .def(py::init(
           [](std::shared_ptr<Recording> recording, std::uint64_t skip, bool shares_first_event) {

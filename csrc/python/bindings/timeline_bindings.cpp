@@ -62,7 +62,8 @@ class Listing {
                           step.dropped, on_host, on_streams);
   }
 
-  // A row is never followed: that of a captured graph may be gone, and is then not found here.
+  // Describes the rows that the steps refer to. Their pointers are only compared, because a
+  // captured graph's rows may have been freed. Such rows are left out.
   py::dict rows(const Table& table) const {
     py::dict found;
     table.for_each([&](const Key& key, const Row& row) {
@@ -85,7 +86,7 @@ class Listing {
   std::unordered_set<const Row*> rows_;
 };
 
-// A recording's timeline, as Python sees it. The GIL keeps its calls apart.
+// A recording's timeline, as Python sees it. The GIL serializes its calls.
 class Handle {
  public:
   Handle(std::shared_ptr<Recording> recording, std::size_t last, std::size_t slowest)
@@ -101,7 +102,7 @@ class Handle {
     observed ? timeline_.keep(index, seconds) : timeline_.skip();
   }
 
-  // What runs between these two is part of no step.
+  // Work between pause() and resume() is part of no step.
   void pause() {
     if (paused_) return;
     paused_ = cut();
@@ -117,7 +118,8 @@ class Handle {
     const Instant now = cut();
     paused_ ? timeline_.collect_streams() : timeline_.collect();
     const std::chrono::duration<double> date = std::chrono::system_clock::now().time_since_epoch();
-    // Copies, since making Python objects can run a finalizer, and so let another thread step.
+    // The steps are copied, since making Python objects can run a finalizer, which can let another
+    // thread end a step.
     std::vector<std::pair<TracedStep, bool>> copies;
     {
       TracedStep latest;
@@ -137,7 +139,8 @@ class Handle {
   }
 
  private:
-  // Notes the calling thread's stay so far, which may be in a region around the whole loop.
+  // Returns the current time, and logs the calling thread's time in its scope up to then, since
+  // that scope may be a region around the whole loop.
   Instant cut() {
     const Instant now{clock::now(), recording_->source().timestamp()};
     const ThreadState* state = ThreadState::if_observing();

@@ -1,5 +1,5 @@
-// A hash table whose values lie in its slots, so that finding, adding or erasing one touches one
-// cache line. The standard one touches three or four, and an allocation finds the cache cold.
+// A hash table that stores values in its slots, so that finding, adding or erasing an entry touches
+// one cache line. std::unordered_map touches three or four, and the cache is cold at an allocation.
 #pragma once
 
 #include <algorithm>
@@ -32,7 +32,7 @@ class AddressMap {
     return slot.key ? &slot : nullptr;
   }
 
-  // Also says whether it is new, and then the caller sets it.
+  // Returns the key's value and whether it is new. The caller must set a new value.
   std::pair<Value&, bool> add(std::uint64_t key) {
     if (2 * count_ >= slots_.size()) [[unlikely]]
       grow(2 * slots_.size());
@@ -42,7 +42,7 @@ class AddressMap {
     return {slot.value, is_new};
   }
 
-  // Those that were pushed past the slot move back, so no marker of it has to stay.
+  // Entries that collisions pushed past the slot move back, so no tombstone is needed.
   void erase(Slot& slot) {
     std::size_t hole = &slot - slots_.data();
     for (std::size_t at = wrap(hole + 1); slots_[at].key; at = wrap(at + 1)) {

@@ -1,4 +1,5 @@
-// Keeps enough of a series of samples to find, later, the largest sum over any set of their places.
+// Keeps enough of a series of vectors to find, later, the largest sum over any set of their
+// indices.
 #pragma once
 
 #include <algorithm>
@@ -8,14 +9,15 @@
 
 namespace flopsx {
 
-// A sample that another one covers in every place is dropped, so a steady loop keeps one. Past
-// kMost, the smallest goes too: each place and the whole stay exact, and other sums can be too low.
+// A sample that is nowhere larger than another is dropped, so a steady loop keeps only one. Past
+// kMost samples, the smallest is dropped too. The maxima of each index and of the total then stay
+// exact, but other sums can be too low.
 class LargestSamples {
  public:
   using Sample = std::vector<std::int64_t>;
   static constexpr std::size_t kMost = 32;
 
-  // It is at least as long as the earlier ones.
+  // `sample` must be at least as long as the earlier samples.
   void add(const Sample& sample) {
     largest_.resize(sample.size());
     for (Sample& kept : kept_) {
@@ -29,7 +31,7 @@ class LargestSamples {
   }
 
   const std::vector<Sample>& kept() const { return kept_; }
-  const Sample& largest() const { return largest_; }  // in each place
+  const Sample& largest() const { return largest_; }  // the maximum at each index
 
  private:
   static bool covers(const Sample& a, const Sample& b) {

@@ -19,7 +19,7 @@ void Ledger::allocated(DeviceId id, Address address, Bytes size, const Origin& o
   settle(device, origin.op);
   const Part whole{&owner_of(device, std::nullopt, origin), 0, size, origin.use};
   const auto [block, is_new] = device.blocks.add(address);
-  if (!is_new) [[unlikely]] {  // its free was missed
+  if (!is_new) [[unlikely]] {  // the previous block at this address was freed unseen
     release(device, block);
     device.unheard.erase(address);
   }
@@ -41,7 +41,7 @@ void Ledger::freed(DeviceId id, Address address, Bytes size, std::uint64_t op, b
   Device& device = device_of(id);
   settle(device, op);
   if (reported) {
-    if (!device.reported) {  // what it held until now was not known
+    if (!device.reported) {  // the allocator's total before this free was not known
       device.reported = Reported{reported->allocated + size, reported->reserved};
       device.has_spoken = true;
       look_for_peak(device, {});
@@ -61,7 +61,7 @@ void Ledger::freed(DeviceId id, Address address, Bytes size, std::uint64_t op, b
   device.blocks.erase(*slot);
 }
 
-// For backward, or beyond the model's call, as a key-value cache is.
+// Whether a block was kept for backward, or beyond the model's call as a key-value cache is.
 bool Ledger::was_kept(const Block& block) const {
   const Owner& owner = *block.rest.owner;
   if (owner.phase != Phase::forward) return last_origin_.phase != Phase::recompute;
@@ -75,7 +75,7 @@ void Ledger::refused(DeviceId id, Bytes size, const Origin& origin, const Report
   device.refused = size;
   const Bytes reserved = device.reported ? device.reported->reserved : 0;
   device.marks[kRefusal] = {device.last_mark = ++time_, device.total(), reserved, origin};
-  backward_began_ = time_;  // what the error frees on its way was no temporary
+  backward_began_ = time_;  // blocks that the exception frees while unwinding were not temporaries
 }
 
 Holder Ledger::hold(const Extent& extent, Holder holder, Use use) {
@@ -84,7 +84,7 @@ Holder Ledger::hold(const Extent& extent, Holder holder, Use use) {
   Block& block = known ? known->value : adopt(device, extent);
   if (!extent.is_heard) device.unheard[extent.block] = true;
   if (const auto first = holder_of(extent)) return *first;
-  // A tensor that fills its storage also has what the allocator rounded it up by.
+  // A tensor that fills its storage also gets the padding that the allocator added.
   const Bytes size =
       extent.size < extent.block_size ? std::min(extent.size, block.rest.size) : block.rest.size;
   const Part part{&owner_of(device, holder, {}), extent.offset, size, use};
@@ -106,7 +106,8 @@ std::optional<Holder> Ledger::holder_of(const Extent& extent) {
   return std::nullopt;
 }
 
-// A block that was never heard of is older than the run, and so was there at its peak too.
+// Adds a block whose allocation was not seen. It predates tracking, so it was alive at the peaks
+// too.
 Ledger::Block& Ledger::adopt(Device& device, const Extent& extent) {
   const Part whole{&owner_of(device, std::nullopt, {}), 0, extent.block_size, kBefore};
   Block& block = device.blocks.add(extent.block).first = {whole, resumed_};
@@ -234,7 +235,7 @@ void Ledger::save(const Device& device, Owner& owner) {
   owner.saved_until = device.last_mark;
 }
 
-// Also at the moments after `since`.
+// Adds or subtracts a part in its owner's live bytes, and in those saved at any mark after `since`.
 void Ledger::add(Device& device, const Part& part, Bytes sign, std::uint64_t since) {
   Owner& owner = *part.owner;
   const Bytes change = sign * part.size;
@@ -258,7 +259,7 @@ void Ledger::look_for_peak(Device& device, const Origin& origin) {
   }
 }
 
-// An op is over when something happens outside it.
+// Checks for a peak after an op, which is known to have ended when an event comes from outside it.
 void Ledger::settle(Device& device, std::uint64_t op) {
   if (device.unsettled.op == 0 || device.unsettled.op == op) return;
   look_for_peak(device, device.unsettled);
@@ -273,7 +274,7 @@ void Ledger::sample(LargestSamples& samples, Use use) {
   samples.add(scratch_);
 }
 
-// They are largest just before some are freed.
+// Samples the gradients and the optimizer state, which are largest just before some are freed.
 void Ledger::sample_holdings() {
   if (!holdings_grew_ || counting_ != kSteps) return;
   holdings_grew_ = false;

@@ -1,7 +1,8 @@
-// The blocks of memory that are alive, who holds each, and who held what at the peak.
+// Tracks the live blocks of memory, the owner of each, and what each owner had at the peak.
 //
-// A new peak copies nothing. An owner saves its figures when it first changes after one, and a
-// block that turns out to be something else, such as a gradient, is moved within them too.
+// A new peak copies nothing. Instead, an owner saves its figures the first time that they change
+// after a peak. When a block is reclassified, for example as a gradient, the saved figures are
+// corrected too.
 #pragma once
 
 #include <array>
@@ -22,7 +23,8 @@ namespace flopsx::memory {
 using Bytes = std::int64_t;
 using Address = std::uintptr_t;
 
-// `before` is what was allocated while nothing was observed, and belongs to no known tensor.
+// What a block is used for. kBefore was allocated while nothing was observed, and belongs to no
+// known tensor.
 enum Use : std::uint8_t {
   kParameters,
   kBuffers,
@@ -35,11 +37,11 @@ enum Use : std::uint8_t {
 };
 using ByUse = std::array<Bytes, kUses>;
 
-// The moments that are remembered: the peak of the steps, that of the work that was set aside, and
-// the last allocation that failed.
+// The points in time whose memory use is kept: the peak of the steps, the peak of excluded work,
+// and the last allocation that failed.
 enum Moment : std::uint8_t { kSteps, kExcluded, kRefusal, kMoments };
 
-// The Python layer numbers the parameters and buffers of modules from 1.
+// Identifies a module's parameter or buffer. The Python layer numbers them from 1.
 using Holder = std::uint32_t;
 
 struct DeviceId {
@@ -54,23 +56,24 @@ struct Origin {
   Phase phase = Phase::forward;
   Use use = kBefore;
   bool is_between_calls = false;  // outside any module, while nothing is recorded for backward
-  std::uint64_t op = 0;  // if not 0, only what outlives the op with this stamp counts for a peak
+  // If not 0, an op's stamp: only blocks that outlive that op count toward a peak.
+  std::uint64_t op = 0;
 };
 
-// What an allocator says of itself, which includes the blocks that were never reported.
+// The totals that an allocator reports, which include blocks that the ledger never saw.
 struct Reported {
   Bytes allocated;
   Bytes reserved;
 };
 
-// Some bytes of a block, as a tensor has them. `block_size` is for a block that is not yet known.
+// The bytes of a block that one tensor uses. `block_size` is needed if the block is not yet known.
 struct Extent {
   DeviceId device;
   Address block;
   Bytes block_size;
   Bytes offset;
   Bytes size;
-  bool is_heard;  // whether its free will be reported
+  bool is_heard;  // whether the ledger will be told when the block is freed
 };
 
 // A scope in one phase, or a holder, on one device.
@@ -80,20 +83,20 @@ struct Owner {
   ScopeId scope = kOutside;
   Phase phase = Phase::forward;
   alignas(64) ByUse live{};
-  std::uint64_t saved_until = 0;  // the time of the last mark that `saved` knows of
+  std::uint64_t saved_until = 0;  // the time of the latest mark that `saved` includes
   std::array<ByUse, kMoments> saved{};
   Bytes after_first_step = 0;
   Bytes after_last_step = 0;
 };
 
 struct Mark {
-  std::uint64_t time = 0;  // 0 if there was no such moment
+  std::uint64_t time = 0;  // 0 if the mark was never set
   Bytes bytes = 0;
-  Bytes reserved = 0;  // the most
+  Bytes reserved = 0;  // the most that the allocator had reserved
   Origin origin;
 };
 
-// Of what is alive when a step ends.
+// How the live bytes at the end of a step develop from step to step.
 struct Trend {
   std::int64_t first_step = 0;
   std::int64_t last_step = 0;
@@ -107,23 +110,24 @@ struct Trend {
 
 struct DeviceSummary {
   DeviceId id;
-  bool has_spoken = false;  // its allocator
+  bool has_spoken = false;  // whether the device's allocator has reported anything
   std::array<Mark, kMoments> marks;
   Trend trend;
   Bytes refused = 0;
   Bytes optimizer_peak = 0;
 };
 
-// How often a tensor has become a holder's, and how often one that is no gradient has been freed.
+// How many tensors have been assigned to holders, and how many of them, gradients apart, were
+// freed.
 using Turnover = std::pair<std::uint64_t, std::uint64_t>;
 
 struct Summary {
   std::vector<DeviceSummary> devices;
   std::vector<Owner> owners;                         // with all of `saved` up to date
-  LargestSamples activations, gradients, optimizer;  // their places are the owners
+  LargestSamples activations, gradients, optimizer;  // each sample is indexed by owner
 };
 
-// The caller keeps it to one thread at a time.
+// Not thread-safe: the caller must lock.
 class Ledger {
  public:
   void allocated(DeviceId id, Address address, Bytes size, const Origin& origin,
@@ -132,19 +136,20 @@ class Ledger {
              const Reported* reported);
   void refused(DeviceId id, Bytes size, const Origin& origin, const Reported* reported);
 
-  // Gives the bytes to a holder, unless one has them already, and returns the one that has.
+  // Assigns the bytes to `holder`, unless they already have a holder. Returns their holder.
   Holder hold(const Extent& extent, Holder holder, Use use);
   std::optional<Holder> holder_of(const Extent& extent);
 
   // Drops the blocks whose frees are not reported, unless they were held since the last call.
   void drop_unheld();
 
-  // Allocations went unheard until now. So did frees: all, or those of devices that report totals.
+  // Resumes after a period in which allocations were missed. Frees were missed too: on every device
+  // if `all_frees_missed`, and otherwise on the devices that report totals.
   void resume(bool all_frees_missed);
 
-  // The peak that allocations count for from now on, if any.
+  // Chooses the peak that allocations count toward from now on, if any.
   void count_for(std::optional<Moment> moment);
-  // Before each allocation and free. Backward passes are numbered as they begin.
+  // Call this before each allocation and free. Backward passes are numbered as they begin.
   void note_pass(int number) {
     if (number > newest_pass_) [[unlikely]]
       begin_backward(number);
@@ -168,7 +173,7 @@ class Ledger {
   };
 
   struct Block {
-    Part rest;  // what no holder has
+    Part rest;  // the bytes that no holder has
     std::uint64_t born;
     HeldPart* held;
     std::uint64_t unused;  // makes a slot fill a cache line
@@ -186,7 +191,8 @@ class Ledger {
     Origin unsettled;
     AddressMap<Block> blocks;
     AddressMap<Owner*> owners;
-    std::pmr::unordered_map<Address, bool> unheard;  // whether each was held lately
+    // Blocks whose frees are not reported, and whether each was held since the last drop_unheld().
+    std::pmr::unordered_map<Address, bool> unheard;
   };
 
   std::pmr::polymorphic_allocator<> allocator() { return &recycled_; }
@@ -214,7 +220,7 @@ class Ledger {
   Origin last_origin_;
   std::optional<Moment> counting_;
 
-  std::uint64_t time_ = 0;  // moves on with each block and each mark
+  std::uint64_t time_ = 0;  // a logical clock, which advances with each block and each mark
   std::uint64_t resumed_ = 0;
   std::uint64_t backward_began_ = 0;
   std::uint64_t left_model_ = 0;

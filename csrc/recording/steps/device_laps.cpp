@@ -48,7 +48,7 @@ std::optional<double> DeviceLaps::seconds_to(const Mark& mark) {
   if (!last_.event || last_.device != mark.device) return seconds;
   status_.attempt([&] {
     device_.read_safely(mark.device, [&] {
-      // The one before may be another stream's, or may have been given up.
+      // The previous event may be unfinished: it can be on another stream, or have been abandoned.
       if (!device_.is_ready(last_.event, mark.device)) return;
       seconds = std::max(0.0, device_.seconds_between(last_.event, mark.event, mark.device));
     });

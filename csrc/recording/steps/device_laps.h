@@ -13,36 +13,37 @@ namespace flopsx {
 
 class DeviceLaps {
  public:
-  // A device that is further behind has its oldest steps timed by the host.
+  // If more marks than this are pending on the device, the oldest steps get host times.
   static constexpr std::size_t kMostPending = 1024;
 
-  // What the time since the last mark was.
+  // What the time since the last mark was: a pause, a part of the open step, time to discard, the
+  // step's last part, or a pause that ends the step.
   enum class Lap : std::uint8_t { paused, part, dropped, last_part, paused_at_end };
 
-  // A step's seconds, or none if an event was lacking.
+  // The seconds of each step, or nothing for a step that lacks an event.
   using Times = std::vector<std::optional<double>>;
 
   DeviceLaps(EventDevice& device, DeviceStatus& status);
   ~DeviceLaps();
 
-  // The type of a device that the program may use, for as long as no op has named one.
+  // Sets the type of device that the program is assumed to use until an op names a device.
   void expect(std::uint8_t type) { expected_ = type; }
   bool is_in_use() const { return status_.device_type() != 0 || expected_ != 0 || !marks_.empty(); }
 
-  // The first step began at this event, which stays another's.
+  // Starts the first step at an event that the caller continues to own.
   void begin_at(const RecordedEvent& start) { last_ = {start, Lap::paused, false}; }
   void mark(Lap lap);
 
-  // Some of the open step has passed with no mark.
+  // Notes that part of the open step had no mark, so its device time is unknown.
   void lose_track() { open_.reset(); }
 
   // Adds the steps that the device has finished to `times`. It never waits.
   void collect(Times& times);
 
-  // What the open step has taken up to the last mark, if all marks have been collected.
+  // The open step's seconds up to the last mark, if all marks have been collected.
   std::optional<double> open_seconds() const;
 
-  // The last event that is pending, and the wait for it, which any thread may do.
+  // Finding the last pending event and waiting for it are separate, so that any thread may wait.
   RecordedEvent last_pending() const;
   void wait_for(const RecordedEvent& recorded) const;
 

@@ -26,7 +26,7 @@ void HostTimes::peek(const Table& table, std::vector<float>& ticks) {
 
 std::optional<Loss> DeviceTimes::largest_loss(const Table& table, std::uint64_t finished) {
   catch_up(table, [](const Key&) { return true; });
-  // One more step may be partly done. Before any has finished, nothing is usual yet.
+  // The + 1 allows for a step that is partly done. Until a step has finished, there is no baseline.
   const double usual_share =
       steps_ ? static_cast<double>(finished + 1) / static_cast<double>(steps_) : 0;
   const bool can_tell = steps_ || finished <= 1;

@@ -1,4 +1,4 @@
-// What the rows of the table gain from one step to the next.
+// Tracks how much the rows of the table grow from one step to the next.
 #pragma once
 
 #include <cstdint>
@@ -39,21 +39,21 @@ class RowWatch {
 
  private:
   std::uint64_t table_size_ = 0;
-  Pool pool_;  // see there, for why not the heap
+  Pool pool_;  // pool.h says why this avoids the heap
   std::pmr::unordered_set<const Row*> known_{&pool_};
 };
 
 // The host time of accounts and collectives.
 class HostTimes : public RowWatch {
  public:
-  // What each has gained since the last call.
+  // Returns, in `ticks`, the time that each row has gained since the last call.
   void read(const Table& table, std::vector<float>& ticks);
-  // The same, as if there had been no call.
+  // Like read(), but the next call still counts from the previous read().
   void peek(const Table& table, std::vector<float>& ticks);
 };
 
-// Device times come late, and not a step at a time. So this looks only for the one row that has
-// gained far more than the steps in question usually give it.
+// Finds the row whose device time grew the most beyond its usual growth per step. Device times
+// arrive late and not step by step, so no full breakdown is possible.
 class DeviceTimes : public RowWatch {
  public:
   // `finished` observed steps have ended on the device since the last call.

@@ -52,7 +52,8 @@ void StepLog::end_step(const StepFacts& facts) {
 
   if (has_paused) laps_.lose_track();
   if (shares_event) laps_.begin_at(recording_->source().first_event());
-  // Until now, `seconds` was the host's. A shared event misses what came before the first op.
+  // `seconds` becomes the device's time. A shared first event misses the time before the first op,
+  // so the host's time then stays as a lower bound.
   latest_.seconds = shares_event ? facts.seconds : 0;
   laps_.mark(is_running_ ? Lap::last_part : Lap::paused_at_end);
   pending_.push_back(latest_);
@@ -86,7 +87,7 @@ void StepLog::collect() {
     file(step);
     pending_.pop_front();
   }
-  device_loss_ = newest;  // it may be that of a step that is still running
+  device_loss_ = newest;  // the slowdown may belong to a step that is still running
 }
 
 void StepLog::file(const Step& step) {

@@ -16,19 +16,21 @@ namespace flopsx {
 
 class StepLog {
  public:
-  // A copy, which later steps leave as it is. `usual` is the observed step nearest to the median.
+  // A copy of the log, which later steps do not change. `usual` is the observed step nearest to the
+  // median.
   struct Reading {
     StepStatistics statistics;
     Step usual;
-    std::vector<Key> keys;  // of the steps' ticks
+    std::vector<Key> keys;  // the row of each entry in a step's `ticks`
     double seconds_per_tick;
   };
 
-  // Each of these readers gets the steps since its last turn.
+  // Each reader gets the steps that ended since its last read().
   static constexpr std::size_t kReaders = 2;
 
-  // The first `skip` steps are left out. One that `shares_first_event` records none of its own
-  // before a step has ended, so that a profile without steps costs the device nothing.
+  // The first `skip` steps are left out. With `shares_first_event`, the log starts from the time
+  // source's first event, and records none of its own until a step has ended. A profile without
+  // steps then costs the device nothing.
   StepLog(std::shared_ptr<Recording> recording, EventDevice& device, std::uint64_t skip,
           bool shares_first_event);
 
@@ -36,23 +38,23 @@ class StepLog {
 
   void resume();
   void pause();
-  // The open step begins now.
+  // Discards the open step's time so far, and starts the step again.
   void restart();
   void note_collection(bool begins);
-  // In observed steps.
+  // The time spent on garbage collection in observed steps.
   double garbage_seconds(bool open_step_counts) const {
     return collected_ + open_step_counts * collecting_;
   }
 
-  // `facts` are those that the caller knows: all but the time on the device and in the collector.
+  // The caller fills in all of `facts` except the device's time and the garbage collector's.
   void end_step(const StepFacts& facts);
-  // For a step that ran beside the one that is open.
+  // Adds a step that ran concurrently with the open step.
   void add(const StepFacts& facts) { file(Step{facts}); }
 
   // Takes in the steps that the device has finished. It never waits.
   void collect();
 
-  // `open` counts as a last step, for this reading alone.
+  // `open`, if given, is counted as a last step in this reading only.
   Reading read(std::optional<std::size_t> reader, const std::optional<StepFacts>& open);
 
  private:
@@ -70,7 +72,7 @@ class StepLog {
   std::optional<std::size_t> usual_bucket_;
   HostTimes host_times_;
   Step latest_;
-  std::deque<Step> pending_;  // on the device
+  std::deque<Step> pending_;  // steps that the device has yet to finish
   std::array<std::unique_ptr<StepStatistics>, kReaders> unread_;
   DeviceLaps laps_;
   DeviceLaps::Times finished_;

@@ -56,7 +56,7 @@ void StepStatistics::add_to_series(const Step& step) {
 
 void StepStatistics::add_to_slowest(const Step& step) {
   if (slowest.size() < kSlowest) slowest.emplace_back();
-  slowest.back() = step;  // into the memory of the one that goes
+  slowest.back() = step;  // reuses the memory of the step that drops out
   const auto place =
       std::ranges::find_if(slowest.begin(), slowest.end() - 1,
                            [&](const Step& each) { return each.seconds < step.seconds; });

@@ -1,4 +1,4 @@
-// What is kept of any number of steps, in a fixed amount of memory.
+// Statistics of any number of steps, in a fixed amount of memory.
 #pragma once
 
 #include <array>
@@ -17,7 +17,7 @@ struct Loss {
 
 struct StepFacts {
   std::uint64_t index = 0;
-  double seconds = 0;  // the device's, if it `follows_device`
+  double seconds = 0;  // the device's time if `follows_device`, or else the host's
   double host_seconds = 0;
   // Parts of `host_seconds`.
   double loading = 0;
@@ -46,7 +46,7 @@ class StepStatistics {
     double sum, min, max;
   };
 
-  // Over the steps that said how much work they did.
+  // Sums over the steps whose number of samples or tokens is known.
   struct Rate {
     double work = 0;
     double seconds = 0;
@@ -57,7 +57,7 @@ class StepStatistics {
   static std::size_t bucket_of(double seconds);
   void add(const Step& step);
 
-  // How many buckets lie between this one and that of the lower median.
+  // The number of buckets between `bucket` and the bucket of the lower median.
   std::size_t distance_to_median(std::size_t bucket) const {
     return bucket > median_ ? bucket - median_ : median_ - bucket;
   }
@@ -65,13 +65,13 @@ class StepStatistics {
   std::uint64_t count = 0;
   std::uint64_t on_device = 0;
   std::size_t last_bucket = 0;
-  // Of the times without compiling. `squares` sums the squared distances from the mean.
+  // These two leave out compile time. `squares` sums the squared distances from the mean.
   double mean = 0;
   double squares = 0;
   Rate samples;
   Rate tokens;
   std::vector<Stretch> series;
-  std::vector<Step> slowest;  // first
+  std::vector<Step> slowest;  // slowest first
   std::array<std::uint64_t, kBuckets> histogram{};
 
  private:

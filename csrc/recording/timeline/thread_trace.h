@@ -1,4 +1,5 @@
-// What one thread did, and when. Its scopes say what was around each stay, so nothing is paired up.
+// What one thread did, and when. Each interval's scope gives its enclosing modules and regions, so
+// no begin and end events have to be paired up.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +11,8 @@
 
 namespace flopsx {
 
-// A stay in the scope of `account`, within the opaque `op` if any. With no account, a counted op.
+// An interval in the scope of `account`, within the opaque `op` if that is set. Without an account,
+// it is one call of the counted `op`.
 struct HostWork {
   Tick start;
   Tick end;
@@ -21,7 +23,7 @@ struct HostWork {
 
 class ThreadTrace {
  public:
-  // The part of a stay that was noted at the end of a step is not noted again.
+  // Skips any part of the interval that was already logged at the end of a step.
   [[gnu::noinline]] void note_stay(const Row* account, const Row* op, Tick start, Tick end) {
     start = std::max(start, noted_);
     if (account && start < end) journal.add({start, noted_ = end, account, op, thread});
@@ -31,7 +33,7 @@ class ThreadTrace {
     journal.add({start, end, nullptr, &row, thread});
   }
 
-  std::uint64_t thread = 0;  // the system's number for it
+  std::uint64_t thread = 0;  // the operating system's thread id
 
  private:
   Tick noted_ = 0;

@@ -54,7 +54,7 @@ bool TracedStep::has_launched(const StreamWork& work) const {
 
 double TracedStep::offset_of(const StreamWork& work, double seconds_per_tick) const {
   if (work.kernel == kNoOp) return difference(work.start, start.host) * seconds_per_tick;
-  // From the end, since the device's clock cannot be read before its first step is observed.
+  // Measured from the step's end, since CUPTI's clock cannot be read before a step is observed.
   return difference(end.host, start.host) * seconds_per_tick +
          difference(work.start, end.device) / 1e9;
 }

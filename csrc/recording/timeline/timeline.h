@@ -1,8 +1,8 @@
-// The work of the last steps and of the slowest. One thread at a time may call what has no comment
-// to the contrary.
+// Keeps the work of the last steps and of the slowest steps. Unless a method says otherwise, only
+// one thread at a time may call it.
 //
-// Threads and devices write to journals, which are emptied at each boundary. A step that is let go
-// hands its storage to the next, so that nothing is allocated once the largest has been seen.
+// Threads and devices write to journals, which are emptied at each step boundary. A discarded step
+// hands its storage to the next, so nothing is allocated once the largest step has been seen.
 #pragma once
 
 #include <cstdint>
@@ -46,36 +46,37 @@ struct TracedStep {
 
 class Timeline {
  public:
-  // Device times come late, so a step is held this much longer before it is judged.
+  // Device times arrive late, so a step is kept for this many more steps before it is ranked.
   static constexpr std::size_t kLateSteps = 4;
-  // Past this, the oldest of the last steps are let go early.
+  // Past this size, the oldest of the last steps are discarded early.
   static constexpr std::size_t kMostBytes = 96 << 20;
 
   Timeline(std::size_t last, std::size_t slowest);
 
-  // On the thread that is to write to it, at any time.
+  // Returns the calling thread's trace. It is safe to call at any time.
   ThreadTrace& trace_for(std::uint32_t lane);
 
-  // The open step may have ended `now`.
+  // Saves `now` as a possible end of the open step.
   void mark(Instant now);
-  // It did end at the last mark. With the index of the step before, it is the rest of that one.
+  // Ends the open step at the last mark, and keeps it. If `index` is that of the previous step, the
+  // work is appended to that step.
   void keep(std::int64_t index, double seconds);
-  // The open step begins now, and what it held is forgotten.
+  // Discards the open step's work so far, and starts the step again.
   void restart(Instant now);
-  // It ended at the last mark, and was not observed.
+  // Ends the open step at the last mark, and discards it because it was not observed.
   void skip() { marked_.start_over(open_.start); }
 
-  // Moves what has been written to the steps that it belongs to.
+  // Moves the journals' entries to the steps that they belong to.
   void collect();
   void collect_streams();
-  // What has been written since the last collect() is part of no step.
+  // Discards the host work since the last collect(), which is part of no step.
   void leave_out(Instant now);
 
   struct Kept {
     const TracedStep* step;
     bool is_slowest;
   };
-  // Oldest first. `open`, if any, stands for the latest step.
+  // The kept steps, oldest first. `open`, if given, is included as the latest step.
   std::vector<Kept> kept(const TracedStep* open) const;
   TracedStep open_step(Instant now) const;
   bool has_cut_steps() const { return has_cut_steps_; }
@@ -93,13 +94,14 @@ class Timeline {
   const double seconds_per_tick_ = clock::seconds_per_tick();
   InsertOnlyMap<ThreadTrace> traces_{4};
   TracedStep marked_;  // the open step, up to its last mark
-  TracedStep open_;    // the rest of it
+  TracedStep open_;    // the open step, since its last mark
   std::vector<TracedStep> ring_;
   std::size_t newest_ = 0;
   std::size_t count_ = 0;
   std::size_t ring_bytes_ = 0;
   bool has_cut_steps_ = false;
-  std::vector<TracedStep> slowest_;  // of those that have left the ring; unused ones took no time
+  // The slowest steps that have left the ring; unused entries have 0 seconds.
+  std::vector<TracedStep> slowest_;
 };
 
 }  // namespace flopsx

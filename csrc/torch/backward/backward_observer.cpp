@@ -20,10 +20,11 @@
 namespace flopsx {
 namespace {
 
-// AccumulateGrad has this in place of a number, so that it runs right after the node that feeds it.
+// AccumulateGrad has this sequence number, so that it runs right after the node that feeds it.
 constexpr std::uint64_t kUnnumbered = std::numeric_limits<std::uint64_t>::max();
 
-// The scope whose forward made a node. Leaves that thread's lane in `state.forward_thread`.
+// Returns the scope whose forward pass made a node. Leaves that thread's recording in
+// `state.forward_thread`.
 ScopeId origin_of(ThreadState& state, std::uint64_t thread, std::uint64_t sequence) {
   Recording& recording = *state.recording();
   if (!state.forward_thread || state.forward_thread->thread.load() != thread) [[unlikely]] {
@@ -83,14 +84,15 @@ Frame node_frame(ThreadState& state, int task, std::uint64_t thread, std::uint64
   for (std::size_t index = 0; index < node->num_outputs(); ++index) {
     const auto& next = node->next_edge(index).function;
     if (!next || !node->task_should_compute_output(index)) continue;
-    if (next->device() != node->device()) continue;  // another thread runs that one
+    if (next->device() != node->device()) continue;  // another thread runs that node
     if (next->sequence_nr() == kUnnumbered) return true;
     if (origin_of(state, next->thread_id(), next->sequence_nr()) == origin) return true;
   }
   return false;
 }
 
-// What autograd spends on a node in order to call any callback: at best, a range and its name.
+// A lower bound on what autograd spends per node to call any callback: a RecordFunction and its
+// name.
 const Tick range_ticks = [] {
   Tick best = std::numeric_limits<Tick>::max();
   for (int attempt = 0; attempt < 50; ++attempt) {
@@ -110,8 +112,9 @@ Token token_of(const at::RecordFunction& range) { return reinterpret_cast<std::u
 std::unique_ptr<at::ObserverContext> on_node_start(const at::RecordFunction& node);
 void on_node_end(const at::RecordFunction& node, at::ObserverContext*);
 
-// It is global, since a thread-local callback misses Python threads. Autograd spends 3% of a
-// dispatch-bound step on any callback, even an empty one, so a pass that needs none suspends it.
+// The RecordFunction callback for backward nodes. It is global, since a thread-local callback
+// misses Python threads. Autograd spends 3% of a dispatch-bound step on any callback, even an empty
+// one, so a pass that does not need the callback suspends it.
 class Callback {
  public:
   void want(bool on) {
@@ -130,8 +133,8 @@ class Callback {
   int suspended_for() const { return suspended_for_.load(std::memory_order_relaxed); }
 
   std::mutex mutex;
-  // In a forked child it stays in. Removing it takes a lock of torch's, which a thread of the
-  // parent may have held, as each does to copy the callbacks after a change.
+  // A forked child never removes the callback. That takes a lock of torch's, which a thread of the
+  // parent may have held at the fork: each thread takes it to copy the callbacks after a change.
   bool is_inherited = false;
 
  private:
@@ -153,7 +156,8 @@ class Callback {
 Callback* const callback = [] {
   const auto before = [] {
     callback->mutex.lock();
-    at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);  // so the child need not copy them
+    // Updates this thread's copy of the callbacks, so that the child need not lock.
+    at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
   };
   const auto in_child = [] {
     callback->is_inherited = true;
@@ -163,7 +167,8 @@ Callback* const callback = [] {
   return new Callback;
 }();
 
-// The engine keeps it with a pass, so it ends even if that one fails.
+// Ends a backward pass that ran without the callback. The engine owns this object with the pass, so
+// the destructor runs even if the pass fails.
 struct PassByTaps {
   ~PassByTaps() { end(); }
 
@@ -176,7 +181,8 @@ struct PassByTaps {
   Token frame;
 };
 
-// One frame then stands for all the nodes, and each tap moves it to the scope of its own.
+// Suspends the callback for this pass if the taps can see all of its work. One frame then covers
+// all the nodes, and each tap moves that frame to the current node's scope.
 [[gnu::noinline]] bool leave_pass_to_taps(ThreadState& state, Frame frame) {
   Recording& recording = *state.recording();
   if (!frame.forward_under_grad || recording.has_backward_threads ||
@@ -202,7 +208,7 @@ struct PassByTaps {
     state.recording()->gradients.note_gradient(accumulating_leaf(), state.lane->gradient_cursor);
   }
   Frame frame = node_frame(state, current_backward_task(), node.forwardThreadId(), sequence);
-  // Under create_graph, grad mode is on for all of backward and tells nothing.
+  // Under create_graph, grad mode is on for all of backward, so it does not indicate recomputation.
   frame.forward_under_grad = !c10::GradMode::is_enabled();
   if (frame.task > state.newest_task) [[unlikely]] {
     state.newest_task = frame.task;

@@ -14,11 +14,13 @@ int current_backward_task();
 // The address of the tensor whose gradient this thread is accumulating, or 0.
 std::uintptr_t accumulating_leaf();
 
-// For a frame on top that `follows_nodes`: where it belongs now, and moving it there.
+// For a top frame that `follows_nodes`: the first returns the running node's scope, and the second
+// moves the frame there.
 ScopeId scope_of_current_node(ThreadState& state);
 void follow_current_node(ThreadState& state);
 
-// If this pass has begun beside one that needed no callback, makes up for its unseen nodes.
+// If this pass began while another had the callback suspended, restores the callback and records
+// the gradients whose nodes may have been missed.
 void notice_pass(ThreadState& state, int task);
 
 // The frame for work that the engine does around a node: summing a bias gradient, accumulating

@@ -24,7 +24,7 @@ const std::unordered_set<Node*>* whole_graph() {
                                    : nullptr;
 }
 
-// By its number first, since comparing two types that differ compares their names.
+// Tests the sequence number first, since comparing two different types compares their names.
 const AccumulateGrad* as_leaf(const Node& node) {
   const bool is_leaf =
       node.sequence_nr() == ~std::uint64_t{0} && typeid(node) == typeid(AccumulateGrad);
@@ -37,7 +37,7 @@ bool is_plain(Node* node) {
     return false;
   }
   if (const AccumulateGrad* leaf = as_leaf(*node)) {
-    // An accelerator's nodes run on other threads, also where its forward pass went unseen.
+    // An accelerator's nodes run on other threads, even if no tap saw its forward pass.
     const c10::DispatchKeySet keys = leaf->variable.key_set();
     const bool stays_here = keys.has_backend(c10::BackendComponent::CPUBit) ||
                             keys.has_backend(c10::BackendComponent::MetaBit);
@@ -64,7 +64,7 @@ bool is_graph_plain() {
 }
 
 [[gnu::noinline]] const Feeder* last_feeder(const void* leaf, int task) {
-  // Most gradients are only stored, which takes no op, so few passes get here.
+  // Most gradients are only stored, which needs no op, so few passes get here.
   thread_local Pool pool;
   thread_local std::pmr::vector<Feeder> feeders(&pool);
   thread_local int listed_task = kNoTask;

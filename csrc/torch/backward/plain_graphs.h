@@ -1,4 +1,4 @@
-// What the graph of the running backward pass is made of.
+// Inspects the autograd graph of the running backward pass.
 #pragma once
 
 #include "torch/thread/state.h"

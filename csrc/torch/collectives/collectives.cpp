@@ -23,7 +23,8 @@ namespace c10d {
 namespace flopsx {
 namespace {
 
-// By the start of an op's name, less its namespace and underscores. The first match counts.
+// Maps the start of an op's name, without its namespace and underscores, to the kind of collective.
+// The first match counts.
 constexpr std::pair<std::string_view, const char*> kKinds[] = {
     {"allreduce", "all_reduce"},
     {"allgather", "all_gather"},
@@ -46,17 +47,17 @@ constexpr std::pair<std::string_view, const char*> kKinds[] = {
 // torch names a group by a counter, or by a hash of 40 characters.
 constexpr std::size_t kLongestGroupName = 64;
 
-// The row of a wait for something that was not seen to start.
+// The op id for a wait whose collective was not seen to start.
 OpId unmatched_wait = kNoOp;
 
 struct Launch {
-  std::uint32_t epoch = 0;  // the row is only good within it
+  std::uint32_t epoch = 0;  // `row` is only valid in this epoch
   Row* row = nullptr;
   Place place;
   SiteNumber module = kNoSite;
 };
 
-// The latest launches, under the addresses of their Work and of the storage that they fill.
+// The latest collectives, found by the address of their Work or of the storage that they fill.
 class Launches {
  public:
   void add(const void* address, const Launch& launch) {
@@ -84,7 +85,7 @@ class Launches {
   struct Entry {
     const void* address = nullptr;
     Launch launch;
-    bool is_forgotten = false;  // and so hides any older entry with its address
+    bool is_forgotten = false;  // a forgotten entry also hides older entries with its address
   };
 
   template <class Matches>
@@ -124,7 +125,7 @@ bool is_observed(ThreadState& state) {
          !state.lane->capture.is_capturing();
 }
 
-// The row takes the frame's time, less that of any ops within it.
+// Enters a frame whose time, less that of any ops within it, goes to the collective's row.
 Token enter_launch(ThreadState& state, const Launch& launch) {
   Frame frame = continuing_frame(state);
   frame.place.scope = launch.place.scope;
@@ -157,8 +158,8 @@ Token enter_wait_for(std::optional<Launch> launch) {
 }
 
 // DDP starts its reductions as gradients accumulate, and waits for them in C++, in a callback at
-// the end of backward. It queues that after the last launch, so one callback queued now runs
-// before it, and one that this queues in turn runs after it.
+// the end of backward. DDP queues that callback after its last launch. So a callback queued now
+// runs before DDP's wait, and a second one, queued by the first, runs after the wait.
 void time_wait_at_end_of_backward(const void* work) {
   if (!accumulating_leaf() || current_backward_task() == kNoTask) return;
   torch::autograd::Engine::get_default_engine().queue_callback([work] {
@@ -166,7 +167,7 @@ void time_wait_at_end_of_backward(const void* work) {
     if (!is_observed(state)) return;
     const auto launch = launches.find(work, state.epoch(), /*forget=*/true);
     if (!launch) return;
-    // If a callback in between throws, the frame closes when this one is dropped.
+    // If a callback in between throws, the frame closes when this callback is destroyed.
     torch::autograd::Engine::get_default_engine().queue_callback(
         [frame = std::make_shared<OpenFrame>(enter_launch(state, *launch))] { frame->close(); });
   });
@@ -233,7 +234,7 @@ Group group_in(const c10::IValue& value) {
   return group;
 }
 
-// The back end's own count of the group's collectives, which all ranks agree on. Zero if it has
+// The back end's own count of the group's collectives, which all ranks agree on, or 0 if it has
 // none.
 std::uint64_t sequence_number_of(c10d::ProcessGroup* group) try {
   using Type = c10d::ProcessGroup::BackendType;
@@ -270,7 +271,8 @@ class CollectiveTap final : public c10::OperatorKernel {
                                     : enter_wait_for(launches.find(awaited, state.epoch(), false)));
       return run();
     }
-    // A functional collective calls the plain one, which is counted. Its meta kernel calls nothing.
+    // A functional collective calls the c10d op, which is counted instead, except on the meta
+    // device.
     const auto group_at =
         schema.argumentIndexWithName(functional_ ? "group_name" : "process_group");
     if (!group_at || (functional_ && !on_meta)) return run();

@@ -1,6 +1,6 @@
-// Collectives and point-to-point calls. Each has a row, which also takes the time of any later wait
-// for it. The row's two shapes are the size of its process group and the bytes of that group's
-// name.
+// Taps for collectives and point-to-point calls. Each call has a row, which is also charged the
+// time of any later wait for it. The row's two shapes hold the size of the process group and the
+// bytes of the group's name.
 #pragma once
 
 #include <ATen/core/boxing/KernelFunction.h>
@@ -12,25 +12,25 @@
 
 namespace flopsx {
 
-// The tap of an op that communicates or waits. Other ops have none here.
+// Returns the tap of an op that communicates or waits, or nothing for any other op.
 std::optional<c10::KernelFunction> collective_tap(const c10::OperatorName& name);
 
-// Begins a wait for the c10d::Work at this address, which is compared and never followed.
+// Begins a wait for the c10d::Work at this address, which is never dereferenced.
 Token enter_wait(const void* work);
 
-// Begins a wait that names no Work, as FSDP's for a stream. It goes to the last collective of the
-// current module.
+// Begins a wait that has no Work, such as FSDP's wait for a stream. The time goes to the current
+// module's last collective.
 Token enter_wait_in_scope();
 
-// Around a call that both starts broadcasts and waits for them in C++, as DDP's for its buffers.
+// Begins a call that both starts broadcasts and waits for them in C++, as DDP does for buffers.
 Token enter_broadcasts(std::int64_t group_size, const std::string& group_name);
 
-// The calls that this thread has just coalesced are launched now, and make one Work of their own.
-// The last of them stands for all.
+// For the launch of the collectives that this thread has just coalesced, and the single Work that
+// results. The time of both goes to the row of the last of those collectives.
 Token enter_coalesced();
 void note_coalesced(const void* work);
 
-// Work done for an earlier or later scope, in the current phase, as when FSDP prefetches.
+// Begins work for another scope in the current phase, as when FSDP prefetches parameters.
 Token enter_on_behalf(ScopeId scope);
 
 }  // namespace flopsx

@@ -31,7 +31,8 @@ std::unordered_set<Route*>& tallying() {
   return routes;
 }
 
-// Under detail="module" a share is its scope's account, where the bytes serve to share the time.
+// Under detail="module" a share's row is its scope's account. It only gets the bytes, by which the
+// fused op's time is divided later.
 void add_share(Row& row, const Key& key, const cost::Cost& cost, std::uint64_t times) {
   row.bytes.add(cost.bytes * times);
   if (key.op == kNoOp) return;
@@ -43,7 +44,7 @@ void add_share(Row& row, const Key& key, const cost::Cost& cost, std::uint64_t t
 }  // namespace
 
 std::optional<ScopeId> scope_of_compiled_leaf(const Recording& recording, int task) {
-  // Relaxed: the thread that has something to find is the one that set it.
+  // Relaxed: only the thread that set the flag has anything to find.
   if (!has_run_backward.load(std::memory_order_relaxed)) return std::nullopt;
   const LastBackward& last = last_backward;
   if (last.task != task || last.recording != &recording) return std::nullopt;
@@ -122,7 +123,7 @@ bool GeneratedRun::count_replay() {
   GeneratedRun* run = current_run;
   if (!run || !run->is_observed_ || run->in_call_) return false;
   Route& route = run->route_;
-  // Either all of the code was captured, and none of it runs, or a partition has been announced.
+  // Either the whole code was captured, so no mark has run, or the last mark named a partition.
   const std::size_t which = route.partitions.size() == 1 && run->index_ == std::size_t(-1)
                                 ? 0
                                 : run->index_ - route.stops.size();
@@ -153,7 +154,7 @@ bool GeneratedRun::count_replay() {
   }
   if (!is_observed_) return end_call();
 
-  // The rows take their time when the stop ends, and by then they are in the cache.
+  // The rows are charged when the call ends, and the prefetch has them in the cache by then.
   __builtin_prefetch(stop.account, 1);
   __builtin_prefetch(&stop + 1, 1);
   if (stop.is_fused) {
@@ -174,8 +175,8 @@ bool GeneratedRun::count_replay() {
   }
 }
 
-// The stop's work is counted at each replay. Its scopes are moved to where the capture is, since a
-// route that was made in a skipped step could not know.
+// Counts a call into the graph that is being captured, for each of its replays. The call's scopes
+// are moved under the current scope, which a route that was made in a skipped step could not know.
 void GeneratedRun::capture(ThreadState& state, const Route::GeneratedCall& stop) {
   end_call();
   Table* table = capturing_table(state);

@@ -1,4 +1,4 @@
-// Follows a compiler's generated code from one call to the next, as each is announced by mark().
+// Follows Inductor's generated code from one call to the next. The code calls mark() before each.
 #pragma once
 
 #include <cstdint>
@@ -16,26 +16,27 @@ struct ShareCosts {
   std::vector<cost::Cost> by_slot;
 };
 
-// Where each call of one piece of generated code is charged, when it runs in one place.
+// The rows that each call of one compiled graph is charged to, for one calling scope and phase.
 //
-// A run only tallies its stops, and the counts reach the table when it is read. The GIL guards
-// them.
+// A run only counts how often each call ran, and the costs reach the table when it is read. The GIL
+// guards those counts.
 class Route {
  public:
-  // One module's part of a call. `slot` finds its cost among those of the run.
+  // One module's part of a call. `slot` is the index of its cost in ShareCosts.
   struct Share {
     Key key;
     Row* row;
     std::size_t slot;
   };
 
-  // An op is counted by its tap, and has shares only for replays, which pass none.
+  // A call that passes the dispatcher is counted by its tap. It has shares only for replays of a
+  // device graph, which pass no tap.
   struct GeneratedCall {
     Row* account;
-    Row* kernel = nullptr;  // takes the time, if ops are listed
+    Row* kernel = nullptr;  // is charged the time, if ops are listed
     bool is_fused = false;
     std::uint64_t tally = 0;
-    Key key;  // of `kernel`, or else of `account`
+    Key key;  // the key of `op_row` if that is set, or else of `account`
     std::vector<Share> shares;
   };
 
@@ -45,7 +46,7 @@ class Route {
     std::uint64_t count;
   };
 
-  // Stops that are captured into one device graph.
+  // A range of calls that are captured into one device graph.
   struct Partition {
     std::size_t begin, end;
   };
@@ -56,7 +57,7 @@ class Route {
       : recording(std::move(recording)), code(code), base(base) {}
   ~Route();
 
-  // To be called before a table is read.
+  // Adds every route's pending counts to its table. Call it before a table is read.
   static void settle_all();
 
   const std::shared_ptr<Recording> recording;
@@ -79,16 +80,17 @@ class Route {
   [[gnu::noinline]] void change_costs(const std::shared_ptr<const ShareCosts>& costs);
   void settle();
 
-  std::shared_ptr<const ShareCosts> costs_;  // of what has been tallied
+  std::shared_ptr<const ShareCosts> costs_;  // the costs that the pending counts refer to
   std::uint64_t runs_ = 0;
 };
 
-// A mark is the number of its code, and below that an index: of a stop, or past those of a
-// partition that is about to be called, or past those of nothing.
+// A mark has the code's number in its high bits, and an index in its low kCallBits. The indices
+// name the calls, then the partitions. Any larger index means that no call is running.
 inline constexpr unsigned kCallBits = 24;
 
-// While it lives, the marks of the route's code on this thread move from stop to stop. In a step
-// that is not observed, it only follows what is captured into a device graph.
+// One run of a compiled graph. While it lives, the code's marks move this thread from one generated
+// call's scope to the next. In a step that is not observed, it only follows what is captured into a
+// device graph.
 class GeneratedRun {
  public:
   GeneratedRun(Route& route, std::shared_ptr<const ShareCosts> costs);
@@ -100,7 +102,8 @@ class GeneratedRun {
   // The marks of other code are ignored.
   static void mark(std::uint64_t number);
 
-  // For a device graph whose capture was not seen. False unless it stands for generated code.
+  // Counts the replay of a device graph whose capture was not seen. Returns false unless the graph
+  // is known to hold the running generated code.
   static bool count_replay();
 
  private:
@@ -117,8 +120,8 @@ class GeneratedRun {
   bool in_call_ = false;
 };
 
-// One node makes the gradients of all the modules in a compiled graph. This is the scope of the
-// parameter whose gradient is being accumulated, if that node was such a one.
+// A single autograd node makes the gradients of all the modules in a compiled graph. After such a
+// node, this returns the scope of the parameter whose gradient is being accumulated.
 std::optional<ScopeId> scope_of_compiled_leaf(const Recording& recording, int task);
 
 // Where this thread's work is charged now. Empty if it is not observed.

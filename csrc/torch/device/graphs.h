@@ -8,17 +8,18 @@
 
 namespace flopsx {
 
-// For a capture that has just begun on this thread's current stream. Null if none is seen there.
+// Records a graph capture that has just begun on this thread's current stream. Returns null if that
+// stream is not capturing.
 std::shared_ptr<CapturedGraph> begin_capture(bool follows_nodes);
 
-// Just before the capture ends.
+// Call this just before the capture ends.
 void end_capture(CapturedGraph& graph);
 
 // The replay is listed as the op `op`. Without the graph that was captured, it is uncounted.
 Token enter_replay(OpId op, CapturedGraph* graph);
 
-// For work that is being captured: the table that it is counted in, or null if the capture is not
-// one that this recording has seen begin.
+// Returns the table that counts work during a graph capture, or null if this recording did not see
+// the capture begin.
 Table* capturing_table(ThreadState& state);
 
 }  // namespace flopsx

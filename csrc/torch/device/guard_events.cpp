@@ -32,12 +32,13 @@ bool has_context(c10::Device device) try {
       .getAcceleratorHooksInterface(device.type())
       .hasPrimaryContext(device.index());
 } catch (const std::exception&) {
-  return true;  // a back end that has no such notion
+  return true;  // the back end has no contexts
 }
 
-// The guard's event calls switch devices and back, and switching back to a device that the thread
-// never used creates a context on it. uncheckedSetDevice() does not. But it is noexcept, and in
-// some releases throws after a device fault, so it is only used where it has no call to make.
+// Makes a device current for a while. The guard's event calls switch devices and back, and
+// switching back to a device that the thread never used creates a context on it.
+// uncheckedSetDevice() creates none, but it is noexcept and in some releases throws after a device
+// fault. So it is only used for a device without a context, where it makes no runtime call.
 class OnDevice {
  public:
   explicit OnDevice(DeviceId device)
@@ -50,7 +51,7 @@ class OnDevice {
     try {
       has_context(previous_) ? guard.setDevice(previous_) : guard.uncheckedSetDevice(previous_);
     } catch (const std::exception&) {
-      // The program's own next call meets the fault.
+      // The program's own next device call will report the fault.
     }
   }
 
@@ -67,7 +68,8 @@ struct Runtime {
   explicit Runtime(c10::DeviceType type) {
     const std::string name = c10::DeviceTypeName(type, /*lower_case=*/true);
     if (!load(name) && type == c10::kCUDA) load("hip");
-    // The driver's, since the runtime's change their arguments between releases.
+    // These come from the driver, since the runtime's versions change their arguments between
+    // releases.
     const std::string driver = type == c10::kCUDA ? "cu" : name;
     void* library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
     find(capture_info, driver + "StreamGetCaptureInfo_v2", library);
@@ -212,7 +214,7 @@ class GuardEvents final : public EventDevice {
     return runtimes_.at({device.type, 0}, type_of(device));
   }
 
-  // Only while a queue grows: after that it reuses its own events.
+  // Only called while a queue grows: after that, the queue reuses its own events.
   Event take_from_pool(DeviceId device) {
     const std::lock_guard lock(pool_mutex);
     auto& pool = pools_.at({device.pack(), 0});

@@ -8,7 +8,7 @@ namespace flopsx {
 // The wait is enqueued between this and leave().
 inline Token enter_stream_wait() {
   ThreadState& state = ThreadState::current();
-  // Within an op or a collective, the wait is part of what that takes.
+  // Within an op or a collective, the wait is part of that call's time.
   if (!state.armed() || state.muted || state.in_claimed_op) return 0;
   if (state.lane->stack.top().communicates) return 0;
   Frame frame = continuing_frame(state);

@@ -27,7 +27,7 @@ void hear_refusal(Bytes size, std::size_t allocated, std::size_t reserved, c10::
   note_refusal(device, size, &reported);
 }
 
-// torch casts whatever is in the slot to this base, and takes a disabled one for none.
+// torch casts whatever is in the profiler slot to this base, and treats a disabled state as absent.
 struct Listener final : profiler::ProfilerStateBase {
   static inline std::atomic<int> count{0};
 
@@ -49,7 +49,7 @@ struct Listener final : profiler::ProfilerStateBase {
   }
 };
 
-// One for each class of torch's profilers that was met. They are never freed.
+// A list of overrides, one for each class of torch profiler state seen so far. It is never freed.
 struct Tee {
   VtableOverride<Reporter> vtable_override;
   const Tee* next;
@@ -76,7 +76,8 @@ void share_refusal(Reporter* self, Bytes size, std::size_t allocated, std::size_
   report(self, size, allocated, reserved, device);
 }
 
-// It stays for the life of that profiler, and only forwards once flopsx has stopped.
+// Copies a torch profiler's memory reports to flopsx. The override stays for the life of that
+// profiler, and only forwards once flopsx has stopped.
 void listen_beside(Reporter& reporter) {
   if (!detour_of(reporter)) {
     auto* tee = new Tee{VtableOverride(reporter), tees};
@@ -118,7 +119,7 @@ void leave_slot() {
   try {
     c10::ThreadLocalDebugInfo::_pop(c10::DebugInfoKind::PROFILER_STATE);
   } catch (const c10::Error&) {
-    // Something lies on top of it for now.
+    // Other debug info has been pushed on top of the listener, so it stays for now.
   }
 }
 

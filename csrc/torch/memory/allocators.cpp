@@ -23,7 +23,7 @@ struct Followed {
   const c10::DeleterFnPtr deleter;
 };
 
-// Never destroyed: blocks are freed through them for as long as the process lives.
+// Never destroyed: blocks are freed through these for as long as the process lives.
 Followed* cpu = nullptr;
 Followed* meta = nullptr;
 
@@ -60,14 +60,14 @@ c10::DataPtr allocate_on_cpu(Allocator* self, std::size_t size) {
 
 void free_on_meta(void* number) { note_free(c10::kMeta, number, 0, nullptr); }
 
-// Its data stays null, and a number stands in for its address.
+// A meta block's data pointer stays null, so a serial number identifies it instead of an address.
 c10::DataPtr numbered_block() {
   static std::atomic<Address> count{0};
   return {nullptr, reinterpret_cast<void*>(++count), free_on_meta, c10::kMeta};
 }
 
 c10::DataPtr allocate_on_meta(Allocator* self, std::size_t size) {
-  // A larger one is a question about shapes, and would overflow the sums.
+  // A larger tensor can only be meant for shape inference, and would overflow the sums.
   constexpr std::size_t kLargest = std::size_t{1} << 52;
   if (size == 0 || size > kLargest || !is_meta_work_the_programs()) {
     return meta->vtable_override.original(&Allocator::allocate, allocate_on_meta)(self, size);
@@ -94,7 +94,7 @@ void follow_allocators(bool on) {
 }
 
 std::pair<const void*, bool> block_of(c10::StorageImpl& storage) {
-  // The checked way to it would copy a storage that is shared until written.
+  // The checked accessor would materialize a copy-on-write storage.
   c10::DataPtr& data = storage._mutable_data_ptr_no_checks();
   if (data.device().is_cpu()) return {data.get(), data.get() && report_free_of(data)};
   if (!data.device().is_meta()) return {data.get(), true};

@@ -9,8 +9,9 @@ namespace flopsx::memory {
 
 void follow_allocators(bool on);
 
-// The address that a storage's block goes by, or null if it has none, and whether its free will be
-// reported. One that is older than the profile is made to report it, where that can be done.
+// Returns the address that identifies a storage's block, or null if it has none, and whether its
+// free will be reported. A block that is older than the profile gets a reporting deleter if
+// possible.
 std::pair<const void*, bool> block_of(c10::StorageImpl& storage);
 
 }  // namespace flopsx::memory

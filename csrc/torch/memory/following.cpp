@@ -13,14 +13,16 @@
 namespace flopsx::memory {
 namespace {
 
-// Meta kernels that are written in Python make temporaries that real ones do not.
+// Identifies the running op on the meta device, so that its temporaries do not count: meta kernels
+// that are written in Python make temporaries that real kernels do not.
 std::uint64_t op_stamp(c10::Device device) {
   if (!device.is_meta()) return 0;
   const ThreadState* state = ThreadState::if_observing();
   return state && state->in_claimed_op ? state->lane->stack.op_stamp() : 0;
 }
 
-// None for a kernel's helper thread, which works for the thread that allocated last.
+// Returns nothing on an intra-op worker thread, which is taken to work for the thread that
+// allocated last.
 std::optional<Origin> origin_here(c10::Device device, int task) {
   if (!is_armed()) return Origin{};
   ThreadState* state = ThreadState::if_observing();

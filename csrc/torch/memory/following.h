@@ -1,4 +1,4 @@
-// Which ledger hears of allocations, and where the calling thread is when it makes one.
+// Routes allocations to the active ledger, with the scope and phase of the allocating thread.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -12,8 +12,8 @@
 
 namespace flopsx::memory {
 
-// It is held for some dozens of instructions, twice for each block, and a mutex takes as many
-// again.
+// The ledger's lock is held for a few dozen instructions, twice for each block. A mutex would
+// double that cost.
 class SpinLock {
  public:
   void lock() {
@@ -25,7 +25,7 @@ class SpinLock {
   std::atomic<bool> is_held_ = false;
 };
 
-// A ledger, and its link to the allocators. One follows at a time.
+// Owns a ledger, and connects it to the allocators. Only one follower is active at a time.
 class Follower {
  public:
   Follower();
@@ -33,8 +33,8 @@ class Follower {
   Follower& operator=(const Follower&) = delete;
   ~Follower();
 
-  // Both are called with the GIL. After a stop it still hears of its own blocks' frees on the CPU
-  // and on the meta device, until another one starts.
+  // Call both with the GIL. After a stop, the ledger is still told when its blocks on the CPU and
+  // the meta device are freed, until another follower starts.
   void start();
   void stop();
 
@@ -45,7 +45,7 @@ class Follower {
     return use(ledger_);
   }
 
-  // For the allocators, which no error of ours may reach.
+  // Runs `use` on the latest follower's ledger. Allocators call this, so it must never throw.
   template <class Use>
   static void tell(Use use) noexcept {
     if (!last_.load(std::memory_order_relaxed)) return;

@@ -9,7 +9,7 @@ namespace flopsx::memory {
 namespace {
 
 std::optional<Extent> extent_of(c10::TensorImpl& tensor) {
-  // Fake tensors and wrappers have a storage with nothing in it.
+  // Fake tensors and wrapper subclasses have a storage without data.
   if (tensor.is_python_dispatch() || tensor.has_symbolic_sizes_strides()) return std::nullopt;
   c10::StorageImpl* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
   if (!storage || tensor.is_nested() || storage->sym_nbytes().is_heap_allocated()) {

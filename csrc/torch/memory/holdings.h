@@ -7,13 +7,13 @@
 
 namespace flopsx::memory {
 
-// Returns the holder that has the tensor, which is another one if it is tied.
+// Assigns a tensor to `holder`. Returns the tensor's holder, which differs if the tensor is tied.
 Holder hold(Ledger& ledger, c10::TensorImpl& tensor, Holder holder, Use use);
 
-// The same for a parameter, with its gradient.
+// Like hold(), for a parameter and its gradient.
 Holder hold_parameter(Ledger& ledger, c10::TensorImpl& parameter, Holder holder);
 
-// For a leaf whose gradient has arrived, if it is a parameter.
+// Assigns a leaf's new gradient to the leaf's holder, if the leaf is a known parameter.
 void note_gradient_of(c10::TensorImpl* leaf);
 
 }  // namespace flopsx::memory

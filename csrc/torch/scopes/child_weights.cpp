@@ -11,7 +11,7 @@
 namespace flopsx {
 namespace {
 
-// What an operand is a view of, and what that is autocast's copy of.
+// The tensor that an operand comes from, looking through a view and then through autocast's cast.
 const at::TensorBase& source_of(const at::Tensor& operand) {
   const at::TensorBase& base = operand.is_view() ? operand._base() : operand;
   const auto* meta = torch::autograd::impl::get_autograd_meta(base);

@@ -1,4 +1,5 @@
-// Products with a child's weight, made by a module that does not call that child.
+// Detects matrix multiplications by a child module's weight, in a module that does not call the
+// child.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -11,7 +12,7 @@ namespace flopsx {
 
 using Tensors = std::span<const at::Tensor* const>;
 
-// The module below that of `scope` which owns one of these operands, or else kNoSite.
+// The descendant of `scope`'s module that owns one of these operands, or else kNoSite.
 SiteNumber child_with_weight(const Recording& recording, ScopeId scope, Tensors operands);
 
 // Whether autograd has made a node for an op with these operands.

@@ -16,7 +16,7 @@ class ForkOrigin {
   c10::DebugInfoGuard guard_;
 };
 
-// For a thread that is in no scope: takes on that of whoever forked its present work, if anyone.
+// Gives a thread that is in no scope the scope of the module that forked its work, if any.
 void inherit_scope(ThreadState& state);
 
 }  // namespace flopsx

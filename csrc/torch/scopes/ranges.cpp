@@ -10,7 +10,7 @@
 namespace flopsx {
 namespace {
 
-// A range that another thread closes stays open on this one, and those must not pile up.
+// A range that another thread closes stays open on this thread, and such ranges must not pile up.
 constexpr std::size_t kDeepestRange = 1024;
 
 bool ends_in_range(const c10::Stack& stack) { return !stack.empty() && stack.back().isObject(); }
@@ -34,7 +34,7 @@ void enter_named(ThreadState& state, Token token, std::string_view name) {
   if (!state.recording()->range_names.is_on.load(std::memory_order_relaxed)) return;
   if (state.in_claimed_op || !runs_the_program(state)) return;
   if (state.lane->stack.depth() > kDeepestRange) return;
-  // Naming lets other threads run, and they may have stopped the profile.
+  // Naming a range calls Python, which lets other threads run, and they may stop the profile.
   const std::shared_ptr<Recording> recording = state.shared_recording();
   const SiteNumber site = recording->range_names.site_of(name, range_namer);
   if (site != kNoSite && ThreadState::current().recording() == recording.get()) {

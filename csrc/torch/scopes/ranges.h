@@ -1,5 +1,5 @@
-// The ranges of `record_function`. A program's own become regions. Those that torch.optim opens
-// give the optimizer's phase: unlike its hooks, they also end when a step raises.
+// Handles `record_function` ranges. The program's own ranges become regions. The ranges that
+// torch.optim opens mark the optimizer phase: unlike its hooks, they also end when a step raises.
 #pragma once
 
 #include <ATen/core/boxing/KernelFunction.h>
@@ -12,11 +12,12 @@
 
 namespace flopsx {
 
-// The tap of an op that opens or closes a range. A RecordFunction callback would see the ranges
-// too, but autograd sets up each kind of range that a callback asks for anew, twice for every node.
+// Returns the tap of an op that opens or closes a range. A RecordFunction callback would see the
+// ranges too, but autograd then sets up each kind of range that the callback asks for, twice for
+// every node.
 std::optional<c10::KernelFunction> range_tap(const c10::OperatorName& name);
 
-// Gives the region of a name, as RangeNames asks for it. Set once, by the bindings.
+// Returns the region for a range's name, for RangeNames::site_of(). The bindings set it once.
 using RangeNamer = std::optional<SiteNumber> (*)(std::string_view name);
 extern RangeNamer range_namer;
 

@@ -16,7 +16,7 @@ Token push(ThreadState& state, Frame& frame) {
   return frame.token;
 }
 
-// A worker that runs this thread's backward pass reads them.
+// Publishes this thread's open regions to the workers that run its backward pass.
 void publish_regions(ThreadRecording& lane) {
   // Relaxed: the engine's queue orders this before the worker's read.
   lane.open_regions.store(lane.stack.top().place.regions, std::memory_order_relaxed);

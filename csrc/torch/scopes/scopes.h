@@ -13,24 +13,25 @@ namespace flopsx {
 // Names a frame for leave(). Zero means that nothing was entered, and is ignored.
 using Token = std::uint64_t;
 
-// A frame that continues what this thread is doing, for the caller to adapt. Needs a lane.
+// A frame that continues what this thread is doing, for the caller to adjust. Needs
+// `state.thread_recording`.
 Frame continuing_frame(ThreadState& state);
 
-// Gives the frame an account and a token where it has none, and makes it the current one.
+// Pushes the frame, after giving it an account and a token if it lacks them.
 Token enter(ThreadState& state, Frame& frame);
 void leave(Token token);
 void leave_on(ThreadState& state, Token token);
 
-// Spares a module's repeated calls from the same place two look-ups.
+// Saves two look-ups when a module is called again from the same scope.
 struct ModuleEntryCache {
-  // More calling contexts than this, and it pays to ask whether the module has one place.
+  // With this many calling contexts, it pays to ask whether the module has one place in the model.
   static constexpr std::uint8_t kCrowd = 8;
 
   Row* account = nullptr;
   ScopeId parent = kOutside;
   ScopeId scope = kOutside;
   Phase phase = Phase::forward;
-  std::uint8_t contexts = 0;  // stops at kCrowd, until the question is answered
+  std::uint8_t contexts = 0;  // stops at kManyContexts, until Python has answered
   bool has_one_place = false;
   bool has_child_weights = false;
 };
@@ -40,16 +41,16 @@ bool runs_the_program(const ThreadState& state);
 Token enter_module(ThreadState& state, SiteNumber site, ModuleEntryCache& cache);
 Token enter_region(SiteNumber site);
 
-// For ranges, which bring their own tokens. The scopes that a region's range still holds when it
-// ends go on without it, as they must when two coroutines take turns.
+// For `record_function` ranges, which have their own tokens. Scopes that are still open inside a
+// range when it ends continue without its region, as they must when two coroutines take turns.
 Token enter_region_as(SiteNumber site, Token token);
 void leave_range(Token token);
 
-// Puts all that this thread does from now on into a region, or takes it out again. Unlike one that
-// is entered, it need not nest with the thread's other scopes.
+// Puts all that this thread does from now on into the region of excluded work, or takes it out
+// again. Unlike an entered region, this one need not nest with the thread's other scopes.
 void set_excluded(SiteNumber region, bool on);
 
-// Forward work redone on behalf of `scope`, which is where the checkpoint was made.
+// Checkpointing saves current_scope() in forward, and passes it to enter_recompute() in backward.
 std::optional<ScopeId> current_scope();
 Token enter_recompute(ScopeId scope);
 

@@ -35,7 +35,8 @@ bool is_being_traced() {
          });
 }
 
-// No subclass, no wrapper of vmap's or grad's, and no tangent, which the fused kernels refuse.
+// Whether a meta tensor is not a subclass or a vmap or grad wrapper, and has no forward-mode
+// tangent, which the fused kernels refuse.
 bool is_plain_meta(const at::Tensor& tensor) {
   constexpr c10::DispatchKeySet kPlain{c10::DispatchKey::Meta, c10::DispatchKey::ADInplaceOrView,
                                        c10::DispatchKey::AutogradMeta};
@@ -59,7 +60,7 @@ struct Attention {
     return {query.size(0), query.size(1), query.size(2), key.size(2)};
   }
 
-  // What all fused kernels ask. A faulty call fails this, and gets torch's own error.
+  // The conditions of all fused kernels. An invalid call fails them, and so gets torch's own error.
   bool can_be_fused() const {
     for (const at::Tensor* tensor : {&query, &key, &value}) {
       if (!is_plain_meta(*tensor) || tensor->dim() != 4 || tensor->numel() == 0 ||
@@ -173,8 +174,9 @@ std::optional<c10::RegistrationHandleRAII> wrap_attention_entry() {
   const std::string kernels = dispatcher.findSchema(name)->dumpState();
   if (kernels.find("CompositeImplicitAutograd[alias] (inactive)") != kernels.npos) return {};
 
-  // It replaces the composite kernel: one at a key of its own would change how export treats the
-  // op. torch warns of a replacement only once, and that warning is left for the user's own.
+  // This replaces the composite kernel, since a kernel at a key of its own would change how export
+  // treats the op. torch warns of a replaced kernel only once, so that warning is saved for the
+  // user.
   DropWarnings drop;
   const c10::WarningUtils::WarningHandlerGuard dropping(&drop);
   const c10::WarningUtils::WarnAlways always;

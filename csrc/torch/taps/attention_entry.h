@@ -1,7 +1,8 @@
-// Stands in front of scaled_dot_product_attention, which picks its kernel above the taps.
+// Wraps scaled_dot_product_attention, which chooses its implementation above the taps.
 //
-// On the meta device torch always picks plain float32 arithmetic, so while a profile observes, this
-// picks the fused kernel of a GPU. Elsewhere it only notes a mask that no fused kernel was told of.
+// On the meta device torch always chooses the float32 math path, so during a profile the wrapper
+// chooses the fused kernel that a GPU would. On other devices it only counts calls whose mask did
+// not reach a fused kernel.
 #pragma once
 
 #include <ATen/core/dispatch/RegistrationHandleRAII.h>
@@ -13,10 +14,11 @@
 
 namespace flopsx {
 
-// Empty if the op has other arguments in this torch, or another library has replaced its kernel.
+// Installs the wrapper. Returns nothing if the op has other arguments in this torch, or another
+// library has replaced its kernel.
 std::optional<c10::RegistrationHandleRAII> wrap_attention_entry();
 
-// For each fused kernel that ran with a mask.
+// Call this for each fused attention op that ran with a mask.
 void note_mask(Recording& recording, cost::Mask mask);
 
 }  // namespace flopsx

@@ -8,7 +8,7 @@
 namespace flopsx {
 namespace {
 
-// Operands of the last `count` values. One that cannot be read becomes a tensor of unknown size.
+// Describes the last `count` values. A value that cannot be read becomes a tensor of unknown size.
 std::span<const cost::Operand> describe_last(const c10::Stack& stack, std::size_t count,
                                              Arena& arena) {
   cost::Operand* operands = arena.take<cost::Operand>(count);

@@ -10,7 +10,8 @@ struct Bypass {
 };
 }  // namespace flopsx
 
-// A handle shows its op's entry to this template alone.
+// OperatorHandle keeps its entry private, but befriends this template, so a specialization can
+// reach it.
 template <>
 class c10::TypedOperatorHandle<flopsx::Bypass> {
  public:

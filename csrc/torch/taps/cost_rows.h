@@ -1,4 +1,4 @@
-// From a call to its cost, and from there to the rows of the table.
+// Computes a call's cost, and adds it to the rows of the table.
 #pragma once
 
 #include <array>
@@ -17,7 +17,7 @@ inline bool apply_rule(const cost::Rule& rule, const cost::Call& call, cost::Cos
   }
 }
 
-// `operands` is how many of them make up the shape that the op is listed under.
+// The row for a call's shapes. The first `operands` operands make up the shape that is listed.
 [[gnu::noinline]] inline Row& shaped_row(Table& table, Table::Cursor& cursor, const Key& key,
                                          const cost::Call& call, unsigned operands) {
   std::array<std::int64_t, 32> shapes;

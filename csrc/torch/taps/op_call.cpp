@@ -30,7 +30,8 @@ const Operand* first_tensor(Operands operands) {
   return nullptr;
 }
 
-// A contraction works in the dtype of its operands, and a comparison in that of its inputs.
+// The tensor that gives a call its dtype: an operand for a contraction, an input for a comparison,
+// and usually the result otherwise.
 const Operand* typical_tensor(const cost::Call& call, bool contraction) {
   if (contraction) return first_tensor({&call[0], 1});
   const Operand* result = first_tensor(call.results);
@@ -55,7 +56,7 @@ Count bytes_moved(const Tap& tap, Operands arguments, Operands results) {
   return bytes;
 }
 
-// An op that makes real results of complex numbers has them in one of its first two arguments.
+// An op with complex inputs and real results has a complex value in one of its first two arguments.
 bool may_be_complex(const Operand* typical, Operands arguments) {
   if (arguments.empty()) return false;
   return (typical && typical->complex) || arguments[0].complex ||
@@ -85,7 +86,7 @@ bool may_be_complex(const Operand* typical, Operands arguments) {
   return input && (!typical || typical->complex != complex) ? input : typical;
 }
 
-// Such as all that an expert does when no token is routed to it.
+// Whether a call only handles empty tensors, as in an expert that no token is routed to.
 [[gnu::noinline]] bool launches_nothing(Operands arguments, Operands results) {
   const auto is_empty = [](const Operand& each) { return each.is_tensor() && each.numel == 0; };
   return !results.empty() && std::ranges::all_of(results, is_empty) &&
@@ -184,8 +185,8 @@ bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {
   }
   stream_ = target.stream;
   if (stream_ && !state_.recording()->counts_ops) {
-    // Autograd sums a bias gradient after its node has ended, when no frame says whose kernel it
-    // is.
+    // Autograd sums a bias gradient after its node has ended, when no frame gives the kernel a
+    // scope.
     const int task = current_backward_task();
     if (state_.lane->timer().follows_scopes() && task != kNoTask &&
         task != state_.lane->stack.top().task) {
@@ -199,10 +200,10 @@ bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {
   return true;
 }
 
-// An op gets a frame of its own when the one on top does not describe it.
+// Gives an op a frame of its own, for when the top frame does not describe it.
 [[gnu::noinline]] bool OpCall::begin_frame(bool uncounted, SiteNumber owner, const Survey& survey) {
   ThreadRecording& lane = *state_.lane;
-  // A kernel's helper threads call ops too, but the kernel's own formula has that work.
+  // Intra-op worker threads call ops too, but the outer op's formula already counts that work.
   if (lane.stack.empty()) {
     if (at::in_parallel_region()) return false;
     if (state_.recording()->may_have_forks.load(std::memory_order_relaxed)) inherit_scope(state_);
@@ -213,13 +214,14 @@ bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {
     if (frame.place.phase == Phase::backward) {
       frame.place.phase = Phase::recompute;
     } else if (lane.log.is_behind(next_node_number())) {
-      frame.place.phase = Phase::forward;  // it made a node, which an optimizer's updates do not
+      // The op made an autograd node, which an optimizer's updates do not.
+      frame.place.phase = Phase::forward;
     }
   }
   if (owner != kNoSite) {
     frame.place.scope =
         state_.recording()->scopes.child(frame.place.scope, {Site::Kind::module, owner});
-    // Autograd has made the op's node already, and its backward is the child's too.
+    // Autograd has already made the op's node, and its backward belongs to the child too.
     const std::uint64_t next = next_node_number();
     if (makes_node(survey.first_tensors()) && lane.log.is_behind(next)) {
       lane.log.enter(frame.place.scope, next - 1);
@@ -277,7 +279,7 @@ void OpCall::use(const LengthTensors& lengths) {
   }
   ThreadRecording& lane = *state_.lane;
   const OwnCost::Sample sample(lane.own_cost, end_);
-  // The overloads of an op share its number.
+  // The overloads of an op share an op id, so the tap's address tells them apart.
   signature_ = signature.value(reinterpret_cast<std::uintptr_t>(&tap_));
   Repeats::Repeat* known = state_.recording()->repeats.find(key_, signature_, lane.repeat_cursor);
   if (!known) [[unlikely]] {
@@ -313,7 +315,8 @@ void OpCall::use(const LengthTensors& lengths) {
 }
 
 [[gnu::flatten]] void OpCall::count(Operands arguments, Operands results) {
-  // A user's formula may rebind this thread, and the recording must outlive the sample.
+  // A user's formula may attach this thread to another recording, and this one must outlive the
+  // sample.
   const bool by_user = tap_.has_user_formula.load(std::memory_order_relaxed);
   const std::shared_ptr<Recording> held = by_user ? state_.shared_recording() : nullptr;
   const OwnCost::Sample sample(state_.lane->own_cost);
@@ -365,7 +368,8 @@ void OpCall::use(const LengthTensors& lengths) {
   Row* recomputed =
       cost.recomputed_macs ? &add_recomputed(table, cursor, key_, call, shaped, cost) : nullptr;
 
-  // A shape without a row of its own has to go on asking for one.
+  // A call whose shape has no row yet is not cached, so that it can still earn one by being
+  // frequent.
   const bool is_final =
       !shaped || (!row.shapes.empty() && !(recomputed && recomputed->shapes.empty()));
   if (signature_ && counted && is_final && !is_empty) remember(given, row, recomputed, cost);

@@ -1,4 +1,4 @@
-// One call of a tapped op, from just before its kernel to its row in the table.
+// One call of a tapped op, from just before the op runs until it is added to the table.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -22,18 +22,19 @@ inline bool is_on_cpu(c10::DispatchKeySet keys) {
   return (keys.raw_repr() & c10::full_backend_mask & ~kCpu.raw_repr()) == 0;
 }
 
-// If not, the tensors need not be asked for their device, which for a fake one would call Python.
+// When this is false, no tensor is asked for its device, which would call Python for a fake tensor.
 inline bool is_on_accelerator(c10::DispatchKeySet keys) {
   return !is_on_cpu(keys) && !keys.has_backend(c10::BackendComponent::MetaBit);
 }
 
-// A tap makes one, and if it `is_wanted`: begin(), the kernel, then stop() and count() if it
-// `has_formula`, or else list(). A kernel that throws is not counted.
+// A tap makes an OpCall. If it `is_wanted`, the tap calls begin(), runs the op, and then calls
+// stop() and count() if it `has_formula`, or else list(). An op that throws is not counted.
 class OpCall {
  public:
   [[gnu::always_inline]] explicit OpCall(const Tap& tap)
       : tap_(tap), state_(ThreadState::current()) {}
-  // Also begins it in the usual case: on the CPU, in the frame on top. See `stage`.
+  // Also does the work of begin() in the usual case: on the CPU, in the top frame. `stage` says
+  // what is left to do.
   OpCall(const TypedTap& typed, c10::DispatchKeySet keys);
   [[gnu::always_inline]] ~OpCall() {
     state_.in_claimed_op &= !claims_;
@@ -53,10 +54,10 @@ class OpCall {
   void note_boxed() { state_.recording()->boxed_calls.add(1); }
   Arena& arena() { return state_.arena; }
 
-  // For a rule that names lengths. They must outlive count().
+  // Supplies the sequence lengths for a rule that names some. They must outlive count().
   void use(const LengthTensors& lengths);
 
-  // Leaves the time since begin() out of the op's.
+  // Restarts the op's timer, to leave out the time since begin().
   void restart() { start_ = clock::now(); }
 
   // False if the profile stopped while the op ran.
@@ -65,8 +66,8 @@ class OpCall {
     return is_observed();
   }
 
-  // For a typed tap: read_clock(), the signature, and then count() only if it is no `repeat` of a
-  // call that has been counted here before.
+  // A typed tap calls read_clock(), fills in `signature`, and calls count() only if repeat() does
+  // not find an equal call that was counted in this scope before.
   [[gnu::always_inline]] void read_clock() { end_ = clock::now(); }
   bool repeat();
   void count(std::span<const cost::Operand> arguments, std::span<const cost::Operand> results);
@@ -99,7 +100,8 @@ class OpCall {
   const LengthTensors* lengths_ = nullptr;
   const cost::Lengths* lengths_on_host_ = nullptr;
   Row* uncounted_ = nullptr;
-  Table* captured_ = nullptr;  // takes the op in place of the recording's, if it is being captured
+  // During a graph capture, the table that counts the op instead of the recording's.
+  Table* captured_ = nullptr;
   std::optional<StreamId> stream_;
   ThreadTimer::Ticket ticket_ = 0;
 };

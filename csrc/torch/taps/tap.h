@@ -29,7 +29,7 @@ struct alignas(64) Tap {
   // For an op that is no longer defined. Its name may come back with another schema.
   void unbind();
 
-  // Until then, a repeated call need not read its tap, which is seldom in the cache.
+  // While this is false, a repeated call need not read its tap, which is seldom in the cache.
   static inline std::atomic<bool> has_any_replaced_rule{false};
 
   const cost::Rule* rule = nullptr;
@@ -51,7 +51,8 @@ struct alignas(64) Tap {
   const c10::OperatorName name;
 };
 
-// What a typed tap's usual call needs of it. All of these lie together, and are never freed.
+// The fields of a Tap that a typed tap's usual call needs. All TypedTaps lie together in one pool,
+// and are never freed.
 struct TypedTap : c10::OperatorKernel {
   explicit TypedTap(const Tap& tap) : tap(tap), op(tap.op), may_use_weights(tap.may_use_weights) {}
 
@@ -68,8 +69,8 @@ using UserFormula = bool (*)(const Tap&, std::span<const cost::Operand> argument
                              std::span<const cost::Operand> results, cost::Cost&);
 extern UserFormula user_formula;
 
-// The keys that a tap passes on. The Python dispatcher's stays, or its own kernels would be skipped
-// for tapped ops and tracing would change.
+// The dispatch keys that a tap redispatches with. PythonDispatcher is kept, or its kernels would be
+// skipped for tapped ops and tracing would change.
 inline c10::DispatchKeySet keys_below_tap(c10::DispatchKeySet keys) {
   constexpr auto kBelow =
       c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect) |

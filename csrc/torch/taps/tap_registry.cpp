@@ -29,7 +29,7 @@ struct Installed {
   std::optional<c10::RegistrationHandleRAII> registration;
 };
 
-// Runs under the dispatcher's lock, so it only takes notes.
+// Runs under the dispatcher's lock, so it cannot register taps. It only records what has changed.
 class Listener final : public c10::OpRegistrationListener {
  public:
   void onOperatorRegistered(const c10::OperatorHandle& op) override;
@@ -60,15 +60,16 @@ void Listener::onOperatorRegistered(const c10::OperatorHandle& op) {
   any_pending = true;
 }
 
-// The tap outlives the definition, and would be there for the next one of that name.
+// The tap outlives the op's definition, and must not apply its rule to a later op of that name.
 void Listener::onOperatorDeregistered(const c10::OperatorHandle& op) {
   const std::lock_guard lock(registry.pending_mutex);
   const auto found = registry.seen.find(op.operator_name());
   if (found != registry.seen.end() && found->second) found->second->unbind();
 }
 
-// Rules go by name, and anyone can add an overload that means something else under a known name.
-// torch defines all of aten in its ATen sources, and in Python only ops without overloads.
+// Whether an overload was defined outside torch. Rules go by name, and anyone can add an overload
+// that means something else under a known name. torch defines all of aten in its ATen sources, and
+// in Python only ops without overloads.
 bool is_foreign(const c10::OperatorHandle& op) {
   const c10::OperatorName& name = op.operator_name();
   if (name.getNamespace() == "aten") return op.debug().find("/ATen/") == std::string::npos;
@@ -151,7 +152,7 @@ void make_tap_function(Installed& entry) {
   entry.kernel = kernel ? std::move(*kernel) : boxed_tap(*entry.tap);
 }
 
-// The op's entry if it needs a kernel and has none yet, or else null.
+// Returns the op's entry if it needs a tap and has none registered yet, or else null.
 Installed* prepare_tap(const c10::OperatorName& name) {
   const auto op = c10::Dispatcher::singleton().findSchema(name);
   if (!op) return nullptr;
@@ -206,8 +207,8 @@ std::vector<std::string_view> install_taps() {
     any_pending = false;
   }
   // Thousands of small holes in the heap would scatter torch's own short-lived blocks, which slows
-  // a step by more than the taps do. So what stays for good is made first, and only then what
-  // uninstalling frees.
+  // a step by more than the taps do. So all permanent allocations are made first, and only then the
+  // registrations, which uninstalling frees.
   std::vector<Installed*> entries;
   for (const c10::OperatorName* name : pending) {
     if (Installed* entry = prepare_tap(*name)) entries.push_back(entry);

@@ -29,8 +29,8 @@ const std::vector<std::string>& op_names();
 
 void set_user_formula(const std::string& name, bool on);
 
-// The arithmetic of a call that passed no tap, such as one fused into a kernel. Empty if the op has
-// no rule, or the rule cannot count that call.
+// The arithmetic of a call that passed no tap, such as a node in a fused op. Empty if the op has no
+// rule, or the rule cannot count that call.
 std::optional<cost::Cost> cost_by_rule(const std::string& name, const std::string& overload,
                                        std::span<const cost::Operand> arguments,
                                        std::span<const cost::Operand> results);

@@ -26,9 +26,10 @@ auto describe_all(Arena& arena, const std::tuple<Values...>& results) {
   return std::apply([&](const auto&... values) { return describe_all(arena, values...); }, results);
 }
 
-// Between two ops, the program's own code drives a tap out of the caches and the TLBs. So what it
-// costs is mostly the pages and lines that it touches, and a usual call keeps to few: this class
-// has only what depends on the signature, and it goes on through torch's own code for the op.
+// Between two ops, the program's own code evicts a tap from the caches and the TLBs. So a tap's
+// cost is mostly the pages and cache lines that it touches, and a usual call touches few: this
+// class has only the code that depends on the signature, and it redispatches through torch's own
+// code for the op.
 template <class Result, class... Arguments>
 class TypedKernel final : public TypedTap {
  public:
@@ -73,7 +74,8 @@ class TypedKernel final : public TypedTap {
 }  // namespace
 }  // namespace flopsx
 
-// What the dispatcher calls. Unless it is marked hot, each lies on a page of its own.
+// The function that the dispatcher calls, specialized to mark it hot. Otherwise each instance would
+// lie on a page of its own.
 template <class Result, class... Arguments>
 struct c10::impl::wrap_kernel_functor_unboxed_<flopsx::TypedKernel<Result, Arguments...>,
                                                Result(c10::DispatchKeySet, Arguments...)> {
@@ -134,7 +136,7 @@ constexpr auto& kTypedOps = kTable<
     ops::index_Tensor, ops::index_put_, ops::_index_put_impl_, ops::copy_, ops::clone, ops::cat,
     ops::stack, ops::fill__Scalar, ops::zero_, ops::slice_backward, ops::select_backward,
     ops::constant_pad_nd, ops::_local_scalar_dense, ops::arange_start_out,
-    // Called inside other kernels, where a boxed tap would box them for nothing.
+    // These are called inside other ops, where a boxed tap would box their arguments for nothing.
     ops::sum_IntList_out, ops::mean_out, ops::clamp_min, ops::clamp_min_, ops::add_out,
     ops::mul_out, ops::div_out, ops::fill__Tensor>;
 

@@ -60,7 +60,8 @@ ThreadState& ThreadState::synchronize() {
   const Tick changed = control->changed;
   lock.unlock();
 
-  // A region that is open when a profile stops may still be so when it starts again.
+  // Open frames are kept, since a region that is open when a profile stops may still be open when
+  // it starts again.
   const bool keeps_frames = !recording && state.lane && !state.lane->stack.empty();
   if (recording != state.recording_ && !keeps_frames) {
     state.leave();
@@ -94,8 +95,8 @@ void ThreadState::on_thread_exit(void* pointer) {
   state->leave();
 }
 
-// The child starts out unobserved. Another thread may have held any lock of the parent's recording,
-// so all of it is left as it is.
+// The child starts out unobserved. Another thread may have held any lock of the parent's recording
+// at the fork, so the child never touches or frees that recording.
 void ThreadState::on_fork() {
   control = new Control;
   instance_ = nullptr;

@@ -35,10 +35,11 @@ class ThreadState {
     return synchronize();
   }
 
-  // As current(), on this state's own thread, without looking it up again.
+  // Like current(), without the thread-local look-up. Call it only on this state's own thread.
   ThreadState& updated() { return is_current() ? *this : synchronize(); }
 
-  // For an allocator, which may hold a lock, and so must not be the one to link a thread.
+  // Like current(), but returns null instead of synchronizing, for an allocator that may hold a
+  // lock.
   static ThreadState* if_observing() {
     ThreadState* state = instance_;
     return state && state->is_current() && state->armed() ? state : nullptr;
@@ -48,17 +49,19 @@ class ThreadState {
   std::uint32_t epoch() const { return epoch_; }
   bool armed() const { return epoch_ & 1; }
 
-  // Null, with `lane`, while no recording is attached, unless the last one left frames open.
+  // Null, like `thread_recording`, while no recording is attached, unless the last left frames
+  // open.
   Recording* recording() const { return recording_.get(); }
   std::shared_ptr<Recording> shared_recording() const { return recording_; }
   ThreadRecording* lane = nullptr;
 
-  bool in_claimed_op = false;  // an op with a formula is running, and speaks for the ops inside it
-  bool has_inherited = false;  // its scope is that of the thread that forked its work
+  // An op with a formula is running, so the ops inside it are not counted.
+  bool in_claimed_op = false;
+  bool has_inherited = false;  // this thread has the scope of the thread that forked its work
   unsigned muted = 0;
-  unsigned open_calls = 0;  // of modules
+  unsigned open_calls = 0;  // module calls in progress
 
-  // The lane that made the last backward node, and the place in its log.
+  // The thread that made the last backward node, and the position in that thread's log.
   const ThreadRecording* forward_thread = nullptr;
   SequenceLog::Reader log_reader;
   int newest_task = kNoTask;

@@ -14,7 +14,7 @@
 
 namespace flopsx {
 
-// Whether there is more to it than sizes and strides.
+// Whether a tensor needs more than plain sizes and strides to describe it.
 inline bool is_unusual(const c10::TensorImpl& impl) {
   constexpr c10::DispatchKeySet kLayouts{c10::DispatchKey::Sparse, c10::DispatchKey::SparseCsr,
                                          c10::DispatchKey::NestedTensor,
@@ -23,8 +23,9 @@ inline bool is_unusual(const c10::TensorImpl& impl) {
          impl.has_symbolic_sizes_strides();
 }
 
-// Each fills in a default-constructed operand. The typed ones point into their argument, which
-// must outlive the operand; the boxed one copies, because a boxed call consumes its arguments.
+// Each overload fills in a default-constructed operand. The typed overloads point into their
+// argument, which must outlive the operand. The IValue overload copies, because a boxed call
+// consumes its arguments.
 void describe(cost::Operand& operand, const c10::IValue& value, Arena& arena);
 void describe(cost::Operand& operand, const at::Tensor& tensor, Arena& arena);
 void describe(cost::Operand& operand, const at::Scalar& scalar, Arena& arena);
@@ -95,10 +96,11 @@ template <Sequence List>
   }
 }
 
-// What has to be known of an op's tensors before it runs.
+// Collects an op's device and its first few tensors, which are needed before the op runs.
 class Survey {
  public:
-  // With `last_device`, the accelerator is that of the last tensor, as for a copy: its source.
+  // With `last_device`, the last tensor on an accelerator decides the device, as a copy's source
+  // does.
   Survey(bool finds_device, bool last_device) : finds_device_(finds_device), last_(last_device) {}
 
   void look(const at::Tensor& tensor);

@@ -15,7 +15,7 @@
 namespace flopsx {
 namespace {
 
-// For each device. A call that finds no room gets its upper bound.
+// The limits are per device. A call that does not fit is counted by its upper bound.
 constexpr std::size_t kMostWaitingCalls = 2048;
 constexpr std::size_t kStagingWords = std::size_t{1} << 18;  // of 8 bytes
 
@@ -46,7 +46,7 @@ class WaitingCall {
         sizes_[index].assign(call[index].sizes().begin(), call[index].sizes().end());
         operands_[index].dims = sizes_[index].data();
       } else if (call[index].rank != 0) {
-        throw cost::Uncountable("a list or a text would not outlive the call");
+        throw cost::Uncountable("a list or a string would not outlive the call");
       }
     }
     for (std::size_t index = 0; index < values_.size(); ++index) {
@@ -54,7 +54,7 @@ class WaitingCall {
     }
   }
 
-  // Only the first time.
+  // Adds the call's cost to the table. Later calls of this method do nothing.
   void count(bool arrived) {
     const std::shared_ptr<Recording> recording = std::exchange(recording_, {}).lock();
     if (!recording) return;
@@ -69,7 +69,7 @@ class WaitingCall {
     const cost::Call call{operands_,    {},    binding_,
                           rule_.factor, false, arrived ? &lengths : nullptr};
     cost::Cost cost{.bytes = bytes_};
-    if (!apply_rule(rule_, call, cost)) return;  // it took these operands once already
+    if (!apply_rule(rule_, call, cost)) return;  // the rule has accepted these operands before
     if (cost.lacks_lengths) key_.accuracy = Accuracy::upper_bound;
     Table::Cursor cursor;
     add_cost(shaped_row(recording->table, cursor, key_, call, rule_.shaped), cost);
@@ -133,11 +133,11 @@ class WaitingRoom {
   void count_all() {
     if (calls_.empty()) return;
     guard_events().read_safely(device_, [&] { count_arrived(/*wait=*/true); });
-    // Any that are left stay in line, because their copies have yet to land.
+    // Calls that are left stay queued, because their copies into the staging buffer are unfinished.
     for (const auto& call : calls_) call->count(/*arrived=*/false);
   }
 
-  // After a device error.
+  // Counts all waiting calls without their lengths, after a device error.
   void give_up() {
     for (const auto& call : calls_) call->count(/*arrived=*/false);
     calls_.clear();
@@ -187,7 +187,7 @@ class WaitingRoom {
 struct WaitingRooms {
   std::mutex mutex;
   std::map<std::uint64_t, WaitingRoom> by_device;
-  std::weak_ptr<Recording> failed;  // which does not try again
+  std::weak_ptr<Recording> failed;  // a recording that had a device error does not try again
 };
 
 // Never destroyed, and replaced in a forked child, which must not touch the device.
@@ -221,7 +221,8 @@ LengthTensors::LengthTensors(const Tap& tap, c10::ArrayRef<c10::IValue> argument
 void LengthTensors::count_later(std::shared_ptr<Recording> recording, const Key& key,
                                 const cost::Rule& rule, const cost::Call& call, Count bytes,
                                 cost::Cost& cost) const {
-  // On the meta device the shapes are all there is. Elsewhere a buffer may be partly filled.
+  // On the meta device, only the shapes exist. On other devices a buffer may be partly filled, so
+  // the cost from its shape is an upper bound.
   cost.upper_bound |= key.device != static_cast<std::uint8_t>(c10::kMeta);
   if (!readable_ || !device_) return;
   const DeviceId device{static_cast<std::uint8_t>(device_->type()), device_->index()};

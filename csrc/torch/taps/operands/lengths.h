@@ -1,7 +1,8 @@
 // The lengths of packed sequences: the one case in which a formula needs the values of a tensor.
 //
-// In host memory they are read at once. From an accelerator they are copied behind the op's kernel,
-// and the formula runs when they have arrived, so that the host never waits during a step.
+// Lengths in host memory are read at once. Lengths on an accelerator are copied asynchronously
+// after the op's kernel, and the formula runs when they arrive, so the host never waits during a
+// step.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -23,12 +24,12 @@ class LengthTensors {
 
   LengthTensors(const Tap& tap, c10::ArrayRef<c10::IValue> arguments, Arena& arena);
 
-  // Null unless all of them are in host memory.
+  // The lengths, or null unless all of them are in host memory.
   const cost::Lengths* on_host() const { return readable_ && !device_ ? &values_ : nullptr; }
 
-  // For a `cost` that lacks its lengths. Clears it if they are on their way, and the true cost will
-  // be added under `key`. Otherwise marks it as an upper bound. `bytes` is what a formula starts
-  // from.
+  // Handles a `cost` that lacks its lengths. If they can be copied from the device, this clears
+  // `cost`, and the true cost is added under `key` later. Otherwise it marks `cost` as an upper
+  // bound. `bytes` is the initial value of Cost::bytes for the formula.
   void count_later(std::shared_ptr<Recording> recording, const Key& key, const cost::Rule& rule,
                    const cost::Call& call, Count bytes, cost::Cost& cost) const;
 

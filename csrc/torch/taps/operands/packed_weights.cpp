@@ -24,7 +24,7 @@ struct Cache {
   std::unordered_map<const void*, Entry> entries;
 };
 
-// Never destroyed, and replaced in a forked child, where its lock may be held for good.
+// Never destroyed. A forked child gets a new cache, since the old lock may never be released.
 Cache* cache = [] {
   pthread_atfork(nullptr, nullptr, [] { cache = new Cache; });
   return new Cache;

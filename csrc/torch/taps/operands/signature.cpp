@@ -19,7 +19,7 @@ std::uint64_t dimension(const c10::TensorImpl& impl, std::size_t dim) {
          (impl.strides_default().data()[dim] == 0);
 }
 
-// The offsets keep a size of 0 from wiping out the other one.
+// The offsets keep a size of 0 from erasing the other factor.
 std::uint64_t product(std::uint64_t first, std::uint64_t second, std::uint64_t offset) {
   __extension__ const auto both =
       static_cast<unsigned __int128>(first ^ offset) * (second ^ std::rotl(offset, 29));
@@ -28,8 +28,9 @@ std::uint64_t product(std::uint64_t first, std::uint64_t second, std::uint64_t o
 
 }  // namespace
 
-// A loop over the rank would be mispredicted. A tensor has room for more dimensions than it uses,
-// and what is left there can only make two equal calls look different.
+// A loop over the rank would be mispredicted, so four dimensions are always hashed. A tensor's
+// inline storage has room for them, and stale values there can only make two equal calls look
+// different.
 [[gnu::flatten, gnu::hot]] void Signature::add(const at::Tensor& tensor) {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   if (!tensor.defined() || is_unusual(impl) || impl.sizes_default().size() > kUsualRank)

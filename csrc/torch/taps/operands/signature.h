@@ -13,7 +13,7 @@ namespace flopsx {
 
 class Signature {
  public:
-  // Zero if there is a value that it does not cover.
+  // Returns zero if the call has a value that the hash cannot cover.
   std::uint64_t value(std::uint64_t salt) const { return is_whole_ ? (hash_ ^ salt) | 1 : 0; }
 
   void add(const at::Tensor& tensor);
