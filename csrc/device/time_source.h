@@ -70,11 +70,11 @@ class ThreadTimer {
 
   // Notes that the host spent [start, end) in `account`. An idle gap on the device is charged to
   // the account with the longest such interval.
-  void note_stay(Row* account, Tick start, Tick end) {
+  void note_interval(Row* account, Tick start, Tick end) {
     if (!has_seen_work()) return;
     const Tick length = clock::between(start > last_work_ ? start : last_work_, end);
-    if (length >= longest_stay_) {
-      longest_stay_ = length;
+    if (length >= longest_interval_) {
+      longest_interval_ = length;
       gap_account_ = account;
     }
   }
@@ -86,7 +86,7 @@ class ThreadTimer {
 
   void note_work(Tick now) {
     last_work_ = now;
-    longest_stay_ = 0;
+    longest_interval_ = 0;
     gap_account_ = nullptr;
   }
 
@@ -94,7 +94,7 @@ class ThreadTimer {
   Row* owner_ = nullptr;
   bool has_open_span_ = false;
   bool follows_scopes_ = false;
-  Tick longest_stay_ = 0;
+  Tick longest_interval_ = 0;
   Row* gap_account_ = nullptr;
 };
 
@@ -111,7 +111,7 @@ class TimeSource {
   virtual ~TimeSource() = default;
 
   // Returns a thread's timer, which lives as long as the source.
-  virtual ThreadTimer& timer_for(std::uint32_t lane) = 0;
+  virtual ThreadTimer& timer_for(std::uint32_t thread_index) = 0;
 
   // set_active() says whether work is observed from now on. give_way() releases what the source
   // uses, because another tool needs it. After either, threads call timer_for() again.

@@ -143,7 +143,7 @@ void report_outermost_call(SiteNumber site, const CallArguments& call) {
     if (PyErr_Occurred()) return false;
   }
   ThreadState& state = ThreadState::current();
-  if (!state.lane) return false;
+  if (!state.thread_recording) return false;
   const SiteNumber caller =
       state.recording()->scopes.innermost_module(continuing_frame(state).place.scope);
   if (!find(module)) {
@@ -156,13 +156,14 @@ void report_outermost_call(SiteNumber site, const CallArguments& call) {
     Py_DECREF(answer);
     if (site == kNoSite || !remember(module, site, is_scripted, outputs_to_note)) return false;
   }
-  if (KnownModule* known = find(module); known && known->cache.contexts == known->cache.kCrowd) {
+  if (KnownModule* known = find(module);
+      known && known->cache.contexts == known->cache.kManyContexts) {
     PyObject* answer = ask("has_one_place", "I", known->site);
     if (!answer) return false;
     Py_DECREF(answer);
     if (!(known = find(module))) return false;
     known->cache.has_one_place = answer == Py_True;
-    known->cache.contexts = known->cache.kCrowd + 1;
+    known->cache.contexts = known->cache.kManyContexts + 1;
   }
   if (watching_outermost && caller == kNoSite && unobserved_calls == 0 &&
       current_backward_task() == kNoTask) {
@@ -173,7 +174,7 @@ void report_outermost_call(SiteNumber site, const CallArguments& call) {
 
 bool needs_preparing(const ThreadState& state, const KnownModule& known) {
   return (watching_outermost && state.open_calls == 0) || has_untapped_ops() ||
-         known.cache.contexts == known.cache.kCrowd;
+         known.cache.contexts == known.cache.kManyContexts;
 }
 
 Token enter_call(ThreadState& state, KnownModule& known) {
@@ -198,7 +199,7 @@ KnownModule* ready(const CallArguments& call) {
   ThreadState& state = ThreadState::current();
   std::optional<ForkOrigin> origin;
   KnownModule* known = find(arguments[0]);
-  if (!known || !state.lane) return original_call(function, arguments, count, keywords);
+  if (!known || !state.thread_recording) return original_call(function, arguments, count, keywords);
   if (known->is_scripted) origin.emplace(state);
   const ScopeId scope = known->cache.scope;
   // The call may stop the profile, or start another.

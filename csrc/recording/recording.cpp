@@ -7,29 +7,32 @@ namespace flopsx {
 ThreadRecording& Recording::join(std::uint64_t thread) {
   const std::lock_guard lock(mutex_);
   // A thread that comes back to a resumed recording gets its old log, with its autograd nodes.
-  const auto own = std::ranges::find(retired_, thread,
-                                     [](ThreadRecording* lane) { return lane->thread.load(); });
+  const auto own = std::ranges::find(retired_, thread, [](ThreadRecording* thread_recording) {
+    return thread_recording->thread.load();
+  });
   if (own != retired_.end()) {
-    ThreadRecording& lane = **own;
+    ThreadRecording& thread_recording = **own;
     retired_.erase(own);
-    lane.stack.clear();
-    return lane;
+    thread_recording.stack.clear();
+    return thread_recording;
   }
-  ThreadRecording* lane = retired_.empty() ? nullptr : retired_.front();
-  if (lane && (!lane->log.has_nodes() || retired_.size() > kRetiredThreads)) {
+  ThreadRecording* thread_recording = retired_.empty() ? nullptr : retired_.front();
+  if (thread_recording &&
+      (!thread_recording->log.has_nodes() || retired_.size() > kRetiredThreads)) {
     retired_.pop_front();
-    if (lane->log.has_nodes()) reused_ = true;
-    lane->thread = 0;
-    lane->log.clear();
-    lane->stack.clear();
+    if (thread_recording->log.has_nodes()) reused_ = true;
+    thread_recording->thread = 0;
+    thread_recording->log.clear();
+    thread_recording->stack.clear();
   } else {
-    lane = &threads_.at({thread_count_, 0}, table, CaptureState(streams_, device_status),
-                        source_->timer_for(thread_count_), thread_count_);
+    thread_recording =
+        &threads_.at({thread_count_, 0}, table, CaptureState(streams_, device_status),
+                     source_->timer_for(thread_count_), thread_count_);
     ++thread_count_;
   }
-  lane->thread = thread;
-  if (timeline_) lane->stack.use(timeline_->trace_for(lane->index));
-  return *lane;
+  thread_recording->thread = thread;
+  if (timeline_) thread_recording->stack.use(timeline_->trace_for(thread_recording->index));
+  return *thread_recording;
 }
 
 Timeline& Recording::keep_timeline(std::size_t last, std::size_t slowest) {
@@ -38,16 +41,17 @@ Timeline& Recording::keep_timeline(std::size_t last, std::size_t slowest) {
   return *timeline_;
 }
 
-void Recording::leave(ThreadRecording& lane) {
+void Recording::leave(ThreadRecording& thread_recording) {
   const std::lock_guard lock(mutex_);
-  lane.open_regions = kOutside;
-  lane.log.has_nodes() ? retired_.push_back(&lane) : retired_.push_front(&lane);
+  thread_recording.open_regions = kOutside;
+  thread_recording.log.has_nodes() ? retired_.push_back(&thread_recording)
+                                   : retired_.push_front(&thread_recording);
 }
 
 const ThreadRecording* Recording::thread_of(std::uint64_t thread) const {
   const ThreadRecording* found = nullptr;
-  threads_.for_each([&](const MapKey&, const ThreadRecording& lane) {
-    if (lane.thread.load() == thread) found = &lane;
+  threads_.for_each([&](const MapKey&, const ThreadRecording& thread_recording) {
+    if (thread_recording.thread.load() == thread) found = &thread_recording;
   });
   return found;
 }
@@ -73,13 +77,16 @@ const GraphNodes* Recording::keep(const GraphNodes& nodes) {
 }
 
 void Recording::end_step() const {
-  threads_.for_each([](const MapKey&, const ThreadRecording& lane) { lane.log.settle(); });
+  threads_.for_each([](const MapKey&, const ThreadRecording& thread_recording) {
+    thread_recording.log.settle();
+  });
 }
 
 double Recording::own_seconds() const {
   std::uint64_t ticks = 0;
-  threads_.for_each(
-      [&](const MapKey&, const ThreadRecording& lane) { ticks += lane.own_cost.ticks.load(); });
+  threads_.for_each([&](const MapKey&, const ThreadRecording& thread_recording) {
+    ticks += thread_recording.own_cost.ticks.load();
+  });
   return static_cast<double>(ticks) * clock::seconds_per_tick();
 }
 

@@ -32,7 +32,7 @@ class Recording {
 
   // Each thread calls these two once, so they may take a lock.
   ThreadRecording& join(std::uint64_t thread);
-  void leave(ThreadRecording& lane);
+  void leave(ThreadRecording& thread_recording);
 
   [[gnu::noinline]] const ThreadRecording* thread_of(std::uint64_t thread) const;
   bool has_reused_threads() const { return reused_.load(std::memory_order_relaxed); }

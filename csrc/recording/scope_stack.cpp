@@ -49,8 +49,8 @@ void ScopeStack::charge(Row* account, Tick now) {
 void ScopeStack::charge_others(Row* account, Tick now) {
   Row* op = top().opaque_op;
   if (op) op->host_ticks.add(clock::between(op_ticks_, clock::between(since_, now)));
-  timer_->note_stay(account || !empty() ? account : outside_, since_, now);
-  if (trace_) trace_->note_stay(account, op, since_, now);
+  timer_->note_interval(account || !empty() ? account : outside_, since_, now);
+  if (trace_) trace_->note_interval(account, op, since_, now);
 }
 
 void ScopeStack::use(ThreadTimer& timer) {

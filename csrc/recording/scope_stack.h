@@ -97,12 +97,14 @@ class ScopeStack {
       trace_->note_op(row, start, end);
     }
   }
-  void trace_stay(Tick now) {
-    if (trace_ && running_) trace_->note_stay(top().account, top().opaque_op, since_, now);
+  void trace_interval(Tick now) {
+    if (trace_ && running_) trace_->note_interval(top().account, top().opaque_op, since_, now);
   }
   // Identifies the counted op that is running. It differs from op to op, and is never 0.
   std::uint64_t op_stamp() const { return (since_ + op_ticks_) << 1 | 1; }
-  void note_stay(Tick now) { timer_->note_stay(empty() ? outside_ : top().account, since_, now); }
+  void note_interval(Tick now) {
+    timer_->note_interval(empty() ? outside_ : top().account, since_, now);
+  }
 
   // The scope of the node that backward pass `task` ran last on this thread.
   ScopeId trailing_scope(int task) const {

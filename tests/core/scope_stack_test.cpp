@@ -12,25 +12,25 @@ using namespace flopsx;
 namespace {
 
 struct Fixture {
-  Fixture() { lane.stack.resume(0); }
+  Fixture() { thread_recording.stack.resume(0); }
 
   std::uint64_t push(ScopeId scope, Tick now, int task = kNoTask) {
     Frame frame;
-    frame.token = lane.stack.new_token();
+    frame.token = thread_recording.stack.new_token();
     frame.account = &recording.table.row({scope});
     frame.place.scope = scope;
     frame.task = task;
     frame.in_engine = task != kNoTask;
-    lane.stack.push(frame, 0, now);
+    thread_recording.stack.push(frame, 0, now);
     return frame.token;
   }
 
-  void pop(std::uint64_t token, Tick now) { lane.stack.pop(token, 0, now); }
+  void pop(std::uint64_t token, Tick now) { thread_recording.stack.pop(token, 0, now); }
   std::uint64_t ticks(ScopeId scope) { return recording.table.row({scope}).host_ticks.load(); }
 
   ScriptedDevice device;
   Recording recording{true, device, events_of(device)};
-  ThreadRecording& lane = recording.join(1);
+  ThreadRecording& thread_recording = recording.join(1);
 };
 
 }  // namespace
@@ -49,7 +49,7 @@ TEST(a_frame_left_open_ends_with_its_parent) {
   const auto child = f.push(2, 10);
   f.pop(parent, 30);
   f.pop(child, 90);
-  CHECK(f.lane.stack.empty() && f.ticks(1) == 10 && f.ticks(2) == 20);
+  CHECK(f.thread_recording.stack.empty() && f.ticks(1) == 10 && f.ticks(2) == 20);
 }
 
 TEST(the_engine_s_time_goes_to_the_node_before_but_not_across_passes) {
@@ -63,14 +63,14 @@ TEST(the_engine_s_time_goes_to_the_node_before_but_not_across_passes) {
 TEST(time_is_not_charged_while_paused) {
   Fixture f;
   const auto token = f.push(1, 0);
-  f.lane.stack.flush(10);
-  f.lane.stack.pause();
-  f.lane.stack.resume(1000);
+  f.thread_recording.stack.flush(10);
+  f.thread_recording.stack.pause();
+  f.thread_recording.stack.resume(1000);
   f.pop(token, 1005);
   CHECK(f.ticks(1) == 15);
 }
 
-TEST(threads_that_come_and_go_reuse_lanes_and_lose_no_count) {
+TEST(threads_that_come_and_go_reuse_thread_recordings_and_lose_no_count) {
   ScriptedDevice device;
   Recording recording(true, device, events_of(device));
   std::jthread reader([&](std::stop_token stop) {
@@ -80,12 +80,12 @@ TEST(threads_that_come_and_go_reuse_lanes_and_lose_no_count) {
     std::vector<std::jthread> threads;
     for (std::uint64_t index = 1; index <= 8; ++index) {
       threads.emplace_back([&recording, thread = round * 8 + index] {
-        ThreadRecording& lane = recording.join(thread);
-        lane.log.enter(recording.scopes.child(kOutside, {Site::Kind::module, 2}), 0);
-        lane.log.enter(kOutside, 1);
+        ThreadRecording& thread_recording = recording.join(thread);
+        thread_recording.log.enter(recording.scopes.child(kOutside, {Site::Kind::module, 2}), 0);
+        thread_recording.log.enter(kOutside, 1);
         recording.table.row({1}).calls.add(1);
-        CHECK(recording.thread_of(thread) == &lane);
-        recording.leave(lane);
+        CHECK(recording.thread_of(thread) == &thread_recording);
+        recording.leave(thread_recording);
       });
     }
   }

@@ -33,7 +33,7 @@ TEST(calls_in_random_order_stop_adding_scopes) { CHECK(scopes_after(4000) == sco
 TEST(a_region_can_be_taken_out_of_a_scope) {
   ScopeTree tree;
   const Site module{Site::Kind::module, 1}, kept{Site::Kind::region, 1};
-  const ScopeId aside = tree.child(kOutside, {Site::Kind::region, 2});
-  const ScopeId within = tree.child(tree.during(tree.child(kOutside, kept), aside), module);
+  const ScopeId excluded = tree.child(kOutside, {Site::Kind::region, 2});
+  const ScopeId within = tree.child(tree.during(tree.child(kOutside, kept), excluded), module);
   CHECK(tree.without(within, 2) == tree.child(tree.child(kOutside, kept), module));
 }

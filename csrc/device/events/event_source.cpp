@@ -9,10 +9,10 @@ EventSource::EventSource(EventDevice& device, DeviceStatus& status, const EventL
       seconds_per_tick_(clock::seconds_per_tick()),
       pause_ticks_(static_cast<Tick>(limits.pause_seconds / seconds_per_tick_)) {}
 
-Track& EventSource::track(std::uint32_t lane, const StreamId& stream) {
+Track& EventSource::track(std::uint32_t thread_index, const StreamId& stream) {
   const std::uint64_t device = stream.device.pack();
   const auto id = static_cast<std::uint64_t>(stream.id);
-  const MapKey key{std::uint64_t{lane} << 16 | device, id};
+  const MapKey key{std::uint64_t{thread_index} << 16 | device, id};
   WorkJournal* journal = journals_ ? &journals_->at(key) : nullptr;
   return tracks_.at(key, streams_.at({device, id}, nullptr), device_, stream,
                     limits_.pending_per_stream, seconds_per_tick_, as_kernel_time_, journal);

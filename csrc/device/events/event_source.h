@@ -22,7 +22,9 @@ class EventSource final : public TimeSource {
  public:
   EventSource(EventDevice& device, DeviceStatus& status, const EventLimits& limits);
 
-  ThreadTimer& timer_for(std::uint32_t lane) override { return timers_.at({lane, 0}, *this, lane); }
+  ThreadTimer& timer_for(std::uint32_t thread_index) override {
+    return timers_.at({thread_index, 0}, *this, thread_index);
+  }
   void collect() override;
   RecordedEvent first_event() const override;
   std::uint64_t drain() override;
@@ -34,7 +36,7 @@ class EventSource final : public TimeSource {
  private:
   friend EventTimer;
 
-  Track& track(std::uint32_t lane, const StreamId& stream);
+  Track& track(std::uint32_t thread_index, const StreamId& stream);
   void note_stream_switch(const Track& track);
   bool other_streams_are_done(const Track& track);
 

@@ -29,7 +29,8 @@ struct Track {
 
 class EventTimer final : public ThreadTimer {
  public:
-  EventTimer(EventSource& source, std::uint32_t lane) : source_(source), thread_(lane) {}
+  EventTimer(EventSource& source, std::uint32_t thread_index)
+      : source_(source), thread_(thread_index) {}
 
   Ticket begin_op(const StreamId& stream, Tick now) override;
   void end_op(Ticket ticket, Row& row, Tick now) override;

@@ -80,11 +80,11 @@ bool KernelLedger::try_to_charge(const Work& work, bool final) {
   // The lower half of a node's id is its number in the order of capture.
   const std::size_t node = work.record.node & 0xFFFFFFFF;
   const bool is_known = ticket->nodes && work.record.node != 0 && node < ticket->nodes->size();
-  charge(work, is_known ? (*ticket->nodes)[node] : ticket->launcher, ticket->idler, stretch);
+  charge(work, is_known ? (*ticket->nodes)[node] : ticket->launcher, ticket->idle_account, stretch);
   return true;
 }
 
-void KernelLedger::charge(const Work& work, const Launcher& launcher, Row* idler,
+void KernelLedger::charge(const Work& work, const Launcher& launcher, Row* idle_account,
                           Occupancy::Stretch stretch) {
   const std::uint64_t nanoseconds = stretch.end - stretch.start;
   Row& account = table_.row({launcher.scope, launcher.phase});
@@ -105,7 +105,7 @@ void KernelLedger::charge(const Work& work, const Launcher& launcher, Row* idler
                   stretch.collective ? stretch.collective : stretch.row, work.record.stream,
                   static_cast<std::int32_t>(work.record.device), work.name.id});
   }
-  stretch.idler = idler ? idler : &account;
+  stretch.idle_account = idle_account ? idle_account : &account;
   devices_[work.record.device].add(stretch);
 }
 

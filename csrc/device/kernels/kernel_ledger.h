@@ -27,7 +27,7 @@ class KernelLedger final : public RecordReader {
   KernelLedger(Table& table, DeviceStatus& status, bool counts_ops, std::uint32_t source)
       : table_(table), status_(status), counts_ops_(counts_ops), source_(source & 0xFFF) {}
 
-  Tickets& tickets_of(std::uint32_t lane) { return tickets_.at({lane, 0}); }
+  Tickets& tickets_of(std::uint32_t thread_index) { return tickets_.at({thread_index, 0}); }
 
   void on_link(std::uint32_t correlation, std::uint64_t tag) override;
   void on_launch(std::uint32_t correlation, std::uint64_t returned) override;
@@ -57,7 +57,8 @@ class KernelLedger final : public RecordReader {
   Launch& launch_for(std::uint32_t correlation);
   const Launch* find_launch(std::uint32_t correlation) const;
   bool try_to_charge(const Work& work, bool final);
-  void charge(const Work& work, const Launcher& launcher, Row* idler, Occupancy::Stretch stretch);
+  void charge(const Work& work, const Launcher& launcher, Row* idle_account,
+              Occupancy::Stretch stretch);
 
   Table& table_;
   DeviceStatus& status_;

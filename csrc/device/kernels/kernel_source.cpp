@@ -21,9 +21,9 @@ KernelSource::KernelSource(EventDevice& device, DeviceStatus& status, const Even
       events_(device, status, limits),
       ledger_(table, status, counts_ops, id_) {}
 
-ThreadTimer& KernelSource::timer_for(std::uint32_t lane) {
-  if (has_fallen_back_) return events_.timer_for(lane);
-  return timers_.at({lane, 0}, *this, lane);
+ThreadTimer& KernelSource::timer_for(std::uint32_t thread_index) {
+  if (has_fallen_back_) return events_.timer_for(thread_index);
+  return timers_.at({thread_index, 0}, *this, thread_index);
 }
 
 void KernelSource::set_active(bool active) {

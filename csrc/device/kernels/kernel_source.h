@@ -22,7 +22,7 @@ class KernelSource final : public TimeSource {
                bool counts_ops);
   ~KernelSource() override { cupti_.forget(ledger_); }
 
-  ThreadTimer& timer_for(std::uint32_t lane) override;
+  ThreadTimer& timer_for(std::uint32_t thread_index) override;
   void set_active(bool active) override;
   std::uint64_t drain() override;
   void give_way(const std::string& reason) override;

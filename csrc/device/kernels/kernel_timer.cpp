@@ -4,8 +4,8 @@
 
 namespace flopsx {
 
-KernelTimer::KernelTimer(KernelSource& source, std::uint32_t lane)
-    : source_(source), thread_(lane) {
+KernelTimer::KernelTimer(KernelSource& source, std::uint32_t thread_index)
+    : source_(source), thread_(thread_index) {
   follows_scopes_ = true;
 }
 

@@ -13,7 +13,7 @@ class KernelSource;
 
 class KernelTimer final : public ThreadTimer {
  public:
-  KernelTimer(KernelSource& source, std::uint32_t lane);
+  KernelTimer(KernelSource& source, std::uint32_t thread_index);
 
   Ticket begin_op(const StreamId& stream, Tick now) override;
   void end_op(Ticket ticket, Row& row, Tick now) override;

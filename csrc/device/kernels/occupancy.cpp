@@ -28,8 +28,8 @@ void Occupancy::settle() {
 void Occupancy::sweep(const Stretch& stretch) {
   // If the work was launched before the device went idle, the host did not cause the gap.
   const bool waited_for_host = stretch.start > busy_until_ && stretch.launched > busy_until_;
-  if (waited_for_host && stretch.period == period_ && stretch.idler) {
-    stretch.idler->wait_nanoseconds.add(stretch.start - busy_until_);
+  if (waited_for_host && stretch.period == period_ && stretch.idle_account) {
+    stretch.idle_account->wait_nanoseconds.add(stretch.start - busy_until_);
   }
   period_ = stretch.period;
   advance(stretch.start);

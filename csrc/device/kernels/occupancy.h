@@ -23,7 +23,7 @@ class Occupancy {
     std::uint64_t launched;  // when the host's call returned
     Row* row;                // null for work that is not the program's
     Row* collective;
-    Row* idler;            // is charged the idle time before this work, if the host caused it
+    Row* idle_account;     // is charged the idle time before this work, if the host caused it
     std::uint32_t period;  // work in different periods has unobserved time between it
     bool communicates;
 

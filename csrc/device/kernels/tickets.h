@@ -53,7 +53,7 @@ class Tickets {
 
   struct Ticket {
     Launcher launcher;
-    Row* idler;
+    Row* idle_account;
     const GraphNodes* nodes;
     bool is_open;
   };
@@ -69,7 +69,7 @@ class Tickets {
     store(slot.number, 0u);
     store(slot.place, pack_place(ticket.launcher) | (ticket.is_open ? kOpen : 0));
     store(slot.row, ticket.launcher.row);
-    store(slot.idler, ticket.idler);
+    store(slot.idle_account, ticket.idle_account);
     store(slot.nodes, ticket.nodes);
     store(slot.number, last_);
     return last_;
@@ -88,7 +88,7 @@ class Tickets {
     Slot& slot = slots_[number % kCapacity];
     if (load(slot.number) != number) return std::nullopt;
     const std::uint32_t place = load(slot.place);
-    const Ticket ticket{unpack_place(place & ~kOpen, load(slot.row)), load(slot.idler),
+    const Ticket ticket{unpack_place(place & ~kOpen, load(slot.row)), load(slot.idle_account),
                         load(slot.nodes), (place & kOpen) != 0};
     return load(slot.number) == number ? std::optional(ticket) : std::nullopt;
   }
@@ -100,7 +100,7 @@ class Tickets {
     std::uint32_t number;
     std::uint32_t place;
     Row* row;
-    Row* idler;
+    Row* idle_account;
     const GraphNodes* nodes;
   };
 

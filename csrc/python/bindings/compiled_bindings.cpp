@@ -86,12 +86,12 @@ void add_call(Route& route, ScopeId scope, int phase, const std::string& name, b
               const std::string& device_type, const std::vector<ShareFields>& shares) {
   Table& table = route.recording->table;
   const bool counts_ops = route.recording->counts_ops;
-  Route::GeneratedCall stop{.account = nullptr,
+  Route::GeneratedCall call{.account = nullptr,
                             .is_fused = is_fused,
                             .key = {scope, static_cast<Phase>(phase)},
                             .shares = {}};
-  stop.account = &table.row(stop.key);
-  const std::uint8_t device = stop.key.device = device_type_named(device_type);
+  call.account = &table.row(call.key);
+  const std::uint8_t device = call.key.device = device_type_named(device_type);
   for (const auto& [its_scope, its_phase, dtype, counted, slot] : shares) {
     Key key{its_scope, static_cast<Phase>(its_phase)};
     if (counts_ops) {
@@ -102,15 +102,15 @@ void add_call(Route& route, ScopeId scope, int phase, const std::string& name, b
     } else if (!is_fused || shares.size() == 1) {
       continue;
     }
-    stop.shares.push_back({key, &table.row(key), slot});
+    call.shares.push_back({key, &table.row(key), slot});
     route.slots = std::max(route.slots, slot + 1);
   }
   if (is_fused && counts_ops) {
-    const Key whole{scope, stop.key.phase, op_id(name), Accuracy::exact, kNoDtype, device};
-    stop.key = shares.size() == 1 ? stop.shares[0].key : whole;
-    stop.kernel = &table.row(stop.key);
+    const Key whole{scope, call.key.phase, op_id(name), Accuracy::exact, kNoDtype, device};
+    call.key = shares.size() == 1 ? call.shares[0].key : whole;
+    call.op_row = &table.row(call.key);
   }
-  route.stops.push_back(std::move(stop));
+  route.calls.push_back(std::move(call));
 }
 
 ShareCosts share_costs(const py::list& triples) {
@@ -151,7 +151,7 @@ void bind_compiled(py::module_& module) {
            })
       .def("add_partition",
            [](Route& self, std::size_t begin, std::size_t end) {
-             self.partitions.push_back({begin, std::min(end, self.stops.size())});
+             self.partitions.push_back({begin, std::min(end, self.calls.size())});
            })
       .def("add_leaf",
            [](Route& self, std::uintptr_t address, ScopeId scope) {

@@ -51,7 +51,7 @@ py::tuple summary_of(Follower& self) {
     }
     const Trend& trend = device.trend;
     devices.append(
-        py::make_tuple(name_of(device.id), device.has_spoken, device.refused, marks,
+        py::make_tuple(name_of(device.id), device.has_reported, device.refused, marks,
                        py::make_tuple(trend.last_step - trend.first_step, trend.ends, trend.highs,
                                       trend.falls, trend.last - trend.first),
                        device.optimizer_peak));
@@ -83,9 +83,9 @@ void bind_memory(py::module_& module) {
       .def("drop_unheld",
            [](Follower& self) { self.locked([](Ledger& ledger) { ledger.drop_unheld(); }); })
       .def("count_for",
-           [](Follower& self, std::optional<int> moment) {
+           [](Follower& self, std::optional<int> kind) {
              self.locked([&](Ledger& ledger) {
-               ledger.count_for(moment ? std::optional(Moment(*moment)) : std::nullopt);
+               ledger.count_for(kind ? std::optional(MarkKind(*kind)) : std::nullopt);
              });
            })
       .def("end_step", [](Follower& self, std::int64_t index) {

@@ -31,12 +31,12 @@ StepFacts facts_of(std::uint64_t index, double seconds, bool observed, double lo
 
 // A region around the whole loop has time that no push or pop has charged yet.
 void charge_open_scopes() {
-  ThreadRecording* lane = ThreadState::current().lane;
-  if (lane && !lane->stack.empty())
-    lane->stack.relocate(next_node_number(), clock::now(), [](Frame&) {});
+  ThreadRecording* thread_recording = ThreadState::current().thread_recording;
+  if (thread_recording && !thread_recording->stack.empty())
+    thread_recording->stack.relocate(next_node_number(), clock::now(), [](Frame&) {});
 }
 
-py::tuple loss_to_python(const Key& key, double seconds) {
+py::tuple slowdown_to_python(const Key& key, double seconds) {
   return py::make_tuple(key.scope, static_cast<int>(key.phase),
                         key.accuracy == Accuracy::collective, seconds);
 }
@@ -44,23 +44,23 @@ py::tuple loss_to_python(const Key& key, double seconds) {
 // Describes a slow step. All times but `seconds` are differences from the usual step.
 py::dict slow_step(const Step& step, const Reading& reading) {
   const Step& usual = reading.usual;
-  py::list losses;
+  py::list slowdowns;
   for (std::size_t row = 0; row < step.ticks.size(); ++row) {
     const double usual_ticks = row < usual.ticks.size() ? usual.ticks[row] : 0;
     const double seconds = (step.ticks[row] - usual_ticks) * reading.seconds_per_tick;
     if (std::abs(seconds) > kLeastShare * step.seconds)
-      losses.append(loss_to_python(reading.keys[row], seconds));
+      slowdowns.append(slowdown_to_python(reading.keys[row], seconds));
   }
-  const auto& on_device = step.device_loss;
-  return py::dict(
-      "index"_a = step.index, "seconds"_a = step.seconds, "observed"_a = step.observed,
-      "follows_device"_a = step.follows_device,
-      "host_seconds"_a = step.host_seconds - usual.host_seconds,
-      "loading"_a = step.loading - usual.loading,
-      "collecting"_a = step.collecting - usual.collecting,
-      "compiling"_a = step.compiling - usual.compiling, "losses"_a = losses,
-      "device_loss"_a =
-          on_device ? py::object(loss_to_python(on_device->key, on_device->seconds)) : py::none());
+  const auto& on_device = step.device_slowdown;
+  return py::dict("index"_a = step.index, "seconds"_a = step.seconds, "observed"_a = step.observed,
+                  "follows_device"_a = step.follows_device,
+                  "host_seconds"_a = step.host_seconds - usual.host_seconds,
+                  "loading"_a = step.loading - usual.loading,
+                  "collecting"_a = step.collecting - usual.collecting,
+                  "compiling"_a = step.compiling - usual.compiling, "losses"_a = slowdowns,
+                  "device_loss"_a =
+                      on_device ? py::object(slowdown_to_python(on_device->key, on_device->seconds))
+                                : py::none());
 }
 
 py::dict figures(const Reading& reading) {

@@ -144,7 +144,8 @@ class Handle {
   Instant cut() {
     const Instant now{clock::now(), recording_->source().timestamp()};
     const ThreadState* state = ThreadState::if_observing();
-    if (state && state->recording() == recording_.get()) state->lane->stack.trace_stay(now.host);
+    if (state && state->recording() == recording_.get())
+      state->thread_recording->stack.trace_interval(now.host);
     return now;
   }
 

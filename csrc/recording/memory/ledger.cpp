@@ -21,12 +21,12 @@ void Ledger::allocated(DeviceId id, Address address, Bytes size, const Origin& o
   const auto [block, is_new] = device.blocks.add(address);
   if (!is_new) [[unlikely]] {  // the previous block at this address was freed unseen
     release(device, block);
-    device.unheard.erase(address);
+    device.unreported.erase(address);
   }
   block = {whole, ++time_};
   if (origin.is_between_calls) left_model_ = time_;
   add(device, whole, 1, kOnlyNow);
-  device.has_spoken = true;
+  device.has_reported = true;
   if (reported) device.reported = *reported;
   last_origin_ = origin;
   if (origin.op) {
@@ -43,7 +43,7 @@ void Ledger::freed(DeviceId id, Address address, Bytes size, std::uint64_t op, b
   if (reported) {
     if (!device.reported) {  // the allocator's total before this free was not known
       device.reported = Reported{reported->allocated + size, reported->reserved};
-      device.has_spoken = true;
+      device.has_reported = true;
       look_for_peak(device, {});
     }
     device.reported = *reported;
@@ -70,7 +70,7 @@ bool Ledger::was_kept(const Block& block) const {
 
 void Ledger::refused(DeviceId id, Bytes size, const Origin& origin, const Reported* reported) {
   Device& device = device_of(id);
-  device.has_spoken = true;
+  device.has_reported = true;
   if (reported) device.reported = *reported;
   device.refused = size;
   const Bytes reserved = device.reported ? device.reported->reserved : 0;
@@ -82,7 +82,7 @@ Holder Ledger::hold(const Extent& extent, Holder holder, Use use) {
   Device& device = device_of(extent.device);
   auto* const known = device.blocks.find(extent.block);
   Block& block = known ? known->value : adopt(device, extent);
-  if (!extent.is_heard) device.unheard[extent.block] = true;
+  if (!extent.is_free_reported) device.unreported[extent.block] = true;
   if (const auto first = holder_of(extent)) return *first;
   // A tensor that fills its storage also gets the padding that the allocator added.
   const Bytes size =
@@ -123,11 +123,11 @@ Ledger::Block& Ledger::adopt(Device& device, const Extent& extent) {
 
 void Ledger::drop_unheld() {
   for (Device& device : devices_) {
-    std::erase_if(device.unheard, [&](const auto& entry) {
+    std::erase_if(device.unreported, [&](const auto& entry) {
       if (!entry.second) forget(device, entry.first);
       return !entry.second;
     });
-    for (auto& [address, was_held] : device.unheard) was_held = false;
+    for (auto& [address, was_held] : device.unreported) was_held = false;
   }
 }
 
@@ -136,16 +136,16 @@ void Ledger::resume(bool all_frees_missed) {
   for (Device& device : devices_) {
     if (!all_frees_missed && !device.reported) continue;
     device.blocks.drain([&](const Block& block) { release(device, block); });
-    device.unheard.clear();
+    device.unreported.clear();
     if (device.reported) device.reported = Reported{};
   }
 }
 
-void Ledger::count_for(std::optional<Moment> moment) {
-  if (moment == counting_) return;
+void Ledger::count_for(std::optional<MarkKind> kind) {
+  if (kind == counting_) return;
   for (Device& device : devices_) settle(device, 0);
   sample_holdings();
-  counting_ = moment;
+  counting_ = kind;
   holdings_grew_ = true;
   for (Device& device : devices_) look_for_peak(device, {});
 }
@@ -229,8 +229,8 @@ void Ledger::forget(Device& device, Address address) {
 }
 
 void Ledger::save(const Device& device, Owner& owner) {
-  for (int moment = 0; moment < kMoments; ++moment) {
-    if (device.marks[moment].time > owner.saved_until) owner.saved[moment] = owner.live;
+  for (int kind = 0; kind < kMarkKinds; ++kind) {
+    if (device.marks[kind].time > owner.saved_until) owner.saved[kind] = owner.live;
   }
   owner.saved_until = device.last_mark;
 }
@@ -243,8 +243,8 @@ void Ledger::add(Device& device, const Part& part, Bytes sign, std::uint64_t sin
   device.known += change;
   owner.live[part.use] += change;
   if (device.last_mark <= since) return;
-  for (int moment = 0; moment < kMoments; ++moment) {
-    if (device.marks[moment].time > since) owner.saved[moment][part.use] += change;
+  for (int kind = 0; kind < kMarkKinds; ++kind) {
+    if (device.marks[kind].time > since) owner.saved[kind][part.use] += change;
   }
 }
 

@@ -39,7 +39,7 @@ using ByUse = std::array<Bytes, kUses>;
 
 // The points in time whose memory use is kept: the peak of the steps, the peak of excluded work,
 // and the last allocation that failed.
-enum Moment : std::uint8_t { kSteps, kExcluded, kRefusal, kMoments };
+enum MarkKind : std::uint8_t { kSteps, kExcluded, kRefusal, kMarkKinds };
 
 // Identifies a module's parameter or buffer. The Python layer numbers them from 1.
 using Holder = std::uint32_t;
@@ -73,7 +73,7 @@ struct Extent {
   Bytes block_size;
   Bytes offset;
   Bytes size;
-  bool is_heard;  // whether the ledger will be told when the block is freed
+  bool is_free_reported;  // whether the ledger will be told when the block is freed
 };
 
 // A scope in one phase, or a holder, on one device.
@@ -84,7 +84,7 @@ struct Owner {
   Phase phase = Phase::forward;
   alignas(64) ByUse live{};
   std::uint64_t saved_until = 0;  // the time of the latest mark that `saved` includes
-  std::array<ByUse, kMoments> saved{};
+  std::array<ByUse, kMarkKinds> saved{};
   Bytes after_first_step = 0;
   Bytes after_last_step = 0;
 };
@@ -110,8 +110,8 @@ struct Trend {
 
 struct DeviceSummary {
   DeviceId id;
-  bool has_spoken = false;  // whether the device's allocator has reported anything
-  std::array<Mark, kMoments> marks;
+  bool has_reported = false;  // whether the device's allocator has reported anything
+  std::array<Mark, kMarkKinds> marks;
   Trend trend;
   Bytes refused = 0;
   Bytes optimizer_peak = 0;
@@ -148,7 +148,7 @@ class Ledger {
   void resume(bool all_frees_missed);
 
   // Chooses the peak that allocations count toward from now on, if any.
-  void count_for(std::optional<Moment> moment);
+  void count_for(std::optional<MarkKind> kind);
   // Call this before each allocation and free. Backward passes are numbered as they begin.
   void note_pass(int number) {
     if (number > newest_pass_) [[unlikely]]
@@ -181,7 +181,7 @@ class Ledger {
 
   struct Device : DeviceSummary {
     Device(DeviceId id, Pool& pool, std::pmr::memory_resource* memory)
-        : DeviceSummary{id}, blocks(pool), owners(pool), unheard(memory) {}
+        : DeviceSummary{id}, blocks(pool), owners(pool), unreported(memory) {}
 
     Bytes total() const { return reported ? reported->allocated : known; }
 
@@ -192,7 +192,7 @@ class Ledger {
     AddressMap<Block> blocks;
     AddressMap<Owner*> owners;
     // Blocks whose frees are not reported, and whether each was held since the last drop_unheld().
-    std::pmr::unordered_map<Address, bool> unheard;
+    std::pmr::unordered_map<Address, bool> unreported;
   };
 
   std::pmr::polymorphic_allocator<> allocator() { return &recycled_; }
@@ -218,7 +218,7 @@ class Ledger {
   std::pmr::deque<Owner> owners_{&pool_};
   Device* last_device_ = nullptr;
   Origin last_origin_;
-  std::optional<Moment> counting_;
+  std::optional<MarkKind> counting_;
 
   std::uint64_t time_ = 0;  // a logical clock, which advances with each block and each mark
   std::uint64_t resumed_ = 0;

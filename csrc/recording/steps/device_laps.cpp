@@ -10,13 +10,13 @@ DeviceLaps::DeviceLaps(EventDevice& device, DeviceStatus& status)
     : device_(device), status_(status), process_(getpid()) {}
 
 DeviceLaps::~DeviceLaps() {
-  let_go(last_);
-  for (const Mark& mark : marks_) let_go(mark);
+  release(last_);
+  for (const Mark& mark : marks_) release(mark);
 }
 
 bool DeviceLaps::can_use_device() const { return !status_.faulted() && getpid() == process_; }
 
-void DeviceLaps::let_go(const Mark& mark) {
+void DeviceLaps::release(const Mark& mark) {
   if (mark.event && mark.is_ours) device_.return_to_pool({&mark.event, 1}, mark.device);
 }
 
@@ -70,7 +70,7 @@ void DeviceLaps::collect(Times& times) {
 }
 
 void DeviceLaps::pass(std::optional<double> seconds, Times& times) {
-  let_go(last_);
+  release(last_);
   last_ = marks_.front();
   marks_.pop_front();
   const Lap lap = last_.lap;

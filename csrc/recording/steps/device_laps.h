@@ -57,7 +57,7 @@ class DeviceLaps {
   bool is_ready(const Mark& mark);
   std::optional<double> seconds_to(const Mark& mark);
   void pass(std::optional<double> seconds, Times& times);
-  void let_go(const Mark& mark);
+  void release(const Mark& mark);
 
   EventDevice& device_;
   DeviceStatus& status_;

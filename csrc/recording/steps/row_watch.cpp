@@ -24,14 +24,14 @@ void HostTimes::peek(const Table& table, std::vector<float>& ticks) {
   }
 }
 
-std::optional<Loss> DeviceTimes::largest_loss(const Table& table, std::uint64_t finished) {
+std::optional<Slowdown> DeviceTimes::largest_slowdown(const Table& table, std::uint64_t finished) {
   catch_up(table, [](const Key&) { return true; });
   // The + 1 allows for a step that is partly done. Until a step has finished, there is no baseline.
   const double usual_share =
       steps_ ? static_cast<double>(finished + 1) / static_cast<double>(steps_) : 0;
   const bool can_tell = steps_ || finished <= 1;
   steps_ += finished;
-  std::optional<Loss> largest;
+  std::optional<Slowdown> largest;
   for (std::size_t index = 0; index < rows_.size(); ++index) {
     Watched& each = rows_[index];
     const std::uint64_t all = each.row->device_nanoseconds.load().value_or(0);

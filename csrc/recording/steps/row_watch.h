@@ -57,7 +57,7 @@ class HostTimes : public RowWatch {
 class DeviceTimes : public RowWatch {
  public:
   // `finished` observed steps have ended on the device since the last call.
-  std::optional<Loss> largest_loss(const Table& table, std::uint64_t finished);
+  std::optional<Slowdown> largest_slowdown(const Table& table, std::uint64_t finished);
 
  private:
   std::uint64_t steps_ = 0;

@@ -68,13 +68,14 @@ void StepLog::collect() {
   if (pending_.empty()) return;
   const bool uses_device = recording_->device_status.device_type() != 0;
   const auto is_observed = [](const Step& step) { return step.observed; };
-  std::optional<Loss> newest;
+  std::optional<Slowdown> newest;
   if (uses_device && std::ranges::any_of(pending_, is_observed)) {
     recording_->source().collect();
     const auto observed =
         std::count_if(pending_.begin(), pending_.begin() + std::ssize(finished_), is_observed);
-    newest = device_times_.largest_loss(recording_->table, observed);
-    if (newest && (!device_loss_ || newest->seconds > device_loss_->seconds)) device_loss_ = newest;
+    newest = device_times_.largest_slowdown(recording_->table, observed);
+    if (newest && (!device_slowdown_ || newest->seconds > device_slowdown_->seconds))
+      device_slowdown_ = newest;
   }
   if (finished_.empty()) return;
 
@@ -83,11 +84,11 @@ void StepLog::collect() {
     Step& step = pending_.front();
     step.follows_device = *seconds && (uses_device || !step.observed);
     step.seconds = step.follows_device ? std::max(step.seconds, **seconds) : step.host_seconds;
-    if (seconds == slowest) step.device_loss = device_loss_;
+    if (seconds == slowest) step.device_slowdown = device_slowdown_;
     file(step);
     pending_.pop_front();
   }
-  device_loss_ = newest;  // the slowdown may belong to a step that is still running
+  device_slowdown_ = newest;  // the slowdown may belong to a step that is still running
 }
 
 void StepLog::file(const Step& step) {

@@ -77,7 +77,7 @@ class StepLog {
   DeviceLaps laps_;
   DeviceLaps::Times finished_;
   DeviceTimes device_times_;
-  std::optional<Loss> device_loss_;
+  std::optional<Slowdown> device_slowdown_;
   Step usual_;
   StepStatistics all_;
 };

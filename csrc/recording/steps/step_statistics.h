@@ -10,7 +10,7 @@
 
 namespace flopsx {
 
-struct Loss {
+struct Slowdown {
   Key key;
   double seconds = 0;
 };
@@ -27,7 +27,7 @@ struct StepFacts {
   std::optional<double> tokens;
   bool observed = false;
   bool follows_device = false;
-  std::optional<Loss> device_loss;
+  std::optional<Slowdown> device_slowdown;
 };
 
 struct Step : StepFacts {

@@ -24,7 +24,7 @@ struct HostWork {
 class ThreadTrace {
  public:
   // Skips any part of the interval that was already logged at the end of a step.
-  [[gnu::noinline]] void note_stay(const Row* account, const Row* op, Tick start, Tick end) {
+  [[gnu::noinline]] void note_interval(const Row* account, const Row* op, Tick start, Tick end) {
     start = std::max(start, noted_);
     if (account && start < end) journal.add({start, noted_ = end, account, op, thread});
   }

@@ -76,8 +76,8 @@ std::size_t TracedStep::bytes() const {
 Timeline::Timeline(std::size_t last, std::size_t slowest)
     : last_(last), ring_(last + kLateSteps), slowest_(slowest) {}
 
-ThreadTrace& Timeline::trace_for(std::uint32_t lane) {
-  ThreadTrace& trace = traces_.at({lane, 0});
+ThreadTrace& Timeline::trace_for(std::uint32_t thread_index) {
+  ThreadTrace& trace = traces_.at({thread_index, 0});
   trace.thread = syscall(SYS_gettid);
   return trace;
 }
@@ -138,7 +138,7 @@ void Timeline::mark(Instant now) {
 void Timeline::keep(std::int64_t index, double seconds) {
   const bool is_new = count_ == 0 || recent(0).index != index;
   if (is_new) {
-    if (count_ == ring_.size()) let_go_of_oldest();
+    if (count_ == ring_.size()) discard_oldest();
     newest_ = (newest_ + 1) % ring_.size();
     ++count_;
   }
@@ -153,12 +153,12 @@ void Timeline::keep(std::int64_t index, double seconds) {
   while (ring_bytes_ > kMostBytes && count_ > 1) {
     has_cut_steps_ |= count_ <= last_;
     TracedStep& oldest = recent(count_ - 1);
-    let_go_of_oldest();
+    discard_oldest();
     ring_bytes_ -= std::exchange(oldest, {}).bytes();
   }
 }
 
-void Timeline::let_go_of_oldest() {
+void Timeline::discard_oldest() {
   TracedStep& step = recent(--count_);
   step.seconds = step.longest_seconds(seconds_per_tick_);
   const auto fastest = std::ranges::min_element(slowest_, {}, &TracedStep::seconds);

@@ -54,7 +54,7 @@ class Timeline {
   Timeline(std::size_t last, std::size_t slowest);
 
   // Returns the calling thread's trace. It is safe to call at any time.
-  ThreadTrace& trace_for(std::uint32_t lane);
+  ThreadTrace& trace_for(std::uint32_t thread_index);
 
   // Saves `now` as a possible end of the open step.
   void mark(Instant now);
@@ -88,7 +88,7 @@ class Timeline {
     return ring_[(newest_ + ring_.size() - age) % ring_.size()];
   }
   void place(const StreamWork& work);
-  void let_go_of_oldest();
+  void discard_oldest();
 
   const std::size_t last_;
   const double seconds_per_tick_ = clock::seconds_per_tick();

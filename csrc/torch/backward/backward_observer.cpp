@@ -43,11 +43,11 @@ ScopeId origin_of(ThreadState& state, std::uint64_t thread, std::uint64_t sequen
 
 Frame node_frame(ThreadState& state, int task, std::uint64_t thread, std::uint64_t sequence) {
   Recording& recording = *state.recording();
-  ScopeStack& stack = state.lane->stack;
+  ScopeStack& stack = state.thread_recording->stack;
 
   // Relaxed: only decides whether the time since this thread's last node was idle.
-  if (recording.last_in_backward.load(std::memory_order_relaxed) != state.lane) {
-    if (recording.last_in_backward.exchange(state.lane, std::memory_order_relaxed)) {
+  if (recording.last_in_backward.load(std::memory_order_relaxed) != state.thread_recording) {
+    if (recording.last_in_backward.exchange(state.thread_recording, std::memory_order_relaxed)) {
       recording.has_backward_threads = true;
     }
     stack.skip_idle_time(clock::now());
@@ -186,8 +186,8 @@ struct PassByTaps {
 [[gnu::noinline]] bool leave_pass_to_taps(ThreadState& state, Frame frame) {
   Recording& recording = *state.recording();
   if (!frame.forward_under_grad || recording.has_backward_threads ||
-      recording.device_status.device_type() != 0 || state.lane->stack.top().task > kNoTask ||
-      !is_graph_plain()) {
+      recording.device_status.device_type() != 0 ||
+      state.thread_recording->stack.top().task > kNoTask || !is_graph_plain()) {
     return false;
   }
   note_all_leaves(state);
@@ -202,10 +202,11 @@ struct PassByTaps {
     const at::RecordFunction& node) {
   ThreadState& state = ThreadState::current();
   if (!state.armed() || state.muted) return nullptr;
-  OwnCost::Sample sample(state.lane->own_cost, 0, range_ticks);
+  OwnCost::Sample sample(state.thread_recording->own_cost, 0, range_ticks);
   const auto sequence = static_cast<std::uint64_t>(node.seqNr());
   if (sequence == kUnnumbered) {
-    state.recording()->gradients.note_gradient(accumulating_leaf(), state.lane->gradient_cursor);
+    state.recording()->gradients.note_gradient(accumulating_leaf(),
+                                               state.thread_recording->gradient_cursor);
   }
   Frame frame = node_frame(state, current_backward_task(), node.forwardThreadId(), sequence);
   // Under create_graph, grad mode is on for all of backward, so it does not indicate recomputation.
@@ -218,20 +219,20 @@ struct PassByTaps {
     if (is_left) return nullptr;
   }
   frame.token = token_of(node);
-  frame.account = state.lane->stack.trailing_account(frame);
+  frame.account = state.thread_recording->stack.trailing_account(frame);
   enter(state, frame);
   return nullptr;
 }
 
 [[gnu::flatten]] void on_node_end(const at::RecordFunction& node, at::ObserverContext*) {
   ThreadState& state = ThreadState::current();
-  if (!state.lane) return;
-  const OwnCost::Sample sample(state.lane->own_cost);
+  if (!state.thread_recording) return;
+  const OwnCost::Sample sample(state.thread_recording->own_cost);
   if (node.seqNr() == -1 && memory::Follower::is_following()) {
     memory::note_gradient_of(reinterpret_cast<c10::TensorImpl*>(accumulating_leaf()));
   }
-  const bool keep_spans = state.lane->timer().has_open_span() && scope_continues(state);
-  state.lane->stack.pop(token_of(node), next_node_number(), clock::now(), keep_spans);
+  const bool keep_spans = state.thread_recording->timer().has_open_span() && scope_continues(state);
+  state.thread_recording->stack.pop(token_of(node), next_node_number(), clock::now(), keep_spans);
 }
 
 }  // namespace
@@ -249,7 +250,7 @@ std::uintptr_t accumulating_leaf() {
 }
 
 ScopeId scope_of_current_node(ThreadState& state) {
-  const Frame& top = state.lane->stack.top();
+  const Frame& top = state.thread_recording->stack.top();
   const auto node = torch::autograd::get_current_node();
   if (!node) return top.place.scope;
   std::uint64_t thread = node->thread_id(), sequence = node->sequence_nr();
@@ -263,10 +264,11 @@ ScopeId scope_of_current_node(ThreadState& state) {
 }
 
 [[gnu::hot, gnu::flatten, gnu::noinline]] void follow_current_node(ThreadState& state) {
-  ScopeStack& stack = state.lane->stack;
+  ScopeStack& stack = state.thread_recording->stack;
   const ScopeId scope = scope_of_current_node(state);
   if (scope == stack.top().place.scope) return;
-  Row& account = state.recording()->table.row({scope, Phase::backward}, state.lane->account_cursor);
+  Row& account = state.recording()->table.row({scope, Phase::backward},
+                                              state.thread_recording->account_cursor);
   stack.move_top(scope, account, next_node_number(), clock::now());
 }
 

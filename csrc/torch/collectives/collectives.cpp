@@ -122,7 +122,7 @@ class OpenFrame {
 
 bool is_observed(ThreadState& state) {
   return state.armed() && !state.muted && !state.in_claimed_op && !is_in_fake_kernel() &&
-         !state.lane->capture.is_capturing();
+         !state.thread_recording->capture.is_capturing();
 }
 
 // Enters a frame whose time, less that of any ops within it, goes to the collective's row.
@@ -144,7 +144,8 @@ Launch launch_here(ThreadState& state, OpId kind, std::int64_t group_size,
   std::size_t length = 2;
   for (const unsigned char byte : group_name.substr(0, kLongestGroupName)) shapes[length++] = byte;
   shapes[length++] = kEndOfOperand;
-  Row& row = state.recording()->table.row(key, {shapes.data(), length}, state.lane->op_cursor);
+  Row& row =
+      state.recording()->table.row(key, {shapes.data(), length}, state.thread_recording->op_cursor);
   return {state.epoch(), &row, place, state.recording()->scopes.innermost_module(place.scope)};
 }
 
@@ -346,7 +347,7 @@ Token enter_wait(const void* work) {
 
 Token enter_wait_in_scope() {
   ThreadState& state = ThreadState::current();
-  if (!is_observed(state) || state.lane->stack.top().communicates) return 0;
+  if (!is_observed(state) || state.thread_recording->stack.top().communicates) return 0;
   const SiteNumber module =
       state.recording()->scopes.innermost_module(continuing_frame(state).place.scope);
   return enter_wait_for(

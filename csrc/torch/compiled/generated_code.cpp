@@ -76,10 +76,10 @@ void Route::settle() {
   if (const std::uint64_t runs = std::exchange(runs_, 0)) {
     for (const ModuleCalls& each : module_calls) each.account->calls.add(each.count * runs);
   }
-  for (GeneratedCall& stop : stops) {
-    const std::uint64_t times = std::exchange(stop.tally, 0);
+  for (GeneratedCall& call : calls) {
+    const std::uint64_t times = std::exchange(call.tally, 0);
     if (times == 0) continue;
-    for (const auto& [key, row, slot] : stop.shares)
+    for (const auto& [key, row, slot] : call.shares)
       add_share(*row, key, costs_->by_slot[slot], times);
   }
 }
@@ -87,9 +87,9 @@ void Route::settle() {
 GeneratedRun::GeneratedRun(Route& route, std::shared_ptr<const ShareCosts> costs)
     : route_(route), costs_(std::move(costs)), outer_(std::exchange(current_run, nullptr)) {
   ThreadState& state = ThreadState::current();
-  if (state.recording() != route.recording.get() || !state.lane) return;
+  if (state.recording() != route.recording.get() || !state.thread_recording) return;
   current_run = this;
-  frame_.token = state.lane->stack.new_token();
+  frame_.token = state.thread_recording->stack.new_token();
   is_observed_ = is_observed(state);
   if (!is_observed_) return;
   const Frame around = continuing_frame(state);
@@ -99,7 +99,7 @@ GeneratedRun::GeneratedRun(Route& route, std::shared_ptr<const ShareCosts> costs
     last_backward = {route.recording.get(), frame_.task, route.leaves};
     has_run_backward.store(true, std::memory_order_relaxed);
   }
-  if (!state.lane->capture.is_capturing()) [[likely]] {
+  if (!state.thread_recording->capture.is_capturing()) [[likely]] {
     route.tally_at(costs_);
     ++route.runs_;
   } else if (Table* table = capturing_table(state)) {
@@ -126,11 +126,11 @@ bool GeneratedRun::count_replay() {
   // Either the whole code was captured, so no mark has run, or the last mark named a partition.
   const std::size_t which = route.partitions.size() == 1 && run->index_ == std::size_t(-1)
                                 ? 0
-                                : run->index_ - route.stops.size();
+                                : run->index_ - route.calls.size();
   if (which >= route.partitions.size()) return false;
   route.tally_at(run->costs_);
   const auto [begin, end] = route.partitions[which];
-  for (std::size_t index = begin; index < end; ++index) ++route.stops[index].tally;
+  for (std::size_t index = begin; index < end; ++index) ++route.calls[index].tally;
   return true;
 }
 
@@ -141,33 +141,33 @@ bool GeneratedRun::count_replay() {
 [[gnu::flatten]] void GeneratedRun::move_to(std::size_t index) {
   ThreadState& state = ThreadState::current();
   index_ = index;
-  if (index >= route_.stops.size() || state.recording() != route_.recording.get() ||
+  if (index >= route_.calls.size() || state.recording() != route_.recording.get() ||
       !is_observed(state)) [[unlikely]] {
     return end_call();
   }
-  const OwnCost::Sample sample(state.lane->own_cost);
-  ScopeStack& stack = state.lane->stack;
-  Route::GeneratedCall& stop = route_.stops[index];
-  const bool may_be_captured = stack.open_capture() || (stop.is_fused && stop.key.device != 0);
-  if (may_be_captured && state.lane->capture.is_capturing()) [[unlikely]] {
-    return capture(state, stop);
+  const OwnCost::Sample sample(state.thread_recording->own_cost);
+  ScopeStack& stack = state.thread_recording->stack;
+  Route::GeneratedCall& call = route_.calls[index];
+  const bool may_be_captured = stack.open_capture() || (call.is_fused && call.key.device != 0);
+  if (may_be_captured && state.thread_recording->capture.is_capturing()) [[unlikely]] {
+    return capture(state, call);
   }
   if (!is_observed_) return end_call();
 
   // The rows are charged when the call ends, and the prefetch has them in the cache by then.
-  __builtin_prefetch(stop.account, 1);
-  __builtin_prefetch(&stop + 1, 1);
-  if (stop.is_fused) {
-    __builtin_prefetch(stop.kernel, 1);
+  __builtin_prefetch(call.account, 1);
+  __builtin_prefetch(&call + 1, 1);
+  if (call.is_fused) {
+    __builtin_prefetch(call.op_row, 1);
     route_.tally_at(costs_);
-    ++stop.tally;
+    ++call.tally;
   }
-  if (in_call_ && !stop.kernel && !frame_.opaque_op && stop.account == frame_.account) return;
-  frame_.place.scope = stop.key.scope;
-  frame_.place.phase = stop.key.phase;
-  frame_.account = stop.account;
-  frame_.opaque_op = stop.kernel;
-  frame_.spans_device = stop.kernel || !route_.recording->counts_ops;
+  if (in_call_ && !call.op_row && !frame_.opaque_op && call.account == frame_.account) return;
+  frame_.place.scope = call.key.scope;
+  frame_.place.phase = call.key.phase;
+  frame_.account = call.account;
+  frame_.opaque_op = call.op_row;
+  frame_.spans_device = call.op_row || !route_.recording->counts_ops;
   if (std::exchange(in_call_, true)) {
     stack.replace(frame_, next_node_number(), clock::now());
   } else {
@@ -177,7 +177,7 @@ bool GeneratedRun::count_replay() {
 
 // Counts a call into the graph that is being captured, for each of its replays. The call's scopes
 // are moved under the current scope, which a route that was made in a skipped step could not know.
-void GeneratedRun::capture(ThreadState& state, const Route::GeneratedCall& stop) {
+void GeneratedRun::capture(ThreadState& state, const Route::GeneratedCall& call) {
   end_call();
   Table* table = capturing_table(state);
   if (!table) return;
@@ -186,21 +186,21 @@ void GeneratedRun::capture(ThreadState& state, const Route::GeneratedCall& stop)
     key.scope = route_.recording->scopes.graft(key.scope, route_.base, onto);
     return key;
   };
-  const Key key = moved(stop.key);
+  const Key key = moved(call.key);
   frame.token = frame_.token;
   frame.place.scope = key.scope;
   frame.place.phase = key.phase;
-  frame.account = is_observed_ ? stop.account : nullptr;
-  frame.opaque_op = stop.kernel ? &table->row(key) : nullptr;
+  frame.account = is_observed_ ? call.account : nullptr;
+  frame.opaque_op = call.op_row ? &table->row(key) : nullptr;
   frame.in_engine = frame.forward_under_grad = false;
-  if (stop.is_fused) {
-    for (const Route::Share& share : stop.shares) {
+  if (call.is_fused) {
+    for (const Route::Share& share : call.shares) {
       add_share(table->row(moved(share.key)), share.key, costs_->by_slot[share.slot], 1);
     }
   }
   frame_.account = nullptr;
   in_call_ = true;
-  state.lane->stack.push(frame, next_node_number(), clock::now());
+  state.thread_recording->stack.push(frame, next_node_number(), clock::now());
 }
 
 }  // namespace flopsx

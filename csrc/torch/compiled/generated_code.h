@@ -33,7 +33,7 @@ class Route {
   // device graph, which pass no tap.
   struct GeneratedCall {
     Row* account;
-    Row* kernel = nullptr;  // is charged the time, if ops are listed
+    Row* op_row = nullptr;  // is charged the time, if ops are listed
     bool is_fused = false;
     std::uint64_t tally = 0;
     Key key;  // the key of `op_row` if that is set, or else of `account`
@@ -64,7 +64,7 @@ class Route {
   const std::uint64_t code;
   const ScopeId base;
   std::size_t slots = 0;
-  std::vector<GeneratedCall> stops;
+  std::vector<GeneratedCall> calls;
   std::vector<Partition> partitions;
   std::vector<ModuleCalls> module_calls;
   std::shared_ptr<Leaves> leaves;  // of a backward graph: the scope of each parameter, by address
@@ -108,7 +108,7 @@ class GeneratedRun {
 
  private:
   void move_to(std::size_t index);
-  [[gnu::noinline]] void capture(ThreadState& state, const Route::GeneratedCall& stop);
+  [[gnu::noinline]] void capture(ThreadState& state, const Route::GeneratedCall& call);
   void end_call();
 
   Route& route_;

@@ -7,21 +7,22 @@ namespace flopsx {
 std::shared_ptr<CapturedGraph> begin_capture(bool follows_nodes) {
   ThreadState& state = ThreadState::current();
   if (!state.armed() || state.muted) return nullptr;
-  const auto stream = state.lane->capture.likely_target().captured_stream;
+  const auto stream = state.thread_recording->capture.likely_target().captured_stream;
   if (!stream) return nullptr;
   const Place place = continuing_frame(state).place;
   auto graph = state.recording()->begin_capture(*stream, {place.scope, place.phase}, follows_nodes);
-  state.lane->stack.join_capture(graph);
+  state.thread_recording->stack.join_capture(graph);
   return graph;
 }
 
 void end_capture(CapturedGraph& graph) {
   graph.close();
-  if (ThreadRecording* lane = ThreadState::current().lane) lane->stack.join_capture(nullptr);
+  if (ThreadRecording* thread_recording = ThreadState::current().thread_recording)
+    thread_recording->stack.join_capture(nullptr);
 }
 
 Table* capturing_table(ThreadState& state) {
-  ScopeStack& stack = state.lane->stack;
+  ScopeStack& stack = state.thread_recording->stack;
   if (!stack.open_capture()) stack.join_capture(state.recording()->latest_capture());
   if (CapturedGraph* graph = stack.open_capture()) return &graph->table;
   state.recording()->captured_ops.add(1);
@@ -32,7 +33,7 @@ Token enter_replay(OpId op, CapturedGraph* graph) {
   const Token token = enter_opaque(op, graph ? std::optional(cost::Cost{}) : std::nullopt);
   if (token == 0) return 0;
   ThreadState& state = ThreadState::current();
-  ScopeStack& stack = state.lane->stack;
+  ScopeStack& stack = state.thread_recording->stack;
   if (stack.open_capture()) return token;
   const GraphNodes* nodes = nullptr;
   if (graph) {

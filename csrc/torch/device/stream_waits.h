@@ -10,11 +10,11 @@ inline Token enter_stream_wait() {
   ThreadState& state = ThreadState::current();
   // Within an op or a collective, the wait is part of that call's time.
   if (!state.armed() || state.muted || state.in_claimed_op) return 0;
-  if (state.lane->stack.top().communicates) return 0;
+  if (state.thread_recording->stack.top().communicates) return 0;
   Frame frame = continuing_frame(state);
   frame.in_engine = frame.spans_device = false;
   const Token token = enter(state, frame);
-  state.lane->timer().interrupt();
+  state.thread_recording->timer().interrupt();
   return token;
 }
 

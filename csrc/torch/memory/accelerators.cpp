@@ -13,15 +13,15 @@ namespace {
 namespace profiler = torch::profiler::impl;
 using Reporter = c10::MemoryReportingInfoBase;
 
-void hear_usage(void* block, Bytes size, std::size_t allocated, std::size_t reserved,
-                c10::Device device) {
+void on_usage(void* block, Bytes size, std::size_t allocated, std::size_t reserved,
+              c10::Device device) {
   if (device.is_cpu() || !Follower::is_following()) return;
   const Reported reported{static_cast<Bytes>(allocated), static_cast<Bytes>(reserved)};
   if (size > 0) note_allocation(device, block, size, &reported);
   if (size < 0) note_free(device, block, -size, &reported);
 }
 
-void hear_refusal(Bytes size, std::size_t allocated, std::size_t reserved, c10::Device device) {
+void on_refusal(Bytes size, std::size_t allocated, std::size_t reserved, c10::Device device) {
   if (device.is_cpu() || !Follower::is_following()) return;
   const Reported reported{static_cast<Bytes>(allocated), static_cast<Bytes>(reserved)};
   note_refusal(device, size, &reported);
@@ -41,51 +41,51 @@ struct Listener final : profiler::ProfilerStateBase {
   }
   void reportMemoryUsage(void* block, Bytes size, std::size_t allocated, std::size_t reserved,
                          c10::Device device) override {
-    hear_usage(block, size, allocated, reserved, device);
+    on_usage(block, size, allocated, reserved, device);
   }
   void reportOutOfMemory(Bytes size, std::size_t allocated, std::size_t reserved,
                          c10::Device device) override {
-    hear_refusal(size, allocated, reserved, device);
+    on_refusal(size, allocated, reserved, device);
   }
 };
 
 // A list of overrides, one for each class of torch profiler state seen so far. It is never freed.
-struct Tee {
+struct OverrideNode {
   VtableOverride<Reporter> vtable_override;
-  const Tee* next;
+  const OverrideNode* next;
 };
-std::atomic<const Tee*> tees{nullptr};
+std::atomic<const OverrideNode*> overrides{nullptr};
 
-const VtableOverride<Reporter>* detour_of(const Reporter& reporter) {
-  const Tee* tee = tees;
-  while (tee && !tee->vtable_override.serves(reporter)) tee = tee->next;
-  return tee ? &tee->vtable_override : nullptr;
+const VtableOverride<Reporter>* override_of(const Reporter& reporter) {
+  const OverrideNode* node = overrides;
+  while (node && !node->vtable_override.serves(reporter)) node = node->next;
+  return node ? &node->vtable_override : nullptr;
 }
 
 void share_usage(Reporter* self, void* block, Bytes size, std::size_t allocated,
                  std::size_t reserved, c10::Device device) {
-  hear_usage(block, size, allocated, reserved, device);
-  const auto report = detour_of(*self)->original(&Reporter::reportMemoryUsage, share_usage);
+  on_usage(block, size, allocated, reserved, device);
+  const auto report = override_of(*self)->original(&Reporter::reportMemoryUsage, share_usage);
   report(self, block, size, allocated, reserved, device);
 }
 
 void share_refusal(Reporter* self, Bytes size, std::size_t allocated, std::size_t reserved,
                    c10::Device device) {
-  hear_refusal(size, allocated, reserved, device);
-  const auto report = detour_of(*self)->original(&Reporter::reportOutOfMemory, share_refusal);
+  on_refusal(size, allocated, reserved, device);
+  const auto report = override_of(*self)->original(&Reporter::reportOutOfMemory, share_refusal);
   report(self, size, allocated, reserved, device);
 }
 
 // Copies a torch profiler's memory reports to flopsx. The override stays for the life of that
 // profiler, and only forwards once flopsx has stopped.
 void listen_beside(Reporter& reporter) {
-  if (!detour_of(reporter)) {
-    auto* tee = new Tee{VtableOverride(reporter), tees};
-    tee->vtable_override.replace(&Reporter::reportMemoryUsage, share_usage);
-    tee->vtable_override.replace(&Reporter::reportOutOfMemory, share_refusal);
-    while (!tees.compare_exchange_weak(tee->next, tee)) continue;
+  if (!override_of(reporter)) {
+    auto* node = new OverrideNode{VtableOverride(reporter), overrides};
+    node->vtable_override.replace(&Reporter::reportMemoryUsage, share_usage);
+    node->vtable_override.replace(&Reporter::reportOutOfMemory, share_refusal);
+    while (!overrides.compare_exchange_weak(node->next, node)) continue;
   }
-  detour_of(reporter)->apply(reporter);
+  override_of(reporter)->apply(reporter);
 }
 
 Reporter* in_slot() {

@@ -12,8 +12,8 @@ namespace {
 
 using c10::Allocator;
 
-struct Followed {
-  explicit Followed(c10::DeviceType type)
+struct TrackedAllocator {
+  explicit TrackedAllocator(c10::DeviceType type)
       : allocator(*c10::GetAllocator(type)),
         vtable_override(allocator),
         deleter(allocator.raw_deleter()) {}
@@ -24,8 +24,8 @@ struct Followed {
 };
 
 // Never destroyed: blocks are freed through these for as long as the process lives.
-Followed* cpu = nullptr;
-Followed* meta = nullptr;
+TrackedAllocator* cpu = nullptr;
+TrackedAllocator* meta = nullptr;
 
 Bytes as_bytes(std::size_t size) {
   return static_cast<Bytes>(std::min<std::size_t>(size, std::numeric_limits<Bytes>::max()));
@@ -69,7 +69,7 @@ c10::DataPtr numbered_block() {
 c10::DataPtr allocate_on_meta(Allocator* self, std::size_t size) {
   // A larger tensor can only be meant for shape inference, and would overflow the sums.
   constexpr std::size_t kLargest = std::size_t{1} << 52;
-  if (size == 0 || size > kLargest || !is_meta_work_the_programs()) {
+  if (size == 0 || size > kLargest || !is_program_meta_work()) {
     return meta->vtable_override.original(&Allocator::allocate, allocate_on_meta)(self, size);
   }
   c10::DataPtr data = numbered_block();
@@ -81,13 +81,13 @@ c10::DataPtr allocate_on_meta(Allocator* self, std::size_t size) {
 
 void follow_allocators(bool on) {
   if (!cpu && on) {
-    cpu = new Followed(c10::kCPU);
+    cpu = new TrackedAllocator(c10::kCPU);
     cpu->vtable_override.replace(&Allocator::allocate, allocate_on_cpu);
     cpu->vtable_override.replace(&Allocator::raw_deleter, deleter_on_cpu);
-    meta = new Followed(c10::kMeta);
+    meta = new TrackedAllocator(c10::kMeta);
     meta->vtable_override.replace(&Allocator::allocate, allocate_on_meta);
   }
-  for (Followed* each : {cpu, meta}) {
+  for (TrackedAllocator* each : {cpu, meta}) {
     if (!each || (each == cpu && !cpu->deleter)) continue;
     on ? each->vtable_override.apply(each->allocator) : each->vtable_override.undo(each->allocator);
   }

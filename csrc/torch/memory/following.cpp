@@ -18,7 +18,7 @@ namespace {
 std::uint64_t op_stamp(c10::Device device) {
   if (!device.is_meta()) return 0;
   const ThreadState* state = ThreadState::if_observing();
-  return state && state->in_claimed_op ? state->lane->stack.op_stamp() : 0;
+  return state && state->in_claimed_op ? state->thread_recording->stack.op_stamp() : 0;
 }
 
 // Returns nothing on an intra-op worker thread, which is taken to work for the thread that
@@ -26,9 +26,10 @@ std::uint64_t op_stamp(c10::Device device) {
 std::optional<Origin> origin_here(c10::Device device, int task) {
   if (!is_armed()) return Origin{};
   ThreadState* state = ThreadState::if_observing();
-  if ((!state || state->lane->stack.empty()) && at::in_parallel_region()) return std::nullopt;
+  if ((!state || state->thread_recording->stack.empty()) && at::in_parallel_region())
+    return std::nullopt;
   if (!state) return Origin{kOutside, Phase::forward, kActivations};
-  const Frame& top = state->lane->stack.top();
+  const Frame& top = state->thread_recording->stack.top();
   const bool is_on_top = top.task == task && (!top.follows_nodes || state->in_claimed_op);
   const Place place = is_on_top ? top.place : continuing_frame(*state).place;
   const bool is_forward = place.phase == Phase::forward || place.phase == Phase::recompute;
@@ -101,7 +102,7 @@ void note_refusal(c10::Device device, Bytes size, const Reported* reported) {
   });
 }
 
-bool is_meta_work_the_programs() {
+bool is_program_meta_work() {
   const ThreadState* state = ThreadState::if_observing();
   return !is_in_fake_kernel() && (!state || runs_the_program(*state));
 }

@@ -80,6 +80,6 @@ void note_free(c10::Device device, const void* block, Bytes size, const Reported
 void note_refusal(c10::Device device, Bytes size, const Reported* reported);
 
 // False while a compiler, or flopsx itself, is the one that makes tensors on the meta device.
-bool is_meta_work_the_programs();
+bool is_program_meta_work();
 
 }  // namespace flopsx::memory

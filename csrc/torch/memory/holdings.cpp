@@ -17,7 +17,7 @@ std::optional<Extent> extent_of(c10::TensorImpl& tensor) {
   }
   const auto block_size = static_cast<Bytes>(storage->nbytes());
   if (block_size == 0 || tensor.numel() == 0) return std::nullopt;
-  const auto [block, is_heard] = block_of(*storage);
+  const auto [block, is_free_reported] = block_of(*storage);
   if (!block) return std::nullopt;
   const auto item = static_cast<Bytes>(tensor.dtype().itemsize());
   return Extent{id_of(storage->device()),
@@ -25,7 +25,7 @@ std::optional<Extent> extent_of(c10::TensorImpl& tensor) {
                 block_size,
                 tensor.storage_offset() * item,
                 tensor.numel() * item,
-                is_heard};
+                is_free_reported};
 }
 
 void hold_gradient(Ledger& ledger, const c10::TensorImpl& parameter, Holder holder) {

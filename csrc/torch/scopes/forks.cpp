@@ -17,8 +17,8 @@ struct Origin final : c10::DebugInfoBase {
 }  // namespace
 
 ForkOrigin::ForkOrigin(ThreadState& state)
-    : guard_(kOriginSlot,
-             std::make_shared<Origin>(state.shared_recording(), state.lane->stack.top().place)) {
+    : guard_(kOriginSlot, std::make_shared<Origin>(state.shared_recording(),
+                                                   state.thread_recording->stack.top().place)) {
   state.recording()->may_have_forks.store(true, std::memory_order_relaxed);
 }
 
@@ -26,7 +26,7 @@ void inherit_scope(ThreadState& state) {
   const auto* origin = dynamic_cast<const Origin*>(c10::ThreadLocalDebugInfo::get(kOriginSlot));
   const bool inherits = origin && origin->recording.lock().get() == state.recording();
   if (inherits || state.has_inherited)
-    state.lane->stack.inherit(inherits ? origin->place : Place{});
+    state.thread_recording->stack.inherit(inherits ? origin->place : Place{});
   state.has_inherited = inherits;
 }
 

@@ -33,7 +33,7 @@ void enter_optimizer(ThreadState& state, Token token, bool is_step) {
 void enter_named(ThreadState& state, Token token, std::string_view name) {
   if (!state.recording()->range_names.is_on.load(std::memory_order_relaxed)) return;
   if (state.in_claimed_op || !runs_the_program(state)) return;
-  if (state.lane->stack.depth() > kDeepestRange) return;
+  if (state.thread_recording->stack.depth() > kDeepestRange) return;
   // Naming a range calls Python, which lets other threads run, and they may stop the profile.
   const std::shared_ptr<Recording> recording = state.shared_recording();
   const SiteNumber site = recording->range_names.site_of(name, range_namer);
@@ -47,7 +47,7 @@ void open_range(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::St
   const c10::IValue given = arguments.empty() ? c10::IValue() : arguments[0];
   op.redispatchBoxed(keys_below_tap(keys), stack);
   ThreadState& state = ThreadState::current();
-  if (!state.lane || !given.isString() || !ends_in_range(*stack)) return;
+  if (!state.thread_recording || !given.isString() || !ends_in_range(*stack)) return;
 
   const std::string_view name = given.toStringView();
   const Token token = token_of_range(stack->back());

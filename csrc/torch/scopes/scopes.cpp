@@ -10,16 +10,17 @@ namespace flopsx {
 namespace {
 
 Token push(ThreadState& state, Frame& frame) {
-  ThreadRecording& lane = *state.lane;
-  if (frame.token == 0) frame.token = lane.stack.new_token();
-  lane.stack.push(frame, next_node_number(), clock::now());
+  ThreadRecording& thread_recording = *state.thread_recording;
+  if (frame.token == 0) frame.token = thread_recording.stack.new_token();
+  thread_recording.stack.push(frame, next_node_number(), clock::now());
   return frame.token;
 }
 
 // Publishes this thread's open regions to the workers that run its backward pass.
-void publish_regions(ThreadRecording& lane) {
+void publish_regions(ThreadRecording& thread_recording) {
   // Relaxed: the engine's queue orders this before the worker's read.
-  lane.open_regions.store(lane.stack.top().place.regions, std::memory_order_relaxed);
+  thread_recording.open_regions.store(thread_recording.stack.top().place.regions,
+                                      std::memory_order_relaxed);
 }
 
 [[gnu::noinline]] bool has_fake_mode() {
@@ -31,7 +32,8 @@ void publish_regions(ThreadRecording& lane) {
 
 [[gnu::noinline]] void refill(ModuleEntryCache& cache, Recording& recording, ScopeId parent,
                               Site site, Phase phase) {
-  if (cache.contexts < cache.kCrowd && !recording.scopes.has_child(parent, site)) ++cache.contexts;
+  if (cache.contexts < cache.kManyContexts && !recording.scopes.has_child(parent, site))
+    ++cache.contexts;
   cache.parent = parent;
   cache.phase = phase;
   cache.scope = recording.scopes.child(parent, site, cache.has_one_place);
@@ -42,7 +44,7 @@ void publish_regions(ThreadRecording& lane) {
 }  // namespace
 
 Frame continuing_frame(ThreadState& state) {
-  const Frame& top = state.lane->stack.top();
+  const Frame& top = state.thread_recording->stack.top();
   const int task = current_backward_task();
   Frame frame;
   if (task != top.task && task != kNoTask) [[unlikely]] {
@@ -63,7 +65,7 @@ Frame continuing_frame(ThreadState& state) {
 Token enter(ThreadState& state, Frame& frame) {
   if (!frame.account) {
     const Key key{frame.place.scope, frame.place.phase};
-    frame.account = &state.recording()->table.row(key, state.lane->account_cursor);
+    frame.account = &state.recording()->table.row(key, state.thread_recording->account_cursor);
   }
   return push(state, frame);
 }
@@ -73,10 +75,10 @@ Token enter(ThreadState& state, Frame& frame) {
 }
 
 void leave_on(ThreadState& state, Token token) {
-  if (ThreadRecording* lane = state.lane) [[likely]] {
-    const OwnCost::Sample sample(lane->own_cost);
-    lane->stack.pop(token, next_node_number(), clock::now());
-    publish_regions(*lane);
+  if (ThreadRecording* thread_recording = state.thread_recording) [[likely]] {
+    const OwnCost::Sample sample(thread_recording->own_cost);
+    thread_recording->stack.pop(token, next_node_number(), clock::now());
+    publish_regions(*thread_recording);
   }
 }
 
@@ -86,7 +88,7 @@ bool runs_the_program(const ThreadState& state) {
 }
 
 Token enter_module(ThreadState& state, SiteNumber site, ModuleEntryCache& cache) {
-  const OwnCost::Sample sample(state.lane->own_cost);
+  const OwnCost::Sample sample(state.thread_recording->own_cost);
   Frame frame = continuing_frame(state);
   const bool again = frame.task != kNoTask || frame.place.phase == Phase::recompute;
   const Phase phase = again ? Phase::recompute : Phase::forward;
@@ -98,7 +100,7 @@ Token enter_module(ThreadState& state, SiteNumber site, ModuleEntryCache& cache)
   frame.account = cache.account;
   frame.has_child_weights = cache.has_child_weights;
   frame.in_engine = frame.forward_under_grad = false;
-  if (CapturedGraph* graph = state.lane->stack.open_capture()) [[unlikely]] {
+  if (CapturedGraph* graph = state.thread_recording->stack.open_capture()) [[unlikely]] {
     graph->table.row({cache.scope, phase}).calls.add(1);
   } else {
     frame.account->calls.add(1);
@@ -110,50 +112,51 @@ Token enter_region(SiteNumber site) { return enter_region_as(site, 0); }
 
 Token enter_region_as(SiteNumber site, Token token) {
   ThreadState& state = ThreadState::current();
-  if (!state.lane || state.muted) return 0;
+  if (!state.thread_recording || state.muted) return 0;
   Frame frame = continuing_frame(state);
   frame.place.scope = frame.place.regions =
       state.recording()->scopes.child(frame.place.scope, {Site::Kind::region, site});
   frame.in_engine = false;
   frame.token = token;
   token = enter(state, frame);
-  if (state.armed()) state.lane->stack.top().account->calls.add(1);
-  publish_regions(*state.lane);
+  if (state.armed()) state.thread_recording->stack.top().account->calls.add(1);
+  publish_regions(*state.thread_recording);
   return token;
 }
 
 void leave_range(Token token) {
   ThreadState& state = ThreadState::current();
-  const Frame* range = state.lane ? state.lane->stack.find(token) : nullptr;
+  const Frame* range = state.thread_recording ? state.thread_recording->stack.find(token) : nullptr;
   if (!range) return;
-  if (range == &state.lane->stack.top() || range->place.regions == range[-1].place.regions) {
+  if (range == &state.thread_recording->stack.top() ||
+      range->place.regions == range[-1].place.regions) {
     return leave(token);
   }
   Recording& recording = *state.recording();
   const SiteNumber region = recording.scopes.site_of(range->place.regions).number;
-  state.lane->stack.remove(token, next_node_number(), clock::now(), [&](Frame& frame) {
+  state.thread_recording->stack.remove(token, next_node_number(), clock::now(), [&](Frame& frame) {
     Place& place = frame.place;
     place.scope = recording.scopes.without(place.scope, region);
     place.regions = recording.scopes.without(place.regions, region);
     if (frame.account) frame.account = &recording.table.row({place.scope, place.phase});
   });
-  publish_regions(*state.lane);
+  publish_regions(*state.thread_recording);
 }
 
 void set_excluded(SiteNumber region, bool on) {
   ThreadState& state = ThreadState::current();
-  if (!state.lane) return;
+  if (!state.thread_recording) return;
   Table& table = state.recording()->table;
   ScopeTree& scopes = state.recording()->scopes;
-  const ScopeId aside = scopes.child(kOutside, {Site::Kind::region, region});
-  if (on && state.armed()) table.row({aside}).calls.add(1);
-  state.lane->stack.relocate(next_node_number(), clock::now(), [&](Frame& frame) {
+  const ScopeId excluded = scopes.child(kOutside, {Site::Kind::region, region});
+  if (on && state.armed()) table.row({excluded}).calls.add(1);
+  state.thread_recording->stack.relocate(next_node_number(), clock::now(), [&](Frame& frame) {
     Place& place = frame.place;
-    place.scope = on ? scopes.during(place.scope, aside) : scopes.without(place.scope, region);
+    place.scope = on ? scopes.during(place.scope, excluded) : scopes.without(place.scope, region);
     if (!on) place.regions = scopes.without(place.regions, region);
     if (frame.account) frame.account = &table.row({place.scope, place.phase});
   });
-  publish_regions(*state.lane);
+  publish_regions(*state.thread_recording);
 }
 
 std::optional<ScopeId> current_scope() {
@@ -176,7 +179,8 @@ Token enter_opaque(OpId op, const std::optional<cost::Cost>& declared) {
   ThreadState& state = ThreadState::current();
   if (!state.armed() || state.muted || state.in_claimed_op) return 0;
   Recording& recording = *state.recording();
-  Table* table = state.lane->capture.is_capturing() ? capturing_table(state) : &recording.table;
+  Table* table =
+      state.thread_recording->capture.is_capturing() ? capturing_table(state) : &recording.table;
   if (!table) return 0;
   Frame frame = continuing_frame(state);
   frame.in_engine = false;
@@ -199,7 +203,7 @@ Token enter_opaque(OpId op, const std::optional<cost::Cost>& declared) {
 Token mute() {
   ThreadState& state = ThreadState::current();
   ++state.muted;
-  if (!state.lane) return 0;
+  if (!state.thread_recording) return 0;
   Frame frame = continuing_frame(state);
   frame.in_engine = frame.spans_device = false;
   return push(state, frame);

@@ -25,7 +25,7 @@ void leave_on(ThreadState& state, Token token);
 // Saves two look-ups when a module is called again from the same scope.
 struct ModuleEntryCache {
   // With this many calling contexts, it pays to ask whether the module has one place in the model.
-  static constexpr std::uint8_t kCrowd = 8;
+  static constexpr std::uint8_t kManyContexts = 8;
 
   Row* account = nullptr;
   ScopeId parent = kOutside;

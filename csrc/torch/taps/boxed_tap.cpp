@@ -25,9 +25,9 @@ std::span<const cost::Operand> describe_last(const c10::Stack& stack, std::size_
   return {operands, count};
 }
 
-class BoxedKernel final : public c10::OperatorKernel {
+class BoxedTap final : public c10::OperatorKernel {
  public:
-  explicit BoxedKernel(const Tap& tap) : tap_(tap) {}
+  explicit BoxedTap(const Tap& tap) : tap_(tap) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
     const auto run = [&] { op.redispatchBoxed(keys_below_tap(keys), stack); };
@@ -72,7 +72,7 @@ class BoxedKernel final : public c10::OperatorKernel {
 }  // namespace
 
 c10::KernelFunction boxed_tap(const Tap& tap) {
-  return c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(tap));
+  return c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<BoxedTap>(tap));
 }
 
 }  // namespace flopsx

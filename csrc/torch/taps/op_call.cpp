@@ -105,8 +105,8 @@ bool may_be_complex(const Operand* typical, Operands arguments) {
     }
     return;
   }
-  const OwnCost::Sample sample(state_.lane->own_cost);
-  const Frame& top = state_.lane->stack.top();
+  const OwnCost::Sample sample(state_.thread_recording->own_cost);
+  const Frame& top = state_.thread_recording->stack.top();
   if (!is_on_cpu(keys) || (top.has_child_weights & typed.may_use_weights) ||
       top.task != current_backward_task() ||
       (top.forward_under_grad && c10::GradMode::is_enabled())) [[unlikely]] {
@@ -128,7 +128,7 @@ inline void OpCall::take_place(const Frame& frame) {
 }
 
 bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {
-  const OwnCost::Sample sample(state_.lane->own_cost);
+  const OwnCost::Sample sample(state_.thread_recording->own_cost);
   Recording& recording = *state_.recording();
   if (keys.has_backend(c10::BackendComponent::MetaBit)) [[unlikely]] {
     key_.device = static_cast<std::uint8_t>(c10::kMeta);
@@ -141,7 +141,7 @@ bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {
     claim();
     return false;
   }
-  ScopeStack& stack = state_.lane->stack;
+  ScopeStack& stack = state_.thread_recording->stack;
   const int task = current_backward_task();
   const bool is_in_frame = stack.top().task == task;
   if (is_in_frame && stack.top().follows_nodes) follow_current_node(state_);
@@ -167,8 +167,8 @@ bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {
   claim();
   if (stream_) {
     const Tick now = clock::now();
-    stack.note_stay(now);
-    ticket_ = state_.lane->timer().begin_op(*stream_, now);
+    stack.note_interval(now);
+    ticket_ = state_.thread_recording->timer().begin_op(*stream_, now);
   }
   start_ = clock::now();
   return true;
@@ -177,10 +177,10 @@ bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {
 // False if the op is being captured into a graph whose replays cannot be counted.
 [[gnu::noinline]] bool OpCall::begin_on_device(c10::Device device) {
   key_.device = static_cast<std::uint8_t>(device.type());
-  const auto target = state_.lane->capture.target({key_.device, device.index()});
+  const auto target = state_.thread_recording->capture.target({key_.device, device.index()});
   if (target.captured_stream) {
     captured_ = capturing_table(state_);
-    if (captured_) state_.lane->stack.note_captured_op();
+    if (captured_) state_.thread_recording->stack.note_captured_op();
     return captured_;
   }
   stream_ = target.stream;
@@ -188,23 +188,23 @@ bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {
     // Autograd sums a bias gradient after its node has ended, when no frame gives the kernel a
     // scope.
     const int task = current_backward_task();
-    if (state_.lane->timer().follows_scopes() && task != kNoTask &&
-        task != state_.lane->stack.top().task) {
+    if (state_.thread_recording->timer().follows_scopes() && task != kNoTask &&
+        task != state_.thread_recording->stack.top().task) {
       Frame frame = continuing_frame(state_);
       frame_ = enter(state_, frame);
     }
     const Tick now = clock::now();
-    state_.lane->stack.note_stay(now);
-    state_.lane->timer().open_span(*stream_, now, true);
+    state_.thread_recording->stack.note_interval(now);
+    state_.thread_recording->timer().open_span(*stream_, now, true);
   }
   return true;
 }
 
 // Gives an op a frame of its own, for when the top frame does not describe it.
 [[gnu::noinline]] bool OpCall::begin_frame(bool uncounted, SiteNumber owner, const Survey& survey) {
-  ThreadRecording& lane = *state_.lane;
+  ThreadRecording& thread_recording = *state_.thread_recording;
   // Intra-op worker threads call ops too, but the outer op's formula already counts that work.
-  if (lane.stack.empty()) {
+  if (thread_recording.stack.empty()) {
     if (at::in_parallel_region()) return false;
     if (state_.recording()->may_have_forks.load(std::memory_order_relaxed)) inherit_scope(state_);
   }
@@ -213,7 +213,7 @@ bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {
   if (frame.forward_under_grad && c10::GradMode::is_enabled()) {
     if (frame.place.phase == Phase::backward) {
       frame.place.phase = Phase::recompute;
-    } else if (lane.log.is_behind(next_node_number())) {
+    } else if (thread_recording.log.is_behind(next_node_number())) {
       // The op made an autograd node, which an optimizer's updates do not.
       frame.place.phase = Phase::forward;
     }
@@ -223,8 +223,8 @@ bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {
         state_.recording()->scopes.child(frame.place.scope, {Site::Kind::module, owner});
     // Autograd has already made the op's node, and its backward belongs to the child too.
     const std::uint64_t next = next_node_number();
-    if (makes_node(survey.first_tensors()) && lane.log.is_behind(next)) {
-      lane.log.enter(frame.place.scope, next - 1);
+    if (makes_node(survey.first_tensors()) && thread_recording.log.is_behind(next)) {
+      thread_recording.log.enter(frame.place.scope, next - 1);
     }
   }
   take_place(frame);
@@ -235,7 +235,7 @@ bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {
     frame.spans_device = stream_.has_value();
   }
   frame_ = enter(state_, frame);
-  if (uncounted && stream_) lane.timer().open_span(*stream_, clock::now(), true);
+  if (uncounted && stream_) thread_recording.timer().open_span(*stream_, clock::now(), true);
   return true;
 }
 
@@ -258,7 +258,7 @@ void OpCall::use(const LengthTensors& lengths) {
 
 [[gnu::noinline]] void OpCall::count_captured(const cost::Call& call, unsigned shaped,
                                               const cost::Cost& cost) {
-  CapturedGraph* graph = state_.lane->stack.open_capture();
+  CapturedGraph* graph = state_.thread_recording->stack.open_capture();
   if (!graph) return;
   Table::Cursor cursor;
   Table& table = graph->table;
@@ -277,27 +277,28 @@ void OpCall::use(const LengthTensors& lengths) {
                     tap_.has_user_formula.load(std::memory_order_relaxed))) [[unlikely]] {
     return false;
   }
-  ThreadRecording& lane = *state_.lane;
-  const OwnCost::Sample sample(lane.own_cost, end_);
+  ThreadRecording& thread_recording = *state_.thread_recording;
+  const OwnCost::Sample sample(thread_recording.own_cost, end_);
   // The overloads of an op share an op id, so the tap's address tells them apart.
   signature_ = signature.value(reinterpret_cast<std::uintptr_t>(&tap_));
-  Repeats::Repeat* known = state_.recording()->repeats.find(key_, signature_, lane.repeat_cursor);
+  Repeats::Repeat* known =
+      state_.recording()->repeats.find(key_, signature_, thread_recording.repeat_cursor);
   if (!known) [[unlikely]] {
     return false;
   }
   const Tick ticks = clock::between(start_, end_);
   known->add(ticks);
-  lane.stack.note_op(ticks);
-  if (lane.stack.is_traced() || known->mask || ticket_) [[unlikely]] {
+  thread_recording.stack.note_op(ticks);
+  if (thread_recording.stack.is_traced() || known->mask || ticket_) [[unlikely]] {
     finish_repeat(*known);
   }
   return true;
 }
 
 [[gnu::noinline]] void OpCall::finish_repeat(const Repeats::Repeat& known) {
-  state_.lane->stack.trace_op(*known.part.row, start_, end_);
+  state_.thread_recording->stack.trace_op(*known.part.row, start_, end_);
   if (known.mask) note_mask(*state_.recording(), cost::Mask{known.mask});
-  if (ticket_) state_.lane->timer().end_op(ticket_, *known.part.row, end_);
+  if (ticket_) state_.thread_recording->timer().end_op(ticket_, *known.part.row, end_);
 }
 
 // `key` is as it was before the dtype and the accuracy were known.
@@ -319,7 +320,7 @@ void OpCall::use(const LengthTensors& lengths) {
   // sample.
   const bool by_user = tap_.has_user_formula.load(std::memory_order_relaxed);
   const std::shared_ptr<Recording> held = by_user ? state_.shared_recording() : nullptr;
-  const OwnCost::Sample sample(state_.lane->own_cost);
+  const OwnCost::Sample sample(state_.thread_recording->own_cost);
   const Key given = key_;
   const cost::Rule* rule = by_user ? nullptr : tap_.rule;
   const cost::Call call{arguments,     results,         tap_.binding, rule ? rule->factor : 0,
@@ -352,17 +353,17 @@ void OpCall::use(const LengthTensors& lengths) {
   }
 
   Table& table = state_.recording()->table;
-  Table::Cursor& cursor = state_.lane->op_cursor;
+  Table::Cursor& cursor = state_.thread_recording->op_cursor;
   Row& row = shaped ? shaped_row(table, cursor, key_, call, shaped) : table.row(key_, cursor);
   const Tick ticks = clock::between(start_, end_);
   row.calls.add(1);
   row.host_ticks.add(ticks);
   add_cost(row, cost);
-  state_.lane->stack.note_op(ticks);
-  state_.lane->stack.trace_op(row, start_, end_);
+  state_.thread_recording->stack.note_op(ticks);
+  state_.thread_recording->stack.trace_op(row, start_, end_);
   const bool is_empty = ticket_ && launches_nothing(arguments, results);
   if (ticket_) {
-    ThreadTimer& timer = state_.lane->timer();
+    ThreadTimer& timer = state_.thread_recording->timer();
     is_empty ? timer.skip_op(ticket_, row, end_) : timer.end_op(ticket_, row, end_);
   }
   Row* recomputed =

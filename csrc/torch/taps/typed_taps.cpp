@@ -31,11 +31,11 @@ auto describe_all(Arena& arena, const std::tuple<Values...>& results) {
 // class has only the code that depends on the signature, and it redispatches through torch's own
 // code for the op.
 template <class Result, class... Arguments>
-class TypedKernel final : public TypedTap {
+class TypedTapFor final : public TypedTap {
  public:
   using Below = Result (*)(c10::DispatchKeySet, Arguments...);
 
-  TypedKernel(const Tap& tap, Below below) : TypedTap(tap), below_(below) {}
+  TypedTapFor(const Tap& tap, Below below) : TypedTap(tap), below_(below) {}
 
   [[gnu::always_inline]] Result operator()(c10::DispatchKeySet keys, Arguments... arguments) {
     OpCall call(*this, keys);
@@ -77,11 +77,11 @@ class TypedKernel final : public TypedTap {
 // The function that the dispatcher calls, specialized to mark it hot. Otherwise each instance would
 // lie on a page of its own.
 template <class Result, class... Arguments>
-struct c10::impl::wrap_kernel_functor_unboxed_<flopsx::TypedKernel<Result, Arguments...>,
+struct c10::impl::wrap_kernel_functor_unboxed_<flopsx::TypedTapFor<Result, Arguments...>,
                                                Result(c10::DispatchKeySet, Arguments...)> {
   [[gnu::noinline, gnu::hot]] static Result call(OperatorKernel* kernel, DispatchKeySet keys,
                                                  Arguments... arguments) {
-    return (*static_cast<flopsx::TypedKernel<Result, Arguments...>*>(kernel))(
+    return (*static_cast<flopsx::TypedTapFor<Result, Arguments...>*>(kernel))(
         keys, std::forward<Arguments>(arguments)...);
   }
 };
@@ -92,7 +92,7 @@ namespace {
 template <class Result, class... Arguments>
 [[gnu::noinline]] c10::KernelFunction make(const Tap& tap,
                                            Result (*below)(c10::DispatchKeySet, Arguments...)) {
-  using Kernel = TypedKernel<Result, Arguments...>;
+  using Kernel = TypedTapFor<Result, Arguments...>;
   return c10::KernelFunction::makeFromUnboxedFunctor<false, Kernel>(
       std::make_unique<Kernel>(tap, below));
 }

@@ -28,7 +28,8 @@ std::atomic<std::uint32_t> observer_epoch{0};
 constinit thread_local ThreadState* ThreadState::instance_ = nullptr;
 
 void flush_thread() {
-  if (ThreadRecording* lane = ThreadState::current().lane) lane->stack.flush(clock::now());
+  if (ThreadRecording* thread_recording = ThreadState::current().thread_recording)
+    thread_recording->stack.flush(clock::now());
 }
 
 void publish_recording(std::shared_ptr<Recording> recording, bool armed) {
@@ -62,28 +63,29 @@ ThreadState& ThreadState::synchronize() {
 
   // Open frames are kept, since a region that is open when a profile stops may still be open when
   // it starts again.
-  const bool keeps_frames = !recording && state.lane && !state.lane->stack.empty();
+  const bool keeps_frames =
+      !recording && state.thread_recording && !state.thread_recording->stack.empty();
   if (recording != state.recording_ && !keeps_frames) {
     state.leave();
     state.recording_ = std::move(recording);
     if (state.recording_)
-      state.lane = &state.recording_->join(at::RecordFunction::currentThreadId());
+      state.thread_recording = &state.recording_->join(at::RecordFunction::currentThreadId());
   }
-  if (ThreadRecording* lane = state.lane) {
-    lane->stack.use(state.recording_->source().timer_for(lane->index));
-    state.armed() ? lane->stack.resume(changed) : lane->stack.pause();
+  if (ThreadRecording* thread_recording = state.thread_recording) {
+    thread_recording->stack.use(state.recording_->source().timer_for(thread_recording->index));
+    state.armed() ? thread_recording->stack.resume(changed) : thread_recording->stack.pause();
   }
   memory::listen_on_this_thread();
   return state;
 }
 
 void ThreadState::leave() {
-  if (!lane) return;
-  lane->stack.pause();
-  lane->stack.join_capture(nullptr);
-  lane->log.enter(kOutside, next_node_number());
-  recording_->leave(*lane);
-  lane = nullptr;
+  if (!thread_recording) return;
+  thread_recording->stack.pause();
+  thread_recording->stack.join_capture(nullptr);
+  thread_recording->log.enter(kOutside, next_node_number());
+  recording_->leave(*thread_recording);
+  thread_recording = nullptr;
   forward_thread = nullptr;
 }
 

@@ -53,7 +53,7 @@ class ThreadState {
   // open.
   Recording* recording() const { return recording_.get(); }
   std::shared_ptr<Recording> shared_recording() const { return recording_; }
-  ThreadRecording* lane = nullptr;
+  ThreadRecording* thread_recording = nullptr;
 
   // An op with a formula is running, so the ops inside it are not counted.
   bool in_claimed_op = false;

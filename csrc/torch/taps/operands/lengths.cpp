@@ -94,9 +94,9 @@ class WaitingCall {
 };
 
 // One device's waiting calls, oldest first, and the ring of pinned memory that their lengths go to.
-class WaitingRoom {
+class WaitingQueue {
  public:
-  explicit WaitingRoom(DeviceId device) : device_(device) {}
+  explicit WaitingQueue(DeviceId device) : device_(device) {}
 
   bool admit(std::unique_ptr<WaitingCall> call, const LengthTensors::Tensors& tensors) {
     EventDevice& events = guard_events();
@@ -184,16 +184,16 @@ class WaitingRoom {
   std::deque<std::unique_ptr<WaitingCall>> calls_;
 };
 
-struct WaitingRooms {
+struct WaitingQueues {
   std::mutex mutex;
-  std::map<std::uint64_t, WaitingRoom> by_device;
+  std::map<std::uint64_t, WaitingQueue> by_device;
   std::weak_ptr<Recording> failed;  // a recording that had a device error does not try again
 };
 
 // Never destroyed, and replaced in a forked child, which must not touch the device.
-WaitingRooms* waiting = [] {
-  pthread_atfork(nullptr, nullptr, [] { waiting = new WaitingRooms; });
-  return new WaitingRooms;
+WaitingQueues* waiting = [] {
+  pthread_atfork(nullptr, nullptr, [] { waiting = new WaitingQueues; });
+  return new WaitingQueues;
 }();
 
 }  // namespace
@@ -229,23 +229,23 @@ void LengthTensors::count_later(std::shared_ptr<Recording> recording, const Key&
   const c10::InferenceMode outside_autograd;
   const std::lock_guard lock(waiting->mutex);
   if (waiting->failed.lock() == recording) return;
-  WaitingRoom& room = waiting->by_device.try_emplace(device.pack(), device).first->second;
+  WaitingQueue& queue = waiting->by_device.try_emplace(device.pack(), device).first->second;
   try {
     auto later = std::make_unique<WaitingCall>(recording, key, rule, call, bytes, values_);
-    if (room.admit(std::move(later), on_device_)) cost = {};
+    if (queue.admit(std::move(later), on_device_)) cost = {};
   } catch (const std::exception&) {
     waiting->failed = recording;
-    room.give_up();
+    queue.give_up();
   }
 }
 
 void count_waiting_calls() {
   const std::lock_guard lock(waiting->mutex);
-  for (auto& [device, room] : waiting->by_device) {
+  for (auto& [device, queue] : waiting->by_device) {
     try {
-      room.count_all();
+      queue.count_all();
     } catch (const std::exception&) {
-      room.give_up();
+      queue.give_up();
     }
   }
 }
