@@ -23,13 +23,13 @@ class Binding:
 
     def __init__(self, modules: Mapping[str, nn.Module], plan: Plan, sites: Sites) -> None:
         self.sites: dict[str, int] = {}
-        self.leaves: dict[int, Stack] = {}  # by address
+        self.leaves: dict[int, Stack] = {}  # each parameter's modules, by the parameter's address
         self._holder: weakref.ref[nn.Module] | None = None
         stacks = sorted(plan.module_calls, key=len)
         for stack in (each for each in stacks if each[-1] in modules):
             module = modules[stack[-1]]
             if isinstance(module, nn.ParameterList | nn.ParameterDict):
-                continue  # its weights are those of the module that it is in
+                continue  # a container's weights belong to its parent module
             caller = self.sites.get(stack[-2], 0) if len(stack) > 1 else 0
             self.sites[stack[-1]] = sites.of_module(module, caller).id
             for parameter in filter(torch.is_tensor, parameters_of(module).values()):
@@ -39,7 +39,7 @@ class Binding:
                 self._holder = weakref.ref(module)
 
     def is_stale(self) -> bool:
-        """Its model is gone, and another has come to have the same address."""
+        """Whether the model has been freed, so that another model may have its address."""
         return self._holder is not None and self._holder() is None
 
 
@@ -54,7 +54,7 @@ def make_route(
     route = native.Route(recording, plan.code.number, base)
     known = binding.sites if binding else {}
     if not plan.is_backward and (plan.module_calls or plan.trains):
-        # Forward work, as a module's call would make it.
+        # Choose the phase as an eager module call does.
         again = PHASES[phase] in ("backward", "recompute")
         phase = PHASES.index("recompute" if again else "forward")
 

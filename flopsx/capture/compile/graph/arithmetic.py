@@ -1,4 +1,4 @@
-"""The MACs and FLOPs of a node that was fused into a kernel, by the rules of eager mode."""
+"""Computes the MACs and FLOPs of a node in a fused op, by the cost rules of eager mode."""
 
 import functools
 import math
@@ -24,7 +24,7 @@ class Work(NamedTuple):
 
 
 class Term(NamedTuple):
-    """A call without its names, so that those of equal layers are equal."""
+    """An op call without node names, so that the calls of equal layers compare equal."""
 
     space: str
     op: str
@@ -44,7 +44,7 @@ def is_product(space: str, op: str) -> bool:
 
 
 def term_of(node: Node, is_spelled_out: bool) -> Term | None:
-    """A small product `is_spelled_out` as a multiplication and a sum."""
+    """Describe a node's call. A small product `is_spelled_out` as a multiplication and a sum."""
     if not node.space or node.viewed or (is_spelled_out and node.op == "sum"):
         return None
     results: tuple[Shape | None, ...] = (node.shape,)
@@ -69,7 +69,7 @@ def _nameless(value: Any) -> Any:
 
 
 def work_of(term: Term, sizes: Sizes) -> Work | None:
-    """None without a rule, or if a size depends on data."""
+    """Count a call's arithmetic. Return None if it has no rule, or a size depends on data."""
     try:
         args, results = _plain(term.args, sizes), _plain(term.results, sizes)
         kwargs = {name: _plain(value, sizes) for name, value in term.kwargs}

@@ -1,4 +1,4 @@
-"""What the Python frames above a compiled graph say about it."""
+"""Finds a compiled graph's Dynamo graph and modules in the Python frames that call it."""
 
 import functools
 import re
@@ -18,7 +18,7 @@ _TAIL = re.compile(r"(.*[\])])(.*)", re.DOTALL)
 
 
 class Origin(NamedTuple):
-    graph: fx.GraphModule  # Dynamo's
+    graph: fx.GraphModule  # as Dynamo traced it
     args: tuple[Any, ...]
     node_type: type | None  # of the autograd node that will run the backward graph
 
@@ -45,7 +45,7 @@ def find_origin() -> Origin | None:
             is_node = isinstance(node, torch.autograd.function.BackwardCFunction)
             node_type = node_type or (type(node) if is_node else None)
         elif "fn" in names and "args" in names:
-            # AOTAutograd lends the graph's methods to the function that it makes of it.
+            # AOTAutograd copies the graph's bound methods onto the function that it compiles.
             method = getattr(frame.f_locals.get("fn"), "named_parameters", None)
             if isinstance(graph := getattr(method, "__self__", None), fx.GraphModule):
                 return Origin(graph, tuple(frame.f_locals["args"]), node_type)
@@ -57,7 +57,7 @@ def is_in_optimizer() -> bool:
 
 
 def find_modules(paths: Collection[str]) -> dict[str, nn.Module]:
-    """The modules that Dynamo's paths lead to in this call. One graph may serve many."""
+    """Resolve Dynamo's module paths in this call, since one graph may serve many modules."""
     frame = next(filter(_is_compiled, _frames()), None)
     if frame is None or not paths:
         return {}
@@ -68,7 +68,7 @@ def find_modules(paths: Collection[str]) -> dict[str, nn.Module]:
         try:
             start, attributes = _parsed(path)
             module = functools.reduce(_child, attributes, eval(start, names))
-        except Exception:  # the user's own attributes are evaluated
+        except Exception:  # evaluating the user's attributes can raise anything
             continue
         if isinstance(module, nn.Module):
             found[path] = module
@@ -88,7 +88,7 @@ def _child(holder: Any, name: str) -> Any:
 
 
 def is_compilers_own(module: nn.Module) -> bool:
-    """Dynamo makes modules of the pieces that it splits a graph into for DDP."""
+    """Whether this is a module that Dynamo made when it split a graph for DDP."""
     if (wrapped := children_of(module).get("_orig_mod")) is not None:
         return is_compilers_own(wrapped)
     is_piece = type(module).__module__ == "torch._dynamo.backends.distributed"

@@ -19,22 +19,22 @@ _NUMBERED = re.compile(r"buf(\d+)")
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """What a call left in a buffer, or else an input or a constant."""
+    """The data that a call left in a buffer, or else a graph input or a constant."""
 
     call: "Call | None"
     name: str
     shape: Shape | None = None
-    item: int | None = None  # of a call with several results
+    item: int | None = None  # the index of this result, if the call has several
 
 
 class Use(NamedTuple):
-    values: tuple[Value, ...]  # several where parts were written side by side
+    values: tuple[Value, ...]  # several if calls wrote separate parts of the buffer
     shape: Shape | None
 
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """An op that passes the dispatcher, a fused kernel, or code of which nothing is known."""
+    """An op that passes the dispatcher, a fused op, or opaque code of which nothing is known."""
 
     kind: Literal["op", "kernel", "opaque"]
     name: str
@@ -42,14 +42,14 @@ class Call:
     order: int  # buffers are numbered in the order of the graph's nodes
     reads: list[Use] = field(default_factory=list)
     writes: list[Value] = field(default_factory=list)
-    updates: list[Value] = field(default_factory=list)  # the inputs that it writes to
-    is_template: bool = False  # a kernel that is built around a product
+    updates: list[Value] = field(default_factory=list)  # the graph inputs that it mutates
+    is_template: bool = False  # a fused op built around a product, a convolution or attention
 
 
 @dataclass(eq=False, slots=True)
 class _Memory:
     values: tuple[Value, ...] = ()
-    is_written: bool = True  # since it was allocated, or taken over from another buffer
+    is_written: bool = True  # since it was allocated, or reused for another buffer
     input: Value | None = None
 
 
@@ -60,7 +60,7 @@ class _Buffer(NamedTuple):
 
 
 class Calls:
-    """`functions` are those that hold the calls: the entry point, and its partitions."""
+    """The calls in generated code. `functions` are its entry point and its partitions."""
 
     def __init__(self, source: str) -> None:
         self.all: list[Call] = []
@@ -68,7 +68,7 @@ class Calls:
         self.partitions: dict[ast.stmt, range] = {}  # the calls in each, by the line that runs it
         self._lines = source.split("\n")
         self._buffers: dict[str, _Buffer] = {}
-        self._parameters: dict[str, list[str]] = {}  # of each kernel
+        self._parameters: dict[str, list[str]] = {}  # by the name of a fused op
         self._defined: dict[str, ast.FunctionDef] = {}
         self._order = 0
         for statement in ast.parse(source).body:
@@ -81,7 +81,7 @@ class Calls:
     def _define(self, statement: ast.stmt) -> None:
         match statement:
             case ast.FunctionDef(name, args, _, [*_, last]) if "jit" in ast.unparse(last):
-                self._parameters[name] = [each.arg for each in args.args]  # not in a string
+                self._parameters[name] = [each.arg for each in args.args]  # an inline Triton kernel
             case ast.FunctionDef(name) if name != "get_raw_stream":
                 self._defined[name] = statement
             case ast.ClassDef(body=body):
@@ -93,7 +93,7 @@ class Calls:
             case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(ast.Name("async_compile")))):
                 texts = (getattr(each, "value", "") for each in ast.walk(statement))
                 found = _SIGNATURE.findall("".join(each for each in texts if type(each) is str))
-                # A template's helpers follow it, and those of other kernels come first.
+                # Helper functions come after a template, but before any other fused op.
                 own = [each for each in found if each[0] in (name, "triton_")] or found
                 self._parameters[name] = own[-1][1].split(",") if own else []
 
@@ -131,7 +131,7 @@ class Calls:
             case _ if buffer := self._viewed(value):
                 memory = buffer.memory
                 if line.endswith("# reuse"):
-                    # What it holds is needed only by a kernel that comes to update it in place.
+                    # The old contents matter only to a fused op that updates them in place.
                     memory = _Memory(memory.values if memory.is_written else (), False)
                 self._buffers[name] = _Buffer(memory, buffer.shape, line.endswith("# alias"))
             case ast.Call():
@@ -213,7 +213,7 @@ class Calls:
             parameter = next(parameters, "")
             if (buffer := self._viewed(argument)) is None:
                 continue
-            # A template names its parameters as it likes.
+            # A template's parameters are not named in_ptr and out_ptr.
             is_new = not buffer.memory.is_written and not parameter.strip().startswith("in_ptr")
             writes = "out_ptr" in parameter or (is_new and "const" not in parameter)
             if buffer.memory.values and (not writes or "in_out_ptr" in parameter):

@@ -1,4 +1,4 @@
-"""A fused kernel's cost, and each module's share of it."""
+"""Computes a fused op's cost, and each module's share of it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,16 +17,16 @@ if TYPE_CHECKING:
 
 
 class Share(NamedTuple):
-    """`crossing` is what it would read and write as a kernel of its own."""
+    """A module's part of a fused op. `crossing` is what it would read and write if not fused."""
 
     terms: tuple[tuple[Term, int], ...]
     crossing: tuple[Shape, ...]
     dtype: str | None
-    is_recomputed: bool = False  # the part of its terms that a fused backward kernel does again
+    is_recomputed: bool = False  # counts only the forward work that attention's backward repeats
 
 
 class FusedOp(NamedTuple):
-    """It has no names, so that the kernels of equal layers are worked out once."""
+    """A fused op without node names, so that the costs of equal layers are computed once."""
 
     shares: tuple[Share, ...]
     traffic: tuple[Traffic, ...]
@@ -68,8 +68,8 @@ def _crossing(nodes: list[Node], outputs: set[Node]) -> list[Shape]:
 
     written = [node for node in nodes if is_needed_outside(node) or not node.users]
     read = {
-        # A lookup reads as much as it gives, and an expanded view no more than its base.
-        # MKL has its weight twice.
+        # An embedding reads as much as it returns, and an expanded view no more than its base.
+        # MKL's linear takes its weight twice, packed and unpacked.
         node if node.op == "embedding" else each.base
         for node in nodes
         for each in (node.inputs[::2] if node.op == "_mkl_linear" else node.inputs)
@@ -80,7 +80,7 @@ def _crossing(nodes: list[Node], outputs: set[Node]) -> list[Shape]:
 
 
 class Costs:
-    """Of kernels, at one set of sizes."""
+    """The costs of fused ops at one set of input sizes."""
 
     def __init__(self, sizes: Sizes) -> None:
         self._sizes = sizes
@@ -90,7 +90,7 @@ class Costs:
         return all(self._work_of(term) is not None for term, _ in share.terms)
 
     def of(self, kernel: FusedOp) -> Iterator["Counts"]:
-        """For each share. The bytes that the kernel moves are split as the shares' own would be."""
+        """Yield each share's cost. The op's bytes are split in proportion to `Share.crossing`."""
         size = self._sizes.bytes
         moved = sum(
             min(size(whole), sum(map(size, parts))) if parts else size(whole)

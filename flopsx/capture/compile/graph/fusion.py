@@ -1,8 +1,8 @@
 """Finds which nodes of the graph each call of the generated code stands for.
 
-An op is known by its name and its order. A fused kernel says nothing of its nodes on a CPU, so they
-are found from what it reads and from who reads what it wrote. Each node goes to one kernel, even
-if Inductor computes it in several.
+A dispatcher op is matched by its name and its order. On a CPU a fused op does not list its nodes,
+so they are inferred from what it reads and from the readers of what it writes. Each node goes to
+one fused op, even if Inductor computes it in several.
 """
 
 import heapq
@@ -23,7 +23,7 @@ _ALIASES = {"bias_addmm": "addmm", "scatter_reduce": "scatter", "scatter_add": "
 
 
 class Traffic(NamedTuple):
-    """A buffer that a kernel reads or writes: all of it, unless the `parts` add up to less."""
+    """A buffer that a fused op reads or writes: all of it, unless the `parts` add up to less."""
 
     whole: Shape
     parts: tuple[Shape, ...] = ()
@@ -41,17 +41,17 @@ def _family(name: str) -> str:
 
 class Fusion:
     def __init__(self, listing: Listing, calls: Calls, sizes: Sizes) -> None:
-        self.node_of: dict[Call, Node] = {}  # of an op, or of opaque code
+        self.node_of: dict[Call, Node] = {}  # for dispatcher ops and opaque code
         self.nodes_in: dict[Call, list[Node]] = {call: [] for call in calls.all}
-        # For a kernel that only rearranges an op's operands: that op, for each copy.
+        # For a fused op that only copies another op's operands: that op, and each copy's shape.
         self.copies_in: dict[Call, list[tuple[Node, Shape]]] = defaultdict(list)
         self._listing, self._sizes = listing, sizes
         self._holds: dict[Value, Node] = {}
-        self._products: dict[Call, Node] = {}  # of templates
+        self._products: dict[Call, Node] = {}  # the node that each template is built around
         self._reaches: dict[Call | None, int] = {}
         self._match(calls.all)
 
-        # Sources are inputs and the results of ops. A set of them is a number, with a bit for each.
+        # Sources are graph inputs and the results of dispatcher ops. Sets of them are bit masks.
         self._bits: dict[Node, int] = {}
         for node in (*listing.inputs, *self.node_of.values(), *self._products.values()):
             self._bits[node] = 1 << len(self._bits)
@@ -65,7 +65,7 @@ class Fusion:
                 map(self._needs.__getitem__, inputs)
             )
         self._reads: dict[Call, int] = {}
-        self._has: dict[Call | None, int] = {None: 0}  # what it reads, or an earlier kernel read
+        self._has: dict[Call | None, int] = {None: 0}  # read directly or through other fused ops
         for call in calls.all:
             values = [*(value for use in call.reads for value in use.values), *call.updates]
             own = self._bits[self._products[call]] if call in self._products else 0
@@ -152,7 +152,7 @@ class Fusion:
                 return
 
     def _take(self, call: Call, nodes: list[Node]) -> bool:
-        """The first that fits. Others of its kind may have become templates."""
+        """Match the call to the first node that fits, since earlier ones may be templates."""
         values = [value for use in call.reads for value in use.values]
         inputs = {self._listing.nodes.get(each.name) for each in values if each.call is None}
         numel = self._sizes.numel(call.writes[0].shape) if call.writes else None
@@ -165,7 +165,7 @@ class Fusion:
         return False
 
     def _leads_to(self, given: Node, node: Node) -> bool:
-        """Inductor drops a copy that changes nothing."""
+        """Whether `given` is an input of the node, looking through copies that Inductor drops."""
         for each in node.inputs:
             while (each := each.base) is not given and each.op in _VANISHING and each.inputs:
                 each = each.inputs[0]
@@ -174,7 +174,7 @@ class Fusion:
         return False
 
     def _wanted(self, calls: Calls) -> dict[Call, list[Node]]:
-        """The nodes that each kernel is known to have written."""
+        """Find the nodes whose results each fused op is known to write."""
         wanted: dict[Call, list[Node]] = defaultdict(list)
 
         def note(use: Use | None, node: object, cursor: Node | None) -> None:
@@ -233,7 +233,7 @@ class Fusion:
             if value not in self._holds and self._alike(value.shape, node.shape):
                 self._holds[value] = node
                 return value.call
-        # The second half of a split reduction never sees the elements themselves.
+        # The second half of a split reduction reads only partial results, not the elements.
         largest = max(self._sizes.numel(each.shape) or 0 for each in (node, *node.inputs[:1]))
         for value in able:
             if self._reach(call) < largest <= self._reach(value.call):
@@ -243,7 +243,7 @@ class Fusion:
         return able[0].call if able and direct & ~self._reads[call] else None
 
     def _reach(self, call: Call | None) -> int:
-        """The most elements that a buffer of the call has."""
+        """The number of elements in the call's largest buffer."""
         if call and call not in self._reaches:
             shapes = [*map(self._shape_of, call.writes)]
             shapes += (use.shape or self._shape_of(use.values[-1]) for use in call.reads)

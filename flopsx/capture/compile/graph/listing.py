@@ -22,7 +22,7 @@ _SYMBOL = re.compile(r"s\d+")
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """`space` is empty for an input, a constant and an item of another node's result."""
+    """A node of the lowered graph. `space` is empty for inputs, constants and getitem."""
 
     name: str
     index: int
@@ -64,7 +64,7 @@ class Listing:
                 break  # subgraphs follow
 
     def symbols(self) -> dict[str, tuple[int, int | None]]:
-        """For each symbol, an input that gives its value, and the dimension if that is a tensor."""
+        """Map each size symbol to the input that gives it, and its dimension if it is a tensor."""
         found: dict[str, tuple[int, int | None]] = {}
         for position, node in enumerate(self.inputs):
             if node.symbolic and _SYMBOL.fullmatch(node.symbolic.expression):
@@ -132,7 +132,7 @@ class Listing:
 
 
 def _op_of_pattern(function: str, node: Node) -> tuple[str, str]:
-    """A pattern that is lowered as a whole is printed as a call of its handler."""
+    """Name the op of a pattern that is lowered whole, and so printed as a call of its handler."""
     if "mm_plus_mm" in function:
         return "inductor", "_mm_plus_mm"
     if "mkldnn_fusion" in function:

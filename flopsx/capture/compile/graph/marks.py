@@ -1,7 +1,6 @@
-"""Has generated code announce each of its calls, for as long as a profile runs.
+"""Makes generated code call `native.mark` before each of its calls, while a profile runs.
 
-The functions get other bytecode, with the same lines. The source and all that is cached stay as
-they are.
+Only the functions' bytecode is replaced. Line numbers, the source and Inductor's caches stay.
 """
 
 import ast
@@ -28,7 +27,7 @@ class MarkedCode:
         self._end = len(calls.all) + len(calls.partitions) + 1
         self.by_name: dict[str, CodeType] = {}
         for function in calls.functions:
-            # The last stop must end here, since a capture may end and be replayed after it.
+            # The last call must end here, since a graph capture may end and be replayed after it.
             last = function.body[-1]
             guarded = ast.Try(self._marked(function.body), [], [], [self._mark(self._end, last)])
             function.body = [ast.copy_location(guarded, last)]
@@ -38,7 +37,7 @@ class MarkedCode:
         del self._calls, self._partitions
 
     def _marked(self, statements: list[ast.stmt]) -> list[ast.stmt]:
-        """A call's stop begins where the last one ended, so that it has its own allocations."""
+        """Put each call's mark right after the previous call, so that it covers its allocations."""
         marked: list[ast.stmt] = []
         start = 0
         for statement in statements:
@@ -50,7 +49,7 @@ class MarkedCode:
                 statement.body = self._marked(statement.body)
                 start = len(marked)
             elif statement in self._partitions:
-                # It may replay a captured graph, which is no part of the call before.
+                # A partition may replay a captured graph, which is not part of the previous call.
                 marked.insert(-1, self._mark(self._partitions[statement], statement))
                 marked.append(self._mark(self._end, statement))
                 start = len(marked)
@@ -64,7 +63,7 @@ class MarkedCode:
 
 
 class Marks:
-    """The functions that have been given marked code, to be put back."""
+    """Gives generated functions their marked code, and restores the original code later."""
 
     def __init__(self) -> None:
         self._originals: dict[FunctionType, CodeType] = {}

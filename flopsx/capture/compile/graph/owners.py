@@ -1,7 +1,7 @@
 """Finds the module and the phase of each node that Inductor lowered.
 
-Its passes have renamed, dropped and replaced some of the traced nodes, so the two graphs are walked
-side by side, from their inputs on.
+Inductor's passes rename, drop and replace traced nodes, so the traced graph and the lowered graph
+are walked side by side, starting from their inputs.
 """
 
 import heapq
@@ -19,18 +19,18 @@ from flopsx.capture.compile.graph.retrace import nodes_of
 from flopsx.capture.compile.graph.shapes import Sizes
 from flopsx.capture.compile.graph.weights import with_child
 
-# The modules that were being called, outermost first, each as Dynamo spells the way to it.
+# The paths of the modules that were being called, outermost first, as Dynamo writes them.
 Stack = tuple[str, ...]
 
-# Passes add and drop these freely.
+# Inductor's passes add and drop these ops freely, so matching looks through them.
 _PASSED = VIEWS | {"getitem", "clone", "convert_element_type", "_to_copy", "lift_fresh_copy"}
 _SPELLED_OUT = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot"}
-_FARTHEST = 200  # nodes that are searched for one that a pass has moved
+_FARTHEST = 200  # how many nodes are searched for a node that a pass has moved
 IN_OPTIMIZER = re.compile(r"torch[/\\]optim[/\\](?!swa_utils|lr_sched)")
 
 
 class Owner(NamedTuple):
-    """Without a `phase`, it has that of the graph's caller."""
+    """The modules and the phase of a node. A `phase` of None means that of the graph's caller."""
 
     stack: Stack = ()
     phase: str | None = None
@@ -47,14 +47,14 @@ class _Traced:
     is_backward: bool
     is_product: bool
     is_spelled_out: bool
-    inputs: list["_Traced"]  # through what is passed, and without constants
-    ancestors: int  # a bit for each, and for itself
+    inputs: list["_Traced"]  # looking through _PASSED ops, and without constants
+    ancestors: int  # a bit mask by index, which includes this node
     users: list["_Traced"] = field(default_factory=list)
-    first_equal: "_Traced | None" = None  # the partitioner keeps only that one
+    first_equal: "_Traced | None" = None  # of equal nodes, the partitioner keeps only the first
 
 
 def module_calls(graph: fx.GraphModule) -> Counter[Stack]:
-    """A call counts in the graph that it begins in, since DDP splits graphs at its buckets."""
+    """Count the module calls that begin in this graph, since DDP splits graphs at its buckets."""
     calls: set[tuple[Stack, str]] = set()
     begun = set()
     for node in nodes_of(graph):
@@ -63,7 +63,7 @@ def module_calls(graph: fx.GraphModule) -> Counter[Stack]:
         its = {(stack[: depth + 1], key) for depth, key in enumerate(modules)}
         if node.op != "placeholder":
             calls |= its
-        elif node.graph is graph.graph and "source_fn_stack" in node.meta:  # an op made it
+        elif node.graph is graph.graph and "source_fn_stack" in node.meta:  # from an earlier split
             begun |= its
     counts: Counter[Stack] = Counter()
     for call in calls:
@@ -76,7 +76,7 @@ def _stack(modules: dict[str, tuple[str, Any]] | None) -> Stack:
 
 
 class Trace:
-    """The traced graph, and what is known so far of where the lowered nodes stand in it."""
+    """The traced graph, with the lowered nodes that have been matched to it so far."""
 
     def __init__(self, graph: fx.Graph, sizes: Sizes, holders: list[str | None]) -> None:
         self.uncalled: set[Stack] = set()  # children whose weights their parents use
@@ -87,7 +87,7 @@ class Trace:
         self._holders = (
             dict(zip(inputs, holders, strict=True)) if len(inputs) == len(holders) else {}
         )
-        self._moved: dict[int | None, Stack | None] = {}  # by the number of an autograd node
+        self._moved: dict[int | None, Stack | None] = {}  # by autograd sequence number
         self._named: dict[str, _Traced] = {}
         self._inputs: dict[bool, list[_Traced]] = {False: [], True: []}  # True: gradients
         self._stands_for: dict[str, _Traced | None] = {}
@@ -107,7 +107,7 @@ class Trace:
         if is_backward and "fwd_nn_module_stack" in meta:
             stack = _stack(meta["fwd_nn_module_stack"])
         elif (is_backward or op == "copy_") and given and not stack:
-            # Summing two gradients, or updating a buffer, is the work of whoever made the later.
+            # A sum of two gradients, or a buffer's update, belongs to the owner of its later input.
             made = (self._named[each.name] for each in given)
             stack = max(made, key=lambda each: each.index).owner.stack
         optimizes = not stack and IN_OPTIMIZER.search(meta.get("stack_trace") or "")
@@ -156,11 +156,11 @@ class Trace:
                 self.uncalled.add(moved)
                 self._moved.setdefault(number, moved)
                 return moved
-        self._moved.setdefault(number, None)  # an op that makes no node has the number of the last
+        self._moved.setdefault(number, None)  # ops without an autograd node repeat the last number
         return stack
 
     def align(self, listing: Listing, is_backward: bool) -> tuple[dict[Node, Owner], set[Node]]:
-        """Returns the owners, and the nodes that spell out a product."""
+        """Return each lowered node's owner, and the nodes that spell out a product."""
         places: dict[Node, _Traced | None] = dict.fromkeys(listing.nodes.values())
         tensors = [node for node in listing.inputs if node.shape]
         given = [node for node in tensors if node.name.startswith("tangents") == is_backward]
@@ -174,7 +174,7 @@ class Trace:
         for node in listing.nodes.values():
             op, place, twin = self._forward.get(node.name, (None, None, None))
             if is_backward and op is not None and (not node.op or _is_traced(node, op)):
-                places[node] = place  # saved, or computed again
+                places[node] = place  # saved from forward, or recomputed
             elif node.op:
                 places[node], twin = self._follow(node, places, used, is_backward)
             if twin and node.op:
@@ -189,7 +189,7 @@ class Trace:
             else twin.owner
             for node, twin in twins.items()
         }
-        for node in reversed(places):  # one that a pass made works for its first user
+        for node in reversed(places):  # a node that a pass added belongs to its first user
             if node not in owners and (users := [each for each in node.users if each in owners]):
                 owners[node] = owners[users[0]]
         for node in places:
@@ -202,7 +202,7 @@ class Trace:
     def _follow(
         self, node: Node, places: dict[Node, _Traced | None], used: set[_Traced], is_backward: bool
     ) -> tuple[_Traced | None, _Traced | None]:
-        """The last traced node that it is known to come from, and the one whose owner it has."""
+        """Return the node's last known traced ancestor, and the traced node that it matches."""
         product = is_product(node.space, node.op)
         sources = list(filter(None, map(places.get, _operands(node) if product else node.inputs)))
         numel = self._sizes.numel(node.first_shape)
@@ -239,7 +239,7 @@ class Trace:
         if not any(each.numel == numel or numel is None for each in near):
             near += self._downstream(latest, fits)
         twin = max(near, key=likeness, default=None)
-        # What a pass made of several nodes has results that stand at none of them.
+        # The results of a node that a pass merged from several match no single traced node.
         is_one = twin and (twin.op == node.op or not node.items)
         return twin if is_one else latest, twin
 
@@ -272,12 +272,12 @@ def _family(op: str) -> str:
 
 
 def _is_traced(node: Node, op: str) -> bool:
-    """A pass names its nodes with their overload."""
+    """Whether the node comes from tracing: a pass would have put the overload in its name."""
     return node.op == op and re.sub(r"_\d+$", "", node.name).strip("_") == op.strip("_")
 
 
 def _operands(node: Node) -> list[Node]:
-    """Without what is added to the product, which a pass may have moved into it."""
+    """Return a product's operands without the addend, which a pass may have folded into it."""
     if node.op in ("addmm", "baddbmm") or node.op.endswith("pointwise_"):
         return node.inputs[1:]
     if node.overload.startswith("binary"):

@@ -1,4 +1,4 @@
-"""All that is worked out once for a compiled graph, and kept for as long as the graph lives."""
+"""Works out a compiled graph's modules and costs once, for as long as the graph lives."""
 
 import functools
 import weakref
@@ -23,7 +23,7 @@ from flopsx.capture.native import native
 _REMEMBERED_SIZES = 512
 UNSEEN_FORWARD = "its forward pass was not observed"
 
-# By the type of the autograd node that joins a forward graph to its backward graph.
+# Forward plans, by the type of the autograd node that links them to their backward graph.
 _forwards: "weakref.WeakKeyDictionary[type, Plan]" = weakref.WeakKeyDictionary()
 
 
@@ -35,7 +35,7 @@ class Part(NamedTuple):
 
 
 class GeneratedCall(NamedTuple):
-    """One call of the generated code. An op has `parts` only if a device graph may replay it."""
+    """One call of the generated code. A dispatcher op has `parts` only for CUDA graph replays."""
 
     owner: Owner
     name: str = ""
@@ -45,7 +45,7 @@ class GeneratedCall(NamedTuple):
 
 
 class Plan:
-    """To be made while the graph is being called. `problem` says why it has no modules."""
+    """A graph's calls, owners and costs. Build it while the graph is being called."""
 
     def __init__(self, graph: Any, inputs: Any, node: object) -> None:
         """`node` is the autograd node that is running, if any."""
@@ -65,7 +65,7 @@ class Plan:
         sizes = self._sizes(symbol_values(self.symbols, inputs))
         owners, spelled_out = self._owners(listing, sizes)
 
-        # Without weights, only the modules themselves tell. The caller's scope tells its `self`.
+        # Without weights, the modules tell models apart. The caller's scope covers `self`.
         outermost = {stack[0] for stack in self.module_calls} if not weights else ()
         self.telling = [each for each in outermost if not each.startswith("L['self']")]
 
@@ -141,7 +141,7 @@ class Plan:
         generated_calls: list[GeneratedCall] = []
         slots = 0
         for call in reversed(calls.all):
-            # A call that stands for no node prepares for the next.
+            # A call that matches no node prepares for the next call, and so gets its owner.
             following = (
                 generated_calls[-1].owner
                 if generated_calls
@@ -173,7 +173,7 @@ class Plan:
 
 @never_compiled
 def may_be_captured(graph: Any) -> bool:
-    """Whether Inductor turns it into device graphs, as under mode="reduce-overhead"."""
+    """Whether Inductor captures the graph into CUDA graphs, as under mode="reduce-overhead"."""
     return bool(getattr(graph, "fx_kwargs", {}).get("cudagraphs"))
 
 

@@ -23,11 +23,11 @@ _CAST |= {f"conv_transpose{rank}d" for rank in (1, 2, 3)} | {"scaled_dot_product
 
 
 class _Traced(BaseException):
-    """Carries the graph out, past the compiler's own handlers."""
+    """Carries the traced graph out, past the compiler's own exception handlers."""
 
 
 def retrace(graph: fx.GraphModule, args: Sequence[Any], trains: bool) -> fx.Graph:
-    """With the backward pass if it `trains`."""
+    """Trace the graph to ATen ops, including the backward pass if it `trains`."""
     # A new thread has none of the caller's modes, hooks or dispatch keys.
     with _compilers_state_kept(), ThreadPoolExecutor(1, "flopsx") as thread:
         return thread.submit(native.call_muted, lambda: _trace(graph, args, trains)).result()
@@ -46,7 +46,7 @@ def _compilers_state_kept() -> Iterator[None]:
         aot["AOT_COUNTER"] = itertools.count()  # its numbers appear in generated code
         try:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # the compile has given them already
+                warnings.simplefilter("ignore")  # the original compile has already shown them
                 yield
         finally:
             aot["AOT_COUNTER"], nested.default = numbers, was_forced
@@ -90,7 +90,7 @@ def _trace(graph: fx.GraphModule, args: Sequence[Any], trains: bool) -> fx.Graph
 
 
 def _autocast_of(graph: fx.GraphModule) -> tuple[str, torch.dtype] | None:
-    """Autocast is off by the time that compiled code runs, but it shows in the dtypes."""
+    """Infer autocast's device and dtype from the graph, since it is off when compiled code runs."""
     for node in nodes_of(graph):
         result = node.meta.get("example_value")
         if getattr(node.target, "__name__", node.target) in _CAST and torch.is_tensor(result):
@@ -101,7 +101,7 @@ def _autocast_of(graph: fx.GraphModule) -> tuple[str, torch.dtype] | None:
 
 
 def nodes_of(graph: fx.GraphModule) -> Iterator[fx.Node]:
-    """Those of its subgraphs too."""
+    """Yield the nodes of the graph and of its subgraphs."""
     for module in graph.modules():
         if isinstance(module, fx.GraphModule):
             yield from module.graph.nodes

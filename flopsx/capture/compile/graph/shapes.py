@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-# Those of printed graphs, and those of generated code.
+# The functions that size expressions use, in printed graphs and in generated code.
 _FUNCTIONS = {
     "__builtins__": {"max": max, "min": min, "abs": abs, "int": int, "float": float},
     "math": math,
@@ -42,7 +42,7 @@ class Symbolic(NamedTuple):
 
 
 class Sizes:
-    """The values of the symbols in one run. A size that depends on data has none."""
+    """Evaluates sizes with the symbols' values in one run. A data-dependent size is None."""
 
     def __init__(self, symbols: dict[str, int]) -> None:
         self._symbols = symbols

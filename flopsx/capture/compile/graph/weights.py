@@ -1,4 +1,4 @@
-"""Whose each weight of a graph is, for modules that multiply by a child's without calling it."""
+"""Finds each weight's module, for modules that multiply by a child's weight without calling it."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ _PARAMETER = re.compile(rf"(.*)\.{PARAMETERS_FIELD}\['[^']*'\]")
 
 
 def holders_of(graph: fx.GraphModule, args: Sequence[Any]) -> list[str | None]:
-    """For each input of Dynamo's graph, the path of the module whose weight it is."""
+    """Return the path of the module that holds each input of Dynamo's graph, if it is a weight."""
     holders: list[str | None] = []
     for node, value in zip(graph.graph.find_nodes(op="placeholder"), args, strict=False):
         name = getattr(getattr(node, "_dynamo_source", None), "name", "")
@@ -24,7 +24,7 @@ def holders_of(graph: fx.GraphModule, args: Sequence[Any]) -> list[str | None]:
 
 
 def with_child(stack: tuple[str, ...], holders: Iterable[str | None]) -> tuple[str, ...]:
-    """The stack of a product whose operands have these holders."""
+    """Extend a product's module stack by the child that holds one of its operands, if any."""
     inside = (stack[-1] if stack else "L['self']") + "."
     child = next((each for each in holders if each and each.startswith(inside)), None)
     return (*stack, child) if child else stack
