@@ -5,6 +5,7 @@
 #include "torch/memory/accelerators.h"
 #include "torch/memory/following.h"
 #include "torch/memory/holdings.h"
+#include "torch/memory/vtable_override.h"
 
 namespace py = pybind11;
 
@@ -94,6 +95,7 @@ void bind_memory(py::module_& module) {
   memory.def("listen_on_this_thread", listen_on_this_thread);
   memory.def("leave_slot", leave_slot);
   memory.def("is_in_any_slot", is_in_any_slot);
+  memory.def("overrides_failed", [] { return any_override_failed.load(); });
 }
 
 }  // namespace flopsx

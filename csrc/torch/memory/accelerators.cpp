@@ -52,12 +52,12 @@ struct Listener final : profiler::ProfilerStateBase {
 // A list of overrides, one for each class of torch profiler state seen so far. It is never freed.
 struct OverrideNode {
   VtableOverride<Reporter> vtable_override;
-  const OverrideNode* next;
+  OverrideNode* next;
 };
-std::atomic<const OverrideNode*> overrides{nullptr};
+std::atomic<OverrideNode*> overrides{nullptr};
 
-const VtableOverride<Reporter>* override_of(const Reporter& reporter) {
-  const OverrideNode* node = overrides;
+VtableOverride<Reporter>* override_of(const Reporter& reporter) {
+  OverrideNode* node = overrides;
   while (node && !node->vtable_override.serves(reporter)) node = node->next;
   return node ? &node->vtable_override : nullptr;
 }
@@ -79,13 +79,15 @@ void share_refusal(Reporter* self, Bytes size, std::size_t allocated, std::size_
 // Copies a torch profiler's memory reports to flopsx. The override stays for the life of that
 // profiler, and only forwards once flopsx has stopped.
 void listen_beside(Reporter& reporter) {
-  if (!override_of(reporter)) {
-    auto* node = new OverrideNode{VtableOverride(reporter), overrides};
-    node->vtable_override.replace(&Reporter::reportMemoryUsage, share_usage);
-    node->vtable_override.replace(&Reporter::reportOutOfMemory, share_refusal);
+  VtableOverride<Reporter>* vtable_override = override_of(reporter);
+  if (!vtable_override) {
+    auto* node = new OverrideNode{{}, overrides};
     while (!overrides.compare_exchange_weak(node->next, node)) continue;
+    vtable_override = &node->vtable_override;
   }
-  override_of(reporter)->apply(reporter);
+  // There is no trial call, since it would show up in the user's torch.profiler trace.
+  vtable_override->install(reporter, {{&Reporter::reportMemoryUsage, share_usage},
+                                      {&Reporter::reportOutOfMemory, share_refusal}});
 }
 
 Reporter* in_slot() {

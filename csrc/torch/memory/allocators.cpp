@@ -14,13 +14,18 @@ using c10::Allocator;
 
 struct TrackedAllocator {
   explicit TrackedAllocator(c10::DeviceType type)
-      : allocator(*c10::GetAllocator(type)),
-        vtable_override(allocator),
-        deleter(allocator.raw_deleter()) {}
+      : allocator(*c10::GetAllocator(type)), deleter(allocator.raw_deleter()) {}
+
+  // The override's self-check. The allocation is empty, so that it is not added to any ledger.
+  bool sees_trial_allocation() {
+    allocator.allocate(0);
+    return has_seen_empty_allocation;
+  }
 
   Allocator& allocator;
-  VtableOverride<Allocator> vtable_override;
   const c10::DeleterFnPtr deleter;
+  VtableOverride<Allocator> vtable_override;
+  std::atomic<bool> has_seen_empty_allocation{false};
 };
 
 // Never destroyed: blocks are freed through these for as long as the process lives.
@@ -50,6 +55,8 @@ c10::DataPtr allocate_on_cpu(Allocator* self, std::size_t size) {
         cpu->vtable_override.original(&Allocator::allocate, allocate_on_cpu)(self, size);
     if (data.get() && report_free_of(data)) {
       note_allocation(c10::kCPU, data.get(), as_bytes(size), nullptr);
+    } else if (size == 0) {
+      cpu->has_seen_empty_allocation.store(true, std::memory_order_relaxed);
     }
     return data;
   } catch (const std::exception&) {
@@ -70,6 +77,7 @@ c10::DataPtr allocate_on_meta(Allocator* self, std::size_t size) {
   // A larger tensor can only be meant for shape inference, and would overflow the sums.
   constexpr std::size_t kLargest = std::size_t{1} << 52;
   if (size == 0 || size > kLargest || !is_program_meta_work()) {
+    if (size == 0) meta->has_seen_empty_allocation.store(true, std::memory_order_relaxed);
     return meta->vtable_override.original(&Allocator::allocate, allocate_on_meta)(self, size);
   }
   c10::DataPtr data = numbered_block();
@@ -80,17 +88,26 @@ c10::DataPtr allocate_on_meta(Allocator* self, std::size_t size) {
 }  // namespace
 
 void follow_allocators(bool on) {
-  if (!cpu && on) {
+  if (!on) {
+    for (TrackedAllocator* each : {cpu, meta}) {
+      if (each) each->vtable_override.uninstall(each->allocator);
+    }
+    return;
+  }
+  if (!cpu) {
     cpu = new TrackedAllocator(c10::kCPU);
-    cpu->vtable_override.replace(&Allocator::allocate, allocate_on_cpu);
-    cpu->vtable_override.replace(&Allocator::raw_deleter, deleter_on_cpu);
     meta = new TrackedAllocator(c10::kMeta);
-    meta->vtable_override.replace(&Allocator::allocate, allocate_on_meta);
   }
-  for (TrackedAllocator* each : {cpu, meta}) {
-    if (!each || (each == cpu && !cpu->deleter)) continue;
-    on ? each->vtable_override.apply(each->allocator) : each->vtable_override.undo(each->allocator);
+  if (cpu->deleter) {
+    cpu->vtable_override.install(
+        cpu->allocator,
+        {{&Allocator::allocate, allocate_on_cpu}, {&Allocator::raw_deleter, deleter_on_cpu}},
+        [](Allocator& allocator) {
+          return cpu->sees_trial_allocation() && allocator.raw_deleter() == free_on_cpu;
+        });
   }
+  meta->vtable_override.install(meta->allocator, {{&Allocator::allocate, allocate_on_meta}},
+                                [](Allocator&) { return meta->sees_trial_allocation(); });
 }
 
 std::pair<const void*, bool> block_of(c10::StorageImpl& storage) {

@@ -1,70 +1,139 @@
-// Sends some virtual calls on one of torch's objects to other functions.
+// Redirects some virtual methods of one of torch's objects to other functions.
 //
-// torch has one place for a device's allocator and one for a listener, and a second one in either
-// would not do: storages go on using the allocator that made them, and torch.profiler casts the
-// listener to its own class. So the object stays, and gets a copy of its table of virtual
-// functions, laid out as the Itanium C++ ABI says.
+// torch has one slot for a device's allocator and one for a memory listener, and putting another
+// object in either would not work: storages keep using the allocator that made them, and
+// torch.profiler casts the listener to its own class. So the object stays, and its vtable pointer
+// is changed to a modified copy of its vtable. This file is the only one that relies on the layout
+// of vtables and of pointers to methods, which the Itanium C++ ABI specifies.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstdint>
 #include <cstring>
+#include <initializer_list>
 
 namespace flopsx::memory {
 
-// Serves the objects of one class, and has to outlive them.
+// Set once any override has failed its self-check. Some allocations are then not seen.
+inline std::atomic<bool> any_override_failed{false};
+
+// Overrides methods in objects of one class derived from Base, and has to outlive those objects.
 template <class Base>
 class VtableOverride {
  public:
-  explicit VtableOverride(const Base& object) : original_(table_of(object).load()) { copy_table(); }
+  struct Replacement {
+    template <class Signature, class Result, class... Arguments>
+    Replacement(Signature Base::* method, Result (*function)(Base*, Arguments...))
+        : slot(is_virtual(method) ? slot_of(method) : kSlots),
+          function(reinterpret_cast<void*>(function)) {}
 
-  template <class Method, class Result, class... Arguments>
-  void replace(Method method, Result (*function)(Base*, Arguments...)) {
-    copy_[kHeader + index_of(method)] = reinterpret_cast<void*>(function);
+    std::size_t slot;
+    void* function;
+  };
+
+  // Makes `object` call the replacements, and returns whether it does.
+  //
+  // The first call builds the vtable and checks it: every method must be virtual and lie within the
+  // copy, and `trial` must confirm that a real call reaches a replacement. After a failure, the
+  // object has its own vtable, and later calls do nothing. Later calls after a success only apply
+  // the same vtable, and refuse an object of another class.
+  bool install(
+      Base& object, std::initializer_list<Replacement> replacements,
+      bool (*trial)(Base&) = [](Base&) { return true; }) {
+    const bool is_first = !original_.load();
+    if (is_first) build(table_of(object).load(), replacements);
+    if (is_valid_ && serves(object)) {
+      table_of(object).store(table());
+      if (!is_first || passes(trial, object)) return true;
+      is_valid_ = false;
+      uninstall(object);
+    }
+    any_override_failed = true;
+    return false;
   }
 
-  // What `replacement` stands in for.
+  void uninstall(Base& object) const {
+    if (table_of(object).load() == table()) table_of(object).store(original_);
+  }
+
+  // The function that `replacement` overrides. `replacement` only supplies the type.
   template <class Method, class Function>
   Function original(Method method, [[maybe_unused]] Function replacement) const {
-    return reinterpret_cast<Function>(original_[index_of(method)]);
+    return reinterpret_cast<Function>(original_.load(std::memory_order_acquire)[slot_of(method)]);
   }
 
-  bool is_applied_to(const Base& object) const { return table_of(object).load() == table(); }
+  // Whether `object` has the class that the first install() was called for.
   bool serves(const Base& object) const {
-    return is_applied_to(object) || table_of(object).load() == original_;
-  }
-
-  void apply(Base& object) const { table_of(object).store(table()); }
-  void undo(Base& object) const {
-    if (is_applied_to(object)) table_of(object).store(original_);
+    const Table current = table_of(object).load();
+    return current == table() || current == original_;
   }
 
  private:
   using Table = void* const*;
-  static constexpr std::size_t kHeader = 2;  // the offset to the whole object, and its type
+  static constexpr std::size_t kHeader = 2;  // the offset to the whole object, and its type_info
+  static constexpr std::size_t kSlots = 24;  // more than torch's allocators and profilers have
+
+  // A pointer to a virtual method holds the method's offset in the vtable, and a flag that marks it
+  // as virtual. The flag is the low bit of `offset` on x86, and the low bit of `adjustment` on ARM.
+  struct MethodPointer {
+    std::uintptr_t offset;
+    std::uintptr_t adjustment;
+  };
+
+  template <class Method>
+  static MethodPointer decode(Method method) {
+    static_assert(sizeof(Method) == sizeof(MethodPointer));
+    MethodPointer pointer;
+    std::memcpy(&pointer, &method, sizeof(pointer));
+    return pointer;
+  }
+
+  template <class Method>
+  static bool is_virtual(Method method) {
+    const auto [offset, adjustment] = decode(method);
+    return offset % sizeof(void*) + adjustment == 1;
+  }
+
+  template <class Method>
+  static std::size_t slot_of(Method method) {
+    return decode(method).offset / sizeof(void*);
+  }
 
   static std::atomic_ref<Table> table_of(const Base& object) {
     return std::atomic_ref(*reinterpret_cast<Table*>(const_cast<Base*>(&object)));
   }
 
-  template <class Method>
-  static std::size_t index_of(Method method) {
-    std::uintptr_t offset = 0;  // plus one, on some processors
-    std::memcpy(&offset, &method, sizeof(offset));
-    return offset / sizeof(void*);
+  static bool passes(bool (*trial)(Base&), Base& object) {
+    try {
+      return trial(object);
+    } catch (...) {
+      return false;
+    }
   }
 
-  // A table does not say how long it is. What follows it is the library's other constant data.
-  [[gnu::no_sanitize_address]] void copy_table() {
-    const volatile auto* entries = original_ - kHeader;
+  void build(Table original, std::initializer_list<Replacement> replacements) {
+    copy_from(original);
+    const auto fits = [](const Replacement& each) { return each.slot < kSlots; };
+    if (std::ranges::all_of(replacements, fits)) {
+      for (const auto& [slot, function] : replacements) copy_[kHeader + slot] = function;
+      is_valid_ = true;
+    }
+    original_ = original;  // last, since it lets serves() give this override to other threads
+  }
+
+  // A vtable does not record its length, so this reads on into the library's other constant data.
+  [[gnu::no_sanitize_address]] void copy_from(Table original) {
+    const volatile auto* entries = original - kHeader;
     for (void*& entry : copy_) entry = *entries++;
   }
 
   Table table() const { return copy_.data() + kHeader; }
 
-  const Table original_;
-  std::array<void*, kHeader + 24> copy_;
+  std::atomic<Table> original_{nullptr};
+  std::atomic<bool> is_valid_{false};
+  std::array<void*, kHeader + kSlots> copy_{};
 };
 
 }  // namespace flopsx::memory
