@@ -49,7 +49,7 @@ struct Cost {
   Count other_flops = 0;
   Count bytes = 0;  // preset to the inputs read once plus the outputs written once
   Count masked_macs = 0;
-  Count recomputed_macs = 0;  // forward work that a fused backward kernel does again
+  Count recomputed_macs = 0;  // forward work that a fused backward op does again
   Count recomputed_flops = 0;
   Count recomputed_masked_macs = 0;
   bool upper_bound = false;         // the exact figure depends on values in device memory
@@ -105,7 +105,7 @@ struct Rule {
   // Arguments that only give a shape, or are overwritten: their bytes are not read.
   std::string_view unread = {};
 
-  // Small integer tensors whose values the formula wants, where they can be had.
+  // Small integer tensors whose values the formula uses, if they can be read.
   std::string_view lengths = {};
 
   // On other devices the op calls inner ops, which are counted instead.

@@ -162,7 +162,7 @@ void attention(const Call& call, Cost& cost) {
   cost.masked_macs = scores.masked * macs_per_score;
   cost.other_flops = scores.all * (kBackward ? 1 + kSoftmaxBackwardFlops : kFlopsPerScore);
   if (kBackward) {
-    // The kernel kept no scores: it forms them again, then scales, shifts and exponentiates.
+    // Forward kept no scores, so backward recomputes, scales, shifts and exponentiates them.
     cost.recomputed_macs = scores.all * width(call[kQuery]);
     cost.recomputed_masked_macs = scores.masked * width(call[kQuery]);
     cost.recomputed_flops = scores.all * 3;
@@ -235,7 +235,7 @@ void add_attention_rules(Rules& rules) {
       "_flash_attention_backward");
   add_kernel<Order::sequence_first, Corner::top_left>(rules, "_efficient_attention_forward",
                                                       "_efficient_attention_backward");
-  // varlen_attn's ops call one of the kernels above, except on the meta device.
+  // varlen_attn's ops call one of the ops above, except on the meta device.
   add_kernel<Order::sequence_first, Corner::bottom_right>(
       rules, "torch_attn::_varlen_attn torch_attn::_varlen_attn_out",
       "torch_attn::_varlen_attn_backward", /*only_on_meta=*/true);

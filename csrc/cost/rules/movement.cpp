@@ -1,4 +1,5 @@
-// Ops that move, select or generate data: bytes and no FLOPs. And ops that do no work of their own.
+// Ops that move, select or generate data: they have bytes and no FLOPs. Ops that do no work of
+// their own are listed here too.
 #include "cost/rule.h"
 
 namespace flopsx::cost {
@@ -7,16 +8,16 @@ void add_movement_rules(Rules& rules) {
   rules.add(
       "clone cat stack _stack _chunk_cat block_diag repeat repeat_interleave roll rot90 flip tril "
       "triu diag_embed constant_pad_nd im2col channel_shuffle native_channel_shuffle pixel_shuffle "
-      "pixel_unshuffle max_unpool2d max_unpool3d masked_scatter "
-      "masked_scatter_backward select_scatter "
-      "slice_scatter diagonal_scatter as_strided_scatter complex lu_unpack _reshape_copy "
+      "pixel_unshuffle select_scatter slice_scatter diagonal_scatter as_strided_scatter complex "
+      "lu_unpack _reshape_copy "
       "_local_scalar_dense _pack_padded_sequence _pin_memory _foreach_clone int_repr "
       "_make_per_tensor_quantized_tensor _make_per_channel_quantized_tensor quantized::cat "
       "quantized::cat_out quantized::cat_relu quantized::cat_relu_out",
       {bytes_only});
 
   rules.add(Family::pointwise, "where masked_fill", {bytes_only});
-  rules.add(Family::indexing, "index_fill", {bytes_only});
+  rules.add(Family::indexing, "index_fill masked_scatter masked_scatter_backward", {bytes_only});
+  rules.add(Family::resampling, "max_unpool2d max_unpool3d", {bytes_only});
   // The gradient of a slice is a tensor of zeros with the slice's gradient in it.
   rules.add(Family::fill, "select_backward slice_backward diagonal_backward", {bytes_only});
 
@@ -51,7 +52,8 @@ void add_movement_rules(Rules& rules) {
             {bytes_only});
   rules.add(Family::fill, "arange range linspace logspace eye tril_indices triu_indices",
             {bytes_only});
-  rules.add("_copy_from _copy_from_and_resize _linalg_check_errors", {bytes_only});
+  rules.add("_copy_from _copy_from_and_resize", {bytes_only});
+  rules.add(Family::linalg, "_linalg_check_errors", {bytes_only});
 
   // Allocations and factories, whose fill or copy is an op of its own.
   rules.add(

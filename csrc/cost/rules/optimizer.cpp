@@ -1,4 +1,4 @@
-// Fused optimizer steps and gradient scaling, in FLOPs for each parameter element.
+// Fused optimizer steps, in FLOPs for each parameter element.
 #include "cost/rule.h"
 
 namespace flopsx::cost {
@@ -34,8 +34,6 @@ void add_optimizer_rules(Rules& rules) {
   rules.add("_fused_adam _fused_adamw", {step<adam>, operands});
   rules.add("_fused_sgd", {step<sgd>, operands});
   rules.add("_fused_adagrad", {step<adagrad>, operands});
-  rules.add("_amp_foreach_non_finite_check_and_unscale", {per_operand_element, "self", 2});
-  rules.add("_amp_update_scale", {per_operand_element, "self"});
 }
 
 }  // namespace flopsx::cost

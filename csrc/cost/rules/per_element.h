@@ -1,4 +1,4 @@
-// FLOPs for each element, for the steps that fused kernels share with the plain ops.
+// FLOPs for each element, for the steps that fused ops share with the plain ops.
 #pragma once
 
 namespace flopsx::cost {

@@ -64,9 +64,9 @@ void add_pointwise_rules(Rules& rules) {
             {per_result_element, {}, 2});
   rules.add("_quantize_tensor _quantize_tensor_dual", {per_operand_element, "input", 2});
 
-  // Tagged as pointwise, but the result is one boolean.
-  rules.add("equal", {per_operand_element, "self"});
-  rules.add("allclose", {per_operand_element, "self", 5});
+  // GradScaler runs these ops beside any optimizer, so they are no sign of a fused optimizer.
+  rules.add("_amp_foreach_non_finite_check_and_unscale", {per_operand_element, "self", 2});
+  rules.add("_amp_update_scale", {per_operand_element, "self"});
 }
 
 }  // namespace flopsx::cost

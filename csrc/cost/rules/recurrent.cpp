@@ -1,4 +1,4 @@
-// Recurrent layers and cells that run as one kernel.
+// Recurrent layers and cells that run as one op.
 #include "cost/rule.h"
 #include "cost/rules/per_element.h"
 

@@ -64,10 +64,13 @@ void add_reduction_rules(Rules& rules) {
             "topk kthvalue median nanmedian unique_consecutive unique_dim_consecutive",
             {per_operand_element, "0"});
   rules.add("trace", {trace, "self"});
+  // These two compare their operands element by element, and return one boolean.
+  rules.add("equal", {per_operand_element, "self"});
+  rules.add("allclose", {per_operand_element, "self", 5});
 
   rules.add(Family::sort, "sort mode unique_dim _unique _unique2", {sort, "self dim?"});
   rules.add(Family::sort, "searchsorted bucketize", {sorted_search, "sorted_sequence|boundaries"});
-  rules.add("isin", {membership, "1"});
+  rules.add(Family::sort, "isin", {membership, "1"});
 
   // Subtract, raise to the power, add; and the same again with the chain rule.
   rules.add("_cdist_forward _pdist_forward", {pairwise_distance, "x1|self", 3});

@@ -22,7 +22,7 @@ struct Sides {
   const Operand& output;
 };
 
-// The third operand is the kernel's size. The factor is the number of pooled dimensions.
+// The third operand is the window's size. The factor is the number of pooled dimensions.
 void pool(const Call& call, Cost& cost) {
   const Operand& kernel = call[2];
   Count window = 1;
