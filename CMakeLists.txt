@@ -48,9 +48,9 @@ add_library(_native MODULE ${core_sources} ${observer_sources} ${cost_sources})
 target_compile_definitions(_native PRIVATE _GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
 target_include_directories(_native PRIVATE csrc)
 
-# One unit for the hot path lets its small functions be inlined, and parses torch's headers once.
-# The typed taps take as long as all of it, and so are compiled beside it. What is off the hot path
-# stays out, so that it has no say in what is inlined there.
+# The hot path is one translation unit, so that its small functions can be inlined and torch's
+# headers are parsed once. The typed taps take as long to compile as that unit, so they get their own
+# unit. Other code is kept out of both, so that it cannot change what the compiler inlines there.
 function(compile_together group pattern)
   set(sources ${core_sources} ${observer_sources})
   list(FILTER sources INCLUDE REGEX "/csrc/${pattern}")

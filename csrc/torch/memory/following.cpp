@@ -13,8 +13,8 @@
 namespace flopsx::memory {
 namespace {
 
-// Identifies the running op on the meta device, so that its temporaries do not count: meta kernels
-// that are written in Python make temporaries that real kernels do not.
+// Identifies the running op on the meta device, so that its temporaries do not count: meta
+// functions that are written in Python make temporaries that the real ops do not.
 std::uint64_t op_stamp(c10::Device device) {
   if (!device.is_meta()) return 0;
   const ThreadState* state = ThreadState::if_observing();

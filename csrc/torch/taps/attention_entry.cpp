@@ -174,9 +174,9 @@ std::optional<c10::RegistrationHandleRAII> wrap_attention_entry() {
   const std::string kernels = dispatcher.findSchema(name)->dumpState();
   if (kernels.find("CompositeImplicitAutograd[alias] (inactive)") != kernels.npos) return {};
 
-  // This replaces the composite kernel, since a kernel at a key of its own would change how export
-  // treats the op. torch warns of a replaced kernel only once, so that warning is saved for the
-  // user.
+  // This replaces the composite implementation, since registering at another key would change how
+  // export treats the op. torch warns of a replaced implementation only once, so that warning is
+  // saved for the user.
   DropWarnings drop;
   const c10::WarningUtils::WarningHandlerGuard dropping(&drop);
   const c10::WarningUtils::WarnAlways always;

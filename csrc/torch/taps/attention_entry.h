@@ -2,7 +2,7 @@
 //
 // On the meta device torch always chooses the float32 math path, so during a profile the wrapper
 // chooses the fused kernel that a GPU would. On other devices it only counts calls whose mask did
-// not reach a fused kernel.
+// not reach a fused op.
 #pragma once
 
 #include <ATen/core/dispatch/RegistrationHandleRAII.h>
@@ -15,7 +15,7 @@
 namespace flopsx {
 
 // Installs the wrapper. Returns nothing if the op has other arguments in this torch, or another
-// library has replaced its kernel.
+// library has replaced its implementation.
 std::optional<c10::RegistrationHandleRAII> wrap_attention_entry();
 
 // Call this for each fused attention op that ran with a mask.

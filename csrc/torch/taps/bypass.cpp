@@ -17,7 +17,7 @@ class c10::TypedOperatorHandle<flopsx::Bypass> {
  public:
   static void set(const flopsx::Bypass& bypass, bool on) {
     const impl::OperatorEntry& entry = bypass.op.operatorDef_->op;
-    // A kernel that someone has registered over the tap is not ours to skip.
+    // A function that another library has registered over the tap must not be skipped.
     if (!entry.lookup(DispatchKeySet(DispatchKey::BackendSelect))
              ._equalsBoxedAndUnboxed(*bypass.tap)) {
       return;

@@ -69,8 +69,8 @@ using UserFormula = bool (*)(const Tap&, std::span<const cost::Operand> argument
                              std::span<const cost::Operand> results, cost::Cost&);
 extern UserFormula user_formula;
 
-// The dispatch keys that a tap redispatches with. PythonDispatcher is kept, or its kernels would be
-// skipped for tapped ops and tracing would change.
+// The dispatch keys that a tap redispatches with. PythonDispatcher is kept, or its handlers would
+// be skipped for tapped ops and tracing would change.
 inline c10::DispatchKeySet keys_below_tap(c10::DispatchKeySet keys) {
   constexpr auto kBelow =
       c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect) |

@@ -1,4 +1,4 @@
-// The kernels that taps register: typed for the ops that models run most, boxed for the rest.
+// The functions that taps register: typed for the ops that models run most, boxed for the rest.
 #pragma once
 
 #include <ATen/core/boxing/KernelFunction.h>

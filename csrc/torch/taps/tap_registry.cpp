@@ -132,7 +132,7 @@ Treatment treatment_of(const c10::OperatorHandle& op, const cost::Rule* rule) {
       op.hasKernelForDispatchKey(DispatchKey::BackendSelect) && !is_tapped(op.operator_name());
   if (!takes_tensor || selects_backend || space == "prims") return Treatment::inner_ops;
 
-  // A composite op decomposes above the tap, except on a back end that has a kernel for it.
+  // A composite op decomposes above the tap, except on a back end that implements it directly.
   const auto has_kernel = [&](DispatchKey key) { return op.hasKernelForDispatchKey(key); };
   if (has_kernel(DispatchKey::CompositeImplicitAutograd) &&
       std::ranges::none_of(std::array{DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::XPU,

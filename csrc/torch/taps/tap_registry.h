@@ -1,7 +1,7 @@
-// Puts a tap on every computing op, as a kernel at DispatchKey::BackendSelect.
+// Puts a tap on every computing op, by registering a function at DispatchKey::BackendSelect.
 //
 // That key is on for every thread, and lies below autograd, autocast, vmap, modes and subclasses,
-// so each kernel is seen once, with its real shapes and dtype. Removing a kernel while another
+// so each op is seen once, with its real shapes and dtype. Removing a tap while another
 // thread dispatches its op raises in that thread, so taps stay in place and are armed by a flag.
 // Call all of these but has_untapped_ops() with the GIL.
 #pragma once

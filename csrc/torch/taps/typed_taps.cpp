@@ -1,5 +1,5 @@
 // Typed taps. Boxing an op's arguments costs more than all the rest of a tap, so the ops that
-// common models run most get a kernel with their own signature. Ops of one signature share its
+// common models run most get a tap with their own signature. Ops of one signature share its
 // code.
 #include <ATen/Operators.h>
 

@@ -15,7 +15,7 @@ inline bool has_dispatch_mode() {
   return c10::impl::tls_local_dispatch_key_set().included_.has(c10::DispatchKey::Python);
 }
 
-// Fake tensors run their ops as meta kernels, with that key forced on.
+// Fake tensors run their ops on the meta device, with the Meta dispatch key forced on.
 inline bool is_in_fake_kernel() {
   return c10::impl::tls_local_dispatch_key_set().included_.has(c10::DispatchKey::Meta);
 }
