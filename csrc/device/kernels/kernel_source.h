@@ -1,6 +1,7 @@
 // Device times from CUPTI's records of each kernel, copy and fill.
 //
-// Where those cannot be had, or once another tool needs CUPTI, events take over for good.
+// If the records are unavailable, or once another tool needs CUPTI, timing switches to events for
+// the rest of the recording.
 #pragma once
 
 #include <atomic>
@@ -21,7 +22,7 @@ class KernelSource final : public TimeSource {
                bool counts_ops);
   ~KernelSource() override { cupti_.forget(ledger_); }
 
-  ThreadTimer& timer_for(std::uint32_t lane) override;
+  ThreadTimer& timer_for(std::uint32_t thread_index) override;
   void set_active(bool active) override;
   std::uint64_t drain() override;
   void give_way(const std::string& reason) override;

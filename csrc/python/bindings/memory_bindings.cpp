@@ -5,6 +5,7 @@
 #include "torch/memory/accelerators.h"
 #include "torch/memory/following.h"
 #include "torch/memory/holdings.h"
+#include "torch/memory/vtable_override.h"
 
 namespace py = pybind11;
 
@@ -13,7 +14,8 @@ namespace {
 
 using namespace memory;
 
-// The list keeps the tensors alive. Returns the pairs of holders that turn out to share one.
+// Assigns the tensor of each (holder, tensor) pair to its holder. The list keeps the tensors alive.
+// Returns the pairs of holders that turn out to share a tensor.
 std::vector<std::pair<Holder, Holder>> hold_all(Follower& self, int use, const py::list& pairs) {
   static PyObject* const address = PyUnicode_InternFromString("_cdata");
   std::vector<std::pair<Holder, c10::TensorImpl*>> tensors;
@@ -50,7 +52,7 @@ py::tuple summary_of(Follower& self) {
     }
     const Trend& trend = device.trend;
     devices.append(
-        py::make_tuple(name_of(device.id), device.has_spoken, device.refused, marks,
+        py::make_tuple(name_of(device.id), device.has_reported, device.refused, marks,
                        py::make_tuple(trend.last_step - trend.first_step, trend.ends, trend.highs,
                                       trend.falls, trend.last - trend.first),
                        device.optimizer_peak));
@@ -82,9 +84,9 @@ void bind_memory(py::module_& module) {
       .def("drop_unheld",
            [](Follower& self) { self.locked([](Ledger& ledger) { ledger.drop_unheld(); }); })
       .def("count_for",
-           [](Follower& self, std::optional<int> moment) {
+           [](Follower& self, std::optional<int> kind) {
              self.locked([&](Ledger& ledger) {
-               ledger.count_for(moment ? std::optional(Moment(*moment)) : std::nullopt);
+               ledger.count_for(kind ? std::optional(MarkKind(*kind)) : std::nullopt);
              });
            })
       .def("end_step", [](Follower& self, std::int64_t index) {
@@ -93,6 +95,7 @@ void bind_memory(py::module_& module) {
   memory.def("listen_on_this_thread", listen_on_this_thread);
   memory.def("leave_slot", leave_slot);
   memory.def("is_in_any_slot", is_in_any_slot);
+  memory.def("overrides_failed", [] { return any_override_failed.load(); });
 }
 
 }  // namespace flopsx

@@ -19,14 +19,14 @@ void Ledger::allocated(DeviceId id, Address address, Bytes size, const Origin& o
   settle(device, origin.op);
   const Part whole{&owner_of(device, std::nullopt, origin), 0, size, origin.use};
   const auto [block, is_new] = device.blocks.add(address);
-  if (!is_new) [[unlikely]] {  // its free was missed
+  if (!is_new) [[unlikely]] {  // the previous block at this address was freed unseen
     release(device, block);
-    device.unheard.erase(address);
+    device.unreported.erase(address);
   }
   block = {whole, ++time_};
   if (origin.is_between_calls) left_model_ = time_;
   add(device, whole, 1, kOnlyNow);
-  device.has_spoken = true;
+  device.has_reported = true;
   if (reported) device.reported = *reported;
   last_origin_ = origin;
   if (origin.op) {
@@ -41,9 +41,9 @@ void Ledger::freed(DeviceId id, Address address, Bytes size, std::uint64_t op, b
   Device& device = device_of(id);
   settle(device, op);
   if (reported) {
-    if (!device.reported) {  // what it held until now was not known
+    if (!device.reported) {  // the allocator's total before this free was not known
       device.reported = Reported{reported->allocated + size, reported->reserved};
-      device.has_spoken = true;
+      device.has_reported = true;
       look_for_peak(device, {});
     }
     device.reported = *reported;
@@ -61,7 +61,7 @@ void Ledger::freed(DeviceId id, Address address, Bytes size, std::uint64_t op, b
   device.blocks.erase(*slot);
 }
 
-// For backward, or beyond the model's call, as a key-value cache is.
+// Whether a block was kept for backward, or beyond the model's call as a key-value cache is.
 bool Ledger::was_kept(const Block& block) const {
   const Owner& owner = *block.rest.owner;
   if (owner.phase != Phase::forward) return last_origin_.phase != Phase::recompute;
@@ -70,21 +70,21 @@ bool Ledger::was_kept(const Block& block) const {
 
 void Ledger::refused(DeviceId id, Bytes size, const Origin& origin, const Reported* reported) {
   Device& device = device_of(id);
-  device.has_spoken = true;
+  device.has_reported = true;
   if (reported) device.reported = *reported;
   device.refused = size;
   const Bytes reserved = device.reported ? device.reported->reserved : 0;
   device.marks[kRefusal] = {device.last_mark = ++time_, device.total(), reserved, origin};
-  backward_began_ = time_;  // what the error frees on its way was no temporary
+  backward_began_ = time_;  // blocks that the exception frees while unwinding were not temporaries
 }
 
 Holder Ledger::hold(const Extent& extent, Holder holder, Use use) {
   Device& device = device_of(extent.device);
   auto* const known = device.blocks.find(extent.block);
   Block& block = known ? known->value : adopt(device, extent);
-  if (!extent.is_heard) device.unheard[extent.block] = true;
+  if (!extent.is_free_reported) device.unreported[extent.block] = true;
   if (const auto first = holder_of(extent)) return *first;
-  // A tensor that fills its storage also has what the allocator rounded it up by.
+  // A tensor that fills its storage also gets the padding that the allocator added.
   const Bytes size =
       extent.size < extent.block_size ? std::min(extent.size, block.rest.size) : block.rest.size;
   const Part part{&owner_of(device, holder, {}), extent.offset, size, use};
@@ -106,7 +106,8 @@ std::optional<Holder> Ledger::holder_of(const Extent& extent) {
   return std::nullopt;
 }
 
-// A block that was never heard of is older than the run, and so was there at its peak too.
+// Adds a block whose allocation was not seen. It predates tracking, so it was alive at the peaks
+// too.
 Ledger::Block& Ledger::adopt(Device& device, const Extent& extent) {
   const Part whole{&owner_of(device, std::nullopt, {}), 0, extent.block_size, kBefore};
   Block& block = device.blocks.add(extent.block).first = {whole, resumed_};
@@ -122,11 +123,11 @@ Ledger::Block& Ledger::adopt(Device& device, const Extent& extent) {
 
 void Ledger::drop_unheld() {
   for (Device& device : devices_) {
-    std::erase_if(device.unheard, [&](const auto& entry) {
+    std::erase_if(device.unreported, [&](const auto& entry) {
       if (!entry.second) forget(device, entry.first);
       return !entry.second;
     });
-    for (auto& [address, was_held] : device.unheard) was_held = false;
+    for (auto& [address, was_held] : device.unreported) was_held = false;
   }
 }
 
@@ -135,16 +136,16 @@ void Ledger::resume(bool all_frees_missed) {
   for (Device& device : devices_) {
     if (!all_frees_missed && !device.reported) continue;
     device.blocks.drain([&](const Block& block) { release(device, block); });
-    device.unheard.clear();
+    device.unreported.clear();
     if (device.reported) device.reported = Reported{};
   }
 }
 
-void Ledger::count_for(std::optional<Moment> moment) {
-  if (moment == counting_) return;
+void Ledger::count_for(std::optional<MarkKind> kind) {
+  if (kind == counting_) return;
   for (Device& device : devices_) settle(device, 0);
   sample_holdings();
-  counting_ = moment;
+  counting_ = kind;
   holdings_grew_ = true;
   for (Device& device : devices_) look_for_peak(device, {});
 }
@@ -228,13 +229,13 @@ void Ledger::forget(Device& device, Address address) {
 }
 
 void Ledger::save(const Device& device, Owner& owner) {
-  for (int moment = 0; moment < kMoments; ++moment) {
-    if (device.marks[moment].time > owner.saved_until) owner.saved[moment] = owner.live;
+  for (int kind = 0; kind < kMarkKinds; ++kind) {
+    if (device.marks[kind].time > owner.saved_until) owner.saved[kind] = owner.live;
   }
   owner.saved_until = device.last_mark;
 }
 
-// Also at the moments after `since`.
+// Adds or subtracts a part in its owner's live bytes, and in those saved at any mark after `since`.
 void Ledger::add(Device& device, const Part& part, Bytes sign, std::uint64_t since) {
   Owner& owner = *part.owner;
   const Bytes change = sign * part.size;
@@ -242,8 +243,8 @@ void Ledger::add(Device& device, const Part& part, Bytes sign, std::uint64_t sin
   device.known += change;
   owner.live[part.use] += change;
   if (device.last_mark <= since) return;
-  for (int moment = 0; moment < kMoments; ++moment) {
-    if (device.marks[moment].time > since) owner.saved[moment][part.use] += change;
+  for (int kind = 0; kind < kMarkKinds; ++kind) {
+    if (device.marks[kind].time > since) owner.saved[kind][part.use] += change;
   }
 }
 
@@ -258,7 +259,7 @@ void Ledger::look_for_peak(Device& device, const Origin& origin) {
   }
 }
 
-// An op is over when something happens outside it.
+// Checks for a peak after an op, which is known to have ended when an event comes from outside it.
 void Ledger::settle(Device& device, std::uint64_t op) {
   if (device.unsettled.op == 0 || device.unsettled.op == op) return;
   look_for_peak(device, device.unsettled);
@@ -273,7 +274,7 @@ void Ledger::sample(LargestSamples& samples, Use use) {
   samples.add(scratch_);
 }
 
-// They are largest just before some are freed.
+// Samples the gradients and the optimizer state, which are largest just before some are freed.
 void Ledger::sample_holdings() {
   if (!holdings_grew_ || counting_ != kSteps) return;
   holdings_grew_ = false;

@@ -10,13 +10,13 @@ DeviceLaps::DeviceLaps(EventDevice& device, DeviceStatus& status)
     : device_(device), status_(status), process_(getpid()) {}
 
 DeviceLaps::~DeviceLaps() {
-  let_go(last_);
-  for (const Mark& mark : marks_) let_go(mark);
+  release(last_);
+  for (const Mark& mark : marks_) release(mark);
 }
 
 bool DeviceLaps::can_use_device() const { return !status_.faulted() && getpid() == process_; }
 
-void DeviceLaps::let_go(const Mark& mark) {
+void DeviceLaps::release(const Mark& mark) {
   if (mark.event && mark.is_ours) device_.return_to_pool({&mark.event, 1}, mark.device);
 }
 
@@ -48,7 +48,7 @@ std::optional<double> DeviceLaps::seconds_to(const Mark& mark) {
   if (!last_.event || last_.device != mark.device) return seconds;
   status_.attempt([&] {
     device_.read_safely(mark.device, [&] {
-      // The one before may be another stream's, or may have been given up.
+      // The previous event may be unfinished: it can be on another stream, or have been abandoned.
       if (!device_.is_ready(last_.event, mark.device)) return;
       seconds = std::max(0.0, device_.seconds_between(last_.event, mark.event, mark.device));
     });
@@ -70,7 +70,7 @@ void DeviceLaps::collect(Times& times) {
 }
 
 void DeviceLaps::pass(std::optional<double> seconds, Times& times) {
-  let_go(last_);
+  release(last_);
   last_ = marks_.front();
   marks_.pop_front();
   const Lap lap = last_.lap;

@@ -52,7 +52,8 @@ void StepLog::end_step(const StepFacts& facts) {
 
   if (has_paused) laps_.lose_track();
   if (shares_event) laps_.begin_at(recording_->source().first_event());
-  // Until now, `seconds` was the host's. A shared event misses what came before the first op.
+  // `seconds` becomes the device's time. A shared first event misses the time before the first op,
+  // so the host's time then stays as a lower bound.
   latest_.seconds = shares_event ? facts.seconds : 0;
   laps_.mark(is_running_ ? Lap::last_part : Lap::paused_at_end);
   pending_.push_back(latest_);
@@ -67,13 +68,14 @@ void StepLog::collect() {
   if (pending_.empty()) return;
   const bool uses_device = recording_->device_status.device_type() != 0;
   const auto is_observed = [](const Step& step) { return step.observed; };
-  std::optional<Loss> newest;
+  std::optional<Slowdown> newest;
   if (uses_device && std::ranges::any_of(pending_, is_observed)) {
     recording_->source().collect();
     const auto observed =
         std::count_if(pending_.begin(), pending_.begin() + std::ssize(finished_), is_observed);
-    newest = device_times_.largest_loss(recording_->table, observed);
-    if (newest && (!device_loss_ || newest->seconds > device_loss_->seconds)) device_loss_ = newest;
+    newest = device_times_.largest_slowdown(recording_->table, observed);
+    if (newest && (!device_slowdown_ || newest->seconds > device_slowdown_->seconds))
+      device_slowdown_ = newest;
   }
   if (finished_.empty()) return;
 
@@ -82,11 +84,11 @@ void StepLog::collect() {
     Step& step = pending_.front();
     step.follows_device = *seconds && (uses_device || !step.observed);
     step.seconds = step.follows_device ? std::max(step.seconds, **seconds) : step.host_seconds;
-    if (seconds == slowest) step.device_loss = device_loss_;
+    if (seconds == slowest) step.device_slowdown = device_slowdown_;
     file(step);
     pending_.pop_front();
   }
-  device_loss_ = newest;  // it may be that of a step that is still running
+  device_slowdown_ = newest;  // the slowdown may belong to a step that is still running
 }
 
 void StepLog::file(const Step& step) {

@@ -20,10 +20,11 @@
 namespace flopsx {
 namespace {
 
-// AccumulateGrad has this in place of a number, so that it runs right after the node that feeds it.
+// AccumulateGrad has this sequence number, so that it runs right after the node that feeds it.
 constexpr std::uint64_t kUnnumbered = std::numeric_limits<std::uint64_t>::max();
 
-// The scope whose forward made a node. Leaves that thread's lane in `state.forward_thread`.
+// Returns the scope whose forward pass made a node. Leaves that thread's recording in
+// `state.forward_thread`.
 ScopeId origin_of(ThreadState& state, std::uint64_t thread, std::uint64_t sequence) {
   Recording& recording = *state.recording();
   if (!state.forward_thread || state.forward_thread->thread.load() != thread) [[unlikely]] {
@@ -42,11 +43,11 @@ ScopeId origin_of(ThreadState& state, std::uint64_t thread, std::uint64_t sequen
 
 Frame node_frame(ThreadState& state, int task, std::uint64_t thread, std::uint64_t sequence) {
   Recording& recording = *state.recording();
-  ScopeStack& stack = state.lane->stack;
+  ScopeStack& stack = state.thread_recording->stack;
 
   // Relaxed: only decides whether the time since this thread's last node was idle.
-  if (recording.last_in_backward.load(std::memory_order_relaxed) != state.lane) {
-    if (recording.last_in_backward.exchange(state.lane, std::memory_order_relaxed)) {
+  if (recording.last_in_backward.load(std::memory_order_relaxed) != state.thread_recording) {
+    if (recording.last_in_backward.exchange(state.thread_recording, std::memory_order_relaxed)) {
       recording.has_backward_threads = true;
     }
     stack.skip_idle_time(clock::now());
@@ -83,14 +84,15 @@ Frame node_frame(ThreadState& state, int task, std::uint64_t thread, std::uint64
   for (std::size_t index = 0; index < node->num_outputs(); ++index) {
     const auto& next = node->next_edge(index).function;
     if (!next || !node->task_should_compute_output(index)) continue;
-    if (next->device() != node->device()) continue;  // another thread runs that one
+    if (next->device() != node->device()) continue;  // another thread runs that node
     if (next->sequence_nr() == kUnnumbered) return true;
     if (origin_of(state, next->thread_id(), next->sequence_nr()) == origin) return true;
   }
   return false;
 }
 
-// What autograd spends on a node in order to call any callback: at best, a range and its name.
+// A lower bound on what autograd spends per node to call any callback: a RecordFunction and its
+// name.
 const Tick range_ticks = [] {
   Tick best = std::numeric_limits<Tick>::max();
   for (int attempt = 0; attempt < 50; ++attempt) {
@@ -110,8 +112,9 @@ Token token_of(const at::RecordFunction& range) { return reinterpret_cast<std::u
 std::unique_ptr<at::ObserverContext> on_node_start(const at::RecordFunction& node);
 void on_node_end(const at::RecordFunction& node, at::ObserverContext*);
 
-// It is global, since a thread-local callback misses Python threads. Autograd spends 3% of a
-// dispatch-bound step on any callback, even an empty one, so a pass that needs none suspends it.
+// The RecordFunction callback for backward nodes. It is global, since a thread-local callback
+// misses Python threads. Autograd spends 3% of a dispatch-bound step on any callback, even an empty
+// one, so a pass that does not need the callback suspends it.
 class Callback {
  public:
   void want(bool on) {
@@ -130,8 +133,8 @@ class Callback {
   int suspended_for() const { return suspended_for_.load(std::memory_order_relaxed); }
 
   std::mutex mutex;
-  // In a forked child it stays in. Removing it takes a lock of torch's, which a thread of the
-  // parent may have held, as each does to copy the callbacks after a change.
+  // A forked child never removes the callback. That takes a lock of torch's, which a thread of the
+  // parent may have held at the fork: each thread takes it to copy the callbacks after a change.
   bool is_inherited = false;
 
  private:
@@ -153,7 +156,8 @@ class Callback {
 Callback* const callback = [] {
   const auto before = [] {
     callback->mutex.lock();
-    at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);  // so the child need not copy them
+    // Updates this thread's copy of the callbacks, so that the child need not lock.
+    at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
   };
   const auto in_child = [] {
     callback->is_inherited = true;
@@ -163,7 +167,8 @@ Callback* const callback = [] {
   return new Callback;
 }();
 
-// The engine keeps it with a pass, so it ends even if that one fails.
+// Ends a backward pass that ran without the callback. The engine owns this object with the pass, so
+// the destructor runs even if the pass fails.
 struct PassByTaps {
   ~PassByTaps() { end(); }
 
@@ -176,12 +181,13 @@ struct PassByTaps {
   Token frame;
 };
 
-// One frame then stands for all the nodes, and each tap moves it to the scope of its own.
+// Suspends the callback for this pass if the taps can see all of its work. One frame then covers
+// all the nodes, and each tap moves that frame to the current node's scope.
 [[gnu::noinline]] bool leave_pass_to_taps(ThreadState& state, Frame frame) {
   Recording& recording = *state.recording();
   if (!frame.forward_under_grad || recording.has_backward_threads ||
-      recording.device_status.device_type() != 0 || state.lane->stack.top().task > kNoTask ||
-      !is_graph_plain()) {
+      recording.device_status.device_type() != 0 ||
+      state.thread_recording->stack.top().task > kNoTask || !is_graph_plain()) {
     return false;
   }
   note_all_leaves(state);
@@ -196,13 +202,14 @@ struct PassByTaps {
     const at::RecordFunction& node) {
   ThreadState& state = ThreadState::current();
   if (!state.armed() || state.muted) return nullptr;
-  OwnCost::Sample sample(state.lane->own_cost, 0, range_ticks);
+  OwnCost::Sample sample(state.thread_recording->own_cost, 0, range_ticks);
   const auto sequence = static_cast<std::uint64_t>(node.seqNr());
   if (sequence == kUnnumbered) {
-    state.recording()->gradients.note_gradient(accumulating_leaf(), state.lane->gradient_cursor);
+    state.recording()->gradients.note_gradient(accumulating_leaf(),
+                                               state.thread_recording->gradient_cursor);
   }
   Frame frame = node_frame(state, current_backward_task(), node.forwardThreadId(), sequence);
-  // Under create_graph, grad mode is on for all of backward and tells nothing.
+  // Under create_graph, grad mode is on for all of backward, so it does not indicate recomputation.
   frame.forward_under_grad = !c10::GradMode::is_enabled();
   if (frame.task > state.newest_task) [[unlikely]] {
     state.newest_task = frame.task;
@@ -212,20 +219,20 @@ struct PassByTaps {
     if (is_left) return nullptr;
   }
   frame.token = token_of(node);
-  frame.account = state.lane->stack.trailing_account(frame);
+  frame.account = state.thread_recording->stack.trailing_account(frame);
   enter(state, frame);
   return nullptr;
 }
 
 [[gnu::flatten]] void on_node_end(const at::RecordFunction& node, at::ObserverContext*) {
   ThreadState& state = ThreadState::current();
-  if (!state.lane) return;
-  const OwnCost::Sample sample(state.lane->own_cost);
+  if (!state.thread_recording) return;
+  const OwnCost::Sample sample(state.thread_recording->own_cost);
   if (node.seqNr() == -1 && memory::Follower::is_following()) {
     memory::note_gradient_of(reinterpret_cast<c10::TensorImpl*>(accumulating_leaf()));
   }
-  const bool keep_spans = state.lane->timer().has_open_span() && scope_continues(state);
-  state.lane->stack.pop(token_of(node), next_node_number(), clock::now(), keep_spans);
+  const bool keep_spans = state.thread_recording->timer().has_open_span() && scope_continues(state);
+  state.thread_recording->stack.pop(token_of(node), next_node_number(), clock::now(), keep_spans);
 }
 
 }  // namespace
@@ -243,7 +250,7 @@ std::uintptr_t accumulating_leaf() {
 }
 
 ScopeId scope_of_current_node(ThreadState& state) {
-  const Frame& top = state.lane->stack.top();
+  const Frame& top = state.thread_recording->stack.top();
   const auto node = torch::autograd::get_current_node();
   if (!node) return top.place.scope;
   std::uint64_t thread = node->thread_id(), sequence = node->sequence_nr();
@@ -257,10 +264,11 @@ ScopeId scope_of_current_node(ThreadState& state) {
 }
 
 [[gnu::hot, gnu::flatten, gnu::noinline]] void follow_current_node(ThreadState& state) {
-  ScopeStack& stack = state.lane->stack;
+  ScopeStack& stack = state.thread_recording->stack;
   const ScopeId scope = scope_of_current_node(state);
   if (scope == stack.top().place.scope) return;
-  Row& account = state.recording()->table.row({scope, Phase::backward}, state.lane->account_cursor);
+  Row& account = state.recording()->table.row({scope, Phase::backward},
+                                              state.thread_recording->account_cursor);
   stack.move_top(scope, account, next_node_number(), clock::now());
 }
 

@@ -13,21 +13,21 @@ namespace {
 namespace profiler = torch::profiler::impl;
 using Reporter = c10::MemoryReportingInfoBase;
 
-void hear_usage(void* block, Bytes size, std::size_t allocated, std::size_t reserved,
-                c10::Device device) {
+void on_usage(void* block, Bytes size, std::size_t allocated, std::size_t reserved,
+              c10::Device device) {
   if (device.is_cpu() || !Follower::is_following()) return;
   const Reported reported{static_cast<Bytes>(allocated), static_cast<Bytes>(reserved)};
   if (size > 0) note_allocation(device, block, size, &reported);
   if (size < 0) note_free(device, block, -size, &reported);
 }
 
-void hear_refusal(Bytes size, std::size_t allocated, std::size_t reserved, c10::Device device) {
+void on_refusal(Bytes size, std::size_t allocated, std::size_t reserved, c10::Device device) {
   if (device.is_cpu() || !Follower::is_following()) return;
   const Reported reported{static_cast<Bytes>(allocated), static_cast<Bytes>(reserved)};
   note_refusal(device, size, &reported);
 }
 
-// torch casts whatever is in the slot to this base, and takes a disabled one for none.
+// torch casts whatever is in the profiler slot to this base, and treats a disabled state as absent.
 struct Listener final : profiler::ProfilerStateBase {
   static inline std::atomic<int> count{0};
 
@@ -41,50 +41,53 @@ struct Listener final : profiler::ProfilerStateBase {
   }
   void reportMemoryUsage(void* block, Bytes size, std::size_t allocated, std::size_t reserved,
                          c10::Device device) override {
-    hear_usage(block, size, allocated, reserved, device);
+    on_usage(block, size, allocated, reserved, device);
   }
   void reportOutOfMemory(Bytes size, std::size_t allocated, std::size_t reserved,
                          c10::Device device) override {
-    hear_refusal(size, allocated, reserved, device);
+    on_refusal(size, allocated, reserved, device);
   }
 };
 
-// One for each class of torch's profilers that was met. They are never freed.
-struct Tee {
+// A list of overrides, one for each class of torch profiler state seen so far. It is never freed.
+struct OverrideNode {
   VtableOverride<Reporter> vtable_override;
-  const Tee* next;
+  OverrideNode* next;
 };
-std::atomic<const Tee*> tees{nullptr};
+std::atomic<OverrideNode*> overrides{nullptr};
 
-const VtableOverride<Reporter>* detour_of(const Reporter& reporter) {
-  const Tee* tee = tees;
-  while (tee && !tee->vtable_override.serves(reporter)) tee = tee->next;
-  return tee ? &tee->vtable_override : nullptr;
+VtableOverride<Reporter>* override_of(const Reporter& reporter) {
+  OverrideNode* node = overrides;
+  while (node && !node->vtable_override.serves(reporter)) node = node->next;
+  return node ? &node->vtable_override : nullptr;
 }
 
 void share_usage(Reporter* self, void* block, Bytes size, std::size_t allocated,
                  std::size_t reserved, c10::Device device) {
-  hear_usage(block, size, allocated, reserved, device);
-  const auto report = detour_of(*self)->original(&Reporter::reportMemoryUsage, share_usage);
+  on_usage(block, size, allocated, reserved, device);
+  const auto report = override_of(*self)->original(&Reporter::reportMemoryUsage, share_usage);
   report(self, block, size, allocated, reserved, device);
 }
 
 void share_refusal(Reporter* self, Bytes size, std::size_t allocated, std::size_t reserved,
                    c10::Device device) {
-  hear_refusal(size, allocated, reserved, device);
-  const auto report = detour_of(*self)->original(&Reporter::reportOutOfMemory, share_refusal);
+  on_refusal(size, allocated, reserved, device);
+  const auto report = override_of(*self)->original(&Reporter::reportOutOfMemory, share_refusal);
   report(self, size, allocated, reserved, device);
 }
 
-// It stays for the life of that profiler, and only forwards once flopsx has stopped.
+// Copies a torch profiler's memory reports to flopsx. The override stays for the life of that
+// profiler, and only forwards once flopsx has stopped.
 void listen_beside(Reporter& reporter) {
-  if (!detour_of(reporter)) {
-    auto* tee = new Tee{VtableOverride(reporter), tees};
-    tee->vtable_override.replace(&Reporter::reportMemoryUsage, share_usage);
-    tee->vtable_override.replace(&Reporter::reportOutOfMemory, share_refusal);
-    while (!tees.compare_exchange_weak(tee->next, tee)) continue;
+  VtableOverride<Reporter>* vtable_override = override_of(reporter);
+  if (!vtable_override) {
+    auto* node = new OverrideNode{{}, overrides};
+    while (!overrides.compare_exchange_weak(node->next, node)) continue;
+    vtable_override = &node->vtable_override;
   }
-  detour_of(reporter)->apply(reporter);
+  // There is no trial call, since it would show up in the user's torch.profiler trace.
+  vtable_override->install(reporter, {{&Reporter::reportMemoryUsage, share_usage},
+                                      {&Reporter::reportOutOfMemory, share_refusal}});
 }
 
 Reporter* in_slot() {
@@ -118,7 +121,7 @@ void leave_slot() {
   try {
     c10::ThreadLocalDebugInfo::_pop(c10::DebugInfoKind::PROFILER_STATE);
   } catch (const c10::Error&) {
-    // Something lies on top of it for now.
+    // Other debug info has been pushed on top of the listener, so it stays for now.
   }
 }
 

@@ -10,7 +10,7 @@
 namespace flopsx {
 namespace {
 
-// A range that another thread closes stays open on this one, and those must not pile up.
+// A range that another thread closes stays open on this thread, and such ranges must not pile up.
 constexpr std::size_t kDeepestRange = 1024;
 
 bool ends_in_range(const c10::Stack& stack) { return !stack.empty() && stack.back().isObject(); }
@@ -33,8 +33,8 @@ void enter_optimizer(ThreadState& state, Token token, bool is_step) {
 void enter_named(ThreadState& state, Token token, std::string_view name) {
   if (!state.recording()->range_names.is_on.load(std::memory_order_relaxed)) return;
   if (state.in_claimed_op || !runs_the_program(state)) return;
-  if (state.lane->stack.depth() > kDeepestRange) return;
-  // Naming lets other threads run, and they may have stopped the profile.
+  if (state.thread_recording->stack.depth() > kDeepestRange) return;
+  // Naming a range calls Python, which lets other threads run, and they may stop the profile.
   const std::shared_ptr<Recording> recording = state.shared_recording();
   const SiteNumber site = recording->range_names.site_of(name, range_namer);
   if (site != kNoSite && ThreadState::current().recording() == recording.get()) {
@@ -47,7 +47,7 @@ void open_range(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::St
   const c10::IValue given = arguments.empty() ? c10::IValue() : arguments[0];
   op.redispatchBoxed(keys_below_tap(keys), stack);
   ThreadState& state = ThreadState::current();
-  if (!state.lane || !given.isString() || !ends_in_range(*stack)) return;
+  if (!state.thread_recording || !given.isString() || !ends_in_range(*stack)) return;
 
   const std::string_view name = given.toStringView();
   const Token token = token_of_range(stack->back());

@@ -10,13 +10,14 @@ struct Bypass {
 };
 }  // namespace flopsx
 
-// A handle shows its op's entry to this template alone.
+// OperatorHandle keeps its entry private, but befriends this template, so a specialization can
+// reach it.
 template <>
 class c10::TypedOperatorHandle<flopsx::Bypass> {
  public:
   static void set(const flopsx::Bypass& bypass, bool on) {
     const impl::OperatorEntry& entry = bypass.op.operatorDef_->op;
-    // A kernel that someone has registered over the tap is not ours to skip.
+    // A function that another library has registered over the tap must not be skipped.
     if (!entry.lookup(DispatchKeySet(DispatchKey::BackendSelect))
              ._equalsBoxedAndUnboxed(*bypass.tap)) {
       return;

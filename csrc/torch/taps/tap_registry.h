@@ -1,7 +1,7 @@
-// Puts a tap on every computing op, as a kernel at DispatchKey::BackendSelect.
+// Puts a tap on every computing op, by registering a function at DispatchKey::BackendSelect.
 //
 // That key is on for every thread, and lies below autograd, autocast, vmap, modes and subclasses,
-// so each kernel is seen once, with its real shapes and dtype. Removing a kernel while another
+// so each op is seen once, with its real shapes and dtype. Removing a tap while another
 // thread dispatches its op raises in that thread, so taps stay in place and are armed by a flag.
 // Call all of these but has_untapped_ops() with the GIL.
 #pragma once
@@ -29,8 +29,8 @@ const std::vector<std::string>& op_names();
 
 void set_user_formula(const std::string& name, bool on);
 
-// The arithmetic of a call that passed no tap, such as one fused into a kernel. Empty if the op has
-// no rule, or the rule cannot count that call.
+// The arithmetic of a call that passed no tap, such as a node in a fused op. Empty if the op has no
+// rule, or the rule cannot count that call.
 std::optional<cost::Cost> cost_by_rule(const std::string& name, const std::string& overload,
                                        std::span<const cost::Operand> arguments,
                                        std::span<const cost::Operand> results);

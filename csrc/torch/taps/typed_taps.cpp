@@ -1,5 +1,5 @@
 // Typed taps. Boxing an op's arguments costs more than all the rest of a tap, so the ops that
-// common models run most get a kernel with their own signature. Ops of one signature share its
+// common models run most get a tap with their own signature. Ops of one signature share its
 // code.
 #include <ATen/Operators.h>
 
@@ -26,15 +26,16 @@ auto describe_all(Arena& arena, const std::tuple<Values...>& results) {
   return std::apply([&](const auto&... values) { return describe_all(arena, values...); }, results);
 }
 
-// Between two ops, the program's own code drives a tap out of the caches and the TLBs. So what it
-// costs is mostly the pages and lines that it touches, and a usual call keeps to few: this class
-// has only what depends on the signature, and it goes on through torch's own code for the op.
+// Between two ops, the program's own code evicts a tap from the caches and the TLBs. So a tap's
+// cost is mostly the pages and cache lines that it touches, and a usual call touches few: this
+// class has only the code that depends on the signature, and it redispatches through torch's own
+// code for the op.
 template <class Result, class... Arguments>
-class TypedKernel final : public TypedTap {
+class TypedTapFor final : public TypedTap {
  public:
   using Below = Result (*)(c10::DispatchKeySet, Arguments...);
 
-  TypedKernel(const Tap& tap, Below below) : TypedTap(tap), below_(below) {}
+  TypedTapFor(const Tap& tap, Below below) : TypedTap(tap), below_(below) {}
 
   [[gnu::always_inline]] Result operator()(c10::DispatchKeySet keys, Arguments... arguments) {
     OpCall call(*this, keys);
@@ -73,13 +74,14 @@ class TypedKernel final : public TypedTap {
 }  // namespace
 }  // namespace flopsx
 
-// What the dispatcher calls. Unless it is marked hot, each lies on a page of its own.
+// The function that the dispatcher calls, specialized to mark it hot. Otherwise each instance would
+// lie on a page of its own.
 template <class Result, class... Arguments>
-struct c10::impl::wrap_kernel_functor_unboxed_<flopsx::TypedKernel<Result, Arguments...>,
+struct c10::impl::wrap_kernel_functor_unboxed_<flopsx::TypedTapFor<Result, Arguments...>,
                                                Result(c10::DispatchKeySet, Arguments...)> {
   [[gnu::noinline, gnu::hot]] static Result call(OperatorKernel* kernel, DispatchKeySet keys,
                                                  Arguments... arguments) {
-    return (*static_cast<flopsx::TypedKernel<Result, Arguments...>*>(kernel))(
+    return (*static_cast<flopsx::TypedTapFor<Result, Arguments...>*>(kernel))(
         keys, std::forward<Arguments>(arguments)...);
   }
 };
@@ -90,7 +92,7 @@ namespace {
 template <class Result, class... Arguments>
 [[gnu::noinline]] c10::KernelFunction make(const Tap& tap,
                                            Result (*below)(c10::DispatchKeySet, Arguments...)) {
-  using Kernel = TypedKernel<Result, Arguments...>;
+  using Kernel = TypedTapFor<Result, Arguments...>;
   return c10::KernelFunction::makeFromUnboxedFunctor<false, Kernel>(
       std::make_unique<Kernel>(tap, below));
 }
@@ -134,7 +136,7 @@ constexpr auto& kTypedOps = kTable<
     ops::index_Tensor, ops::index_put_, ops::_index_put_impl_, ops::copy_, ops::clone, ops::cat,
     ops::stack, ops::fill__Scalar, ops::zero_, ops::slice_backward, ops::select_backward,
     ops::constant_pad_nd, ops::_local_scalar_dense, ops::arange_start_out,
-    // Called inside other kernels, where a boxed tap would box them for nothing.
+    // These are called inside other ops, where a boxed tap would box their arguments for nothing.
     ops::sum_IntList_out, ops::mean_out, ops::clamp_min, ops::clamp_min_, ops::add_out,
     ops::mul_out, ops::div_out, ops::fill__Tensor>;
 
