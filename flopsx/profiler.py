@@ -102,8 +102,11 @@ class Profiler:
             self._end(self._source.stop if error is None else self._source.abort)
 
     def _end(self, stop: Callable[[], None]) -> None:
-        self._state, self._model = "stopped", None  # a stopped profiler keeps no model alive
-        stop()
+        self._state = "stopped"
+        try:
+            stop()
+        finally:
+            self._model = None  # a stopped profiler keeps no model alive
 
     def _release(self) -> None:
         if self._state == "running":

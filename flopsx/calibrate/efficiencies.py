@@ -89,7 +89,7 @@ def _points(trials: Iterable[_Trial], device: torch.device) -> tuple[tuple[float
 
 
 def _seconds(call: _Call, moved: int, device: torch.device, samples: int) -> float:
-    """Results are kept for a while, as a model's are: writing to fresh memory costs more."""
+    """Time a call. Its results are kept, as a model's are, since fresh memory costs more."""
 
     def timed(count: int) -> float:
         started = time.perf_counter()
@@ -106,7 +106,7 @@ def _seconds(call: _Call, moved: int, device: torch.device, samples: int) -> flo
 
 
 def _varied(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Constant values would draw less power than real ones."""
+    """Make a tensor of varied values, since constant ones would draw less power than real data."""
     row = torch.randn(1, shape[-1], device=device, dtype=torch.float32)
     column = torch.randn(*shape[:-1], 1, device=device, dtype=torch.float32)
     return (column.to(dtype) + row.to(dtype)).view(shape)
@@ -117,7 +117,7 @@ def _size(*values: Any) -> int:
 
 
 def _trials(benchmark: str, make: _Make, side: int, ops: Sequence[Op]) -> Iterator[_Trial]:
-    """From the smallest up, and for ops like these."""
+    """Yield the calls that measure a benchmark for ops like these, from the smallest up."""
     if benchmark == PRODUCT:
         yield from _products(make, side)
     elif ops and ops[0].macs and ops[0].family == "attention":
@@ -158,7 +158,7 @@ def _attention(make: _Make, side: int, head: int, causal: bool, backward: bool) 
         heads = max(1, tokens // keys)
         inputs = [make(1, n, heads, head).transpose(1, 2) for n in (queries, keys, keys)]
         function = partial(functional.scaled_dot_product_attention, is_causal=causal)
-        yield _either_way(function, inputs, 2 * heads * queries * keys * head, backward)
+        yield _trial_of(function, inputs, 2 * heads * queries * keys * head, backward)
 
 
 def _convolutions(make: _Make, side: int, backward: bool) -> Iterator[_Trial]:
@@ -169,10 +169,10 @@ def _convolutions(make: _Make, side: int, backward: bool) -> Iterator[_Trial]:
             make(channels, channels // groups, 3, 3),
         )
         function = partial(functional.conv2d, padding=1, groups=groups)
-        yield _either_way(function, [images, weight], weight.numel() * batch * width**2, backward)
+        yield _trial_of(function, [images, weight], weight.numel() * batch * width**2, backward)
 
 
-def _either_way(function: _Make, inputs: list[Tensor], macs: int, backward: bool) -> _Trial:
+def _trial_of(function: _Make, inputs: list[Tensor], macs: int, backward: bool) -> _Trial:
     output = function(*(each.requires_grad_(backward) for each in inputs))
     moved = _size(inputs, output)
     if not backward:
@@ -199,7 +199,7 @@ def _batch_norm_backward(x: Tensor, y: Tensor) -> tuple[Any, ...]:
 
 
 def adamw_step(*lists: Sequence[Tensor]) -> None:
-    """Fused. The lists are the parameters, gradients, means, squares and counts of steps."""
+    """Run fused AdamW on lists of parameters, gradients, both moments and step counts."""
     fused: Any = torch._fused_adamw_
     settings = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.01, "eps": 1e-8}
     fused(*lists[:4], [], lists[4], **settings, amsgrad=False, maximize=False)
@@ -219,7 +219,7 @@ def _images(x: Tensor) -> Tensor:
     return x.view(-1, 4, 32, 32)
 
 
-# From two matrices, a function and its arguments.
+# Each entry takes two matrices, and returns the function to time followed by its arguments.
 _BY_BYTES: dict[str, Callable[[Tensor, Tensor], tuple[Any, ...]]] = {
     POINTWISE: lambda x, y: (torch.add, x, y),
     "copy": lambda x, y: (torch.clone, x),

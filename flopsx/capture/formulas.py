@@ -39,11 +39,11 @@ FAMILIES = _Families()
 
 
 def register_formula(op: Any, formula: Formula) -> None:
-    """Gives a cost to `op`, in all its overloads, in every profile from now on.
+    """Give a cost to `op`, in all its overloads, in every profile from now on.
 
     `op` is a custom op, an entry of `torch.ops`, or a name such as "mylib::fused". `formula` gets
     the op's arguments, with meta tensors for its tensors. It returns the MACs as an int, or a
-    `Cost` or dict with any of `macs`, `flops` and `bytes`. The formula speaks for the whole call,
+    `Cost` or dict with any of `macs`, `flops` and `bytes`. The formula covers the whole call,
     so ops that run inside it are not counted again.
 
         flopsx.register_formula("mylib::project", lambda x, w: x.numel() * w.shape[0])
@@ -57,7 +57,7 @@ def register_formula(op: Any, formula: Formula) -> None:
     if not _is_tapped(name):
         native.set_user_formula(name, False)
         raise ValueError(
-            f"{name} never runs as a kernel of its own: it is a view, takes no tensor, or is "
+            f"{name} never runs as an op of its own: it is a view, takes no tensor, or is "
             "composed of other ops, which are counted instead"
         )
     _formulas[name] = lambda args, kwargs, _: to_counts(formula(*args, **kwargs))
@@ -65,7 +65,7 @@ def register_formula(op: Any, formula: Formula) -> None:
 
 
 def to_counts(cost: Any) -> Counts:
-    """Checks a user's cost. FLOPs default to twice the MACs, and bytes to the usual model."""
+    """Check a user's cost. FLOPs default to twice the MACs, and bytes to the usual model."""
     if isinstance(cost, Cost):
         cost = {"macs": cost.macs, "flops": cost.flops, "bytes": cost.bytes}
     elif not isinstance(cost, Mapping):
@@ -84,7 +84,7 @@ def tap_new_ops() -> None:
 
 
 def adopt_torch_formulas() -> None:
-    """Takes up what is registered with torch.utils.flop_counter for ops that have no formula."""
+    """Use the formulas of torch.utils.flop_counter for ops that flopsx has no formula for."""
     registry = getattr(sys.modules.get("torch.utils.flop_counter"), "flop_registry", {})
     if len(registry) == len(_seen_in_torch):
         return
@@ -100,7 +100,7 @@ def adopt_torch_formulas() -> None:
 
 @functools.cache
 def parameters_of(name: str, overload: str) -> list[tuple[str, Any]] | None:
-    """The names and defaults of an op's parameters, or None if there is no such op."""
+    """Return the names and defaults of an op's parameters, or None if there is no such op."""
     try:
         return [
             (each.name, each.default_value)

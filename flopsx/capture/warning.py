@@ -9,7 +9,7 @@ from flopsx.units import printable
 
 
 def warn(*lines: str) -> None:
-    """Warns, but does not raise where warnings are errors. Names in the lines stay text."""
+    """Warn, without raising where warnings are errors. Control codes in the lines are escaped."""
     try:
         warnings.warn(as_message(*lines), RuntimeWarning, stacklevel=2)
     except RuntimeWarning as warning:
@@ -21,7 +21,7 @@ def as_message(*lines: str) -> str:
 
 
 class Problems:
-    """Caveats in the order that they came, each once."""
+    """An ordered set of caveats."""
 
     def __init__(self) -> None:
         self._found: dict[Caveat, None] = {}

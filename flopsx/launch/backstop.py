@@ -1,6 +1,6 @@
-"""Ends a program that was told to, but is stuck in native code that holds the interpreter's lock.
+"""Kills a program that got a fatal signal, but is stuck in native code that holds the GIL.
 
-No thread of that program can act then, so this is a small process beside it.
+No thread of that program can run then, so a small separate process does this.
 """
 
 import contextlib
@@ -14,20 +14,20 @@ _PAUSE_MS = 100
 
 
 def start(signals: socket.socket, fatal: mmap.mmap, seconds: float) -> None:
-    """Kills this process `seconds` after a signal's number in `signals` is one that `fatal` marks.
+    """Start a process that kills this one `seconds` after a signal that `fatal` marks arrives.
 
-    It takes nothing out of the socket, and ends when the other end is closed.
+    That process only peeks at the `signals` socket, and exits when the other end is closed.
     """
     program = os.getpid()
     if program == 1:
-        return  # a container's first process would adopt it, and cannot be killed from within
-    # Where no process can be had, the program runs without it.
+        return  # a container's first process would adopt the helper, which cannot kill it
+    # If no process can be started, the program runs without a backstop.
     with contextlib.suppress(OSError):
         if child := os.fork():
             os.waitpid(child, 0)
             return
         try:
-            # A grandchild, which the program's wait() does not meet, nor a signal to its group.
+            # A grandchild in its own session is hidden from wait() and from signals to the group.
             os.setsid()
             if os.fork() == 0:
                 _watch(program, signals, fatal, seconds)

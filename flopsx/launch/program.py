@@ -12,8 +12,8 @@ from types import ModuleType, TracebackType
 
 
 def run_program(target: str, arguments: Sequence[str], is_module: bool) -> None:
-    """An exception is shown without flopsx's frames, and raised again for its exit status."""
-    # It stays __main__ for good, since pickle and multiprocessing look there until the very end.
+    """Run the program. Show an exception without flopsx's frames, and raise it for the status."""
+    # The module stays __main__ for good, since pickle and multiprocessing look there until exit.
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.argv[:] = ["-m" if is_module else target, *arguments]

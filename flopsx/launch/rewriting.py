@@ -1,15 +1,15 @@
-"""Has a running program's files written anew, every so often and on request."""
+"""Rewrites the output files of a running program, periodically and on request."""
 
 import _thread
 import threading
 from collections.abc import Callable
 
-# So long is given to the program to end a step. Then it is idle or stuck, or its steps are long.
+# How long to wait for a step to end. After that, the program is idle, stuck or in a long step.
 _PATIENCE_SECONDS = 1.0
 
 
 class Rewriter:
-    """Writing between two steps keeps it out of their times, so that is tried first."""
+    """Prefers to write between two steps, which keeps the writing out of their times."""
 
     def __init__(self, write: Callable[[], None], every: float | None) -> None:
         self._write = write

@@ -1,4 +1,4 @@
-"""Gets a last word in before a signal kills the program, and sees to it that it does.
+"""Saves the profile before a signal kills the program, and makes sure that the program then dies.
 
 Python runs a handler only once the main thread is back from native code, which in a collective may
 be never. But it writes the signal's number to the wakeup descriptor at once. A thread listens
@@ -23,8 +23,8 @@ from flopsx.launch import backstop
 
 # These end Python at once, with no exception and no exit handlers.
 _FATAL = (signal.SIGTERM, signal.SIGHUP)
-_MAIN_THREAD_SECONDS = 0.5  # until it is taken to be stuck
-_LAST_WORD_SECONDS = 4.5
+_MAIN_THREAD_SECONDS = 0.5  # after which the main thread is taken to be stuck
+_SAVING_SECONDS = 4.5
 _BACKSTOP_SECONDS = 6.0
 
 _ORIGINALS = {name: vars(signal)[name] for name in ("signal", "getsignal", "set_wakeup_fd")}
@@ -34,25 +34,25 @@ _set_wakeup = signal.set_wakeup_fd
 
 
 class SignalHandler:
-    """Runs `last_word` in place of the default action, which it should end in by calling `die()`.
+    """Calls `on_fatal` in place of a fatal signal's default action. It should end with `die()`.
 
-    It may be called on any thread, and more than once. The program still sees the default. Trainers
-    call any handler that they find after their own, and this one would cut their orderly shutdown
-    short.
+    `on_fatal` may be called on any thread, and more than once. `signal.getsignal()` still shows the
+    default action, because trainers call any handler that they find after their own, and this one
+    would cut their orderly shutdown short.
 
-    `on_request` stands in for the default action of SIGUSR1 in the same way. It must not block.
+    `on_request` replaces the default action of SIGUSR1 in the same way. It must not block.
     """
 
     def __init__(
-        self, last_word: Callable[[int], None], on_request: Callable[[], None] | None = None
+        self, on_fatal: Callable[[int], None], on_request: Callable[[], None] | None = None
     ) -> None:
         self._on_request = on_request
         self._numbers = (*_FATAL, signal.SIGUSR1) if on_request else _FATAL
         self._takes_requests = False
-        self._last_word = last_word
-        self._handler = self._handle  # one object, to be known again
+        self._on_fatal = on_fatal
+        self._handler = self._handle  # one bound method, so that `is` recognizes it
         self._reader, self._writer = socket.socketpair()
-        self._standing_in = mmap.mmap(-1, 256)  # by signal number; the backstop reads it
+        self._is_fatal = mmap.mmap(-1, 256)  # by signal number; the backstop reads it
         self._lock = threading.RLock()
         self._program_wakeup = -1
         self._caught: int | None = None
@@ -60,7 +60,7 @@ class SignalHandler:
         self._released = False
 
     def install(self) -> None:
-        backstop.start(self._reader, self._standing_in, _BACKSTOP_SECONDS)
+        backstop.start(self._reader, self._is_fatal, _BACKSTOP_SECONDS)
         self._writer.setblocking(False)
         self._program_wakeup = self._take_wakeup()
         for number in self._numbers:
@@ -71,7 +71,7 @@ class SignalHandler:
             getsignal=lambda signalnum: self._disguised(_get_handler(signalnum)),
             set_wakeup_fd=self._set_wakeup,
         )
-        # Until a child has let go of the descriptor, a signal for it would look like one for us.
+        # Until a child has closed the descriptor, a signal for it would look like the parent's.
         os.register_at_fork(
             before=self._block, after_in_parent=self._unblock, after_in_child=self._release
         )
@@ -79,7 +79,7 @@ class SignalHandler:
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         if number in _FATAL:
-            self._last_word(number)
+            self._on_fatal(number)
 
     def _disguised(self, found: Any) -> Any:
         return signal.SIG_DFL if found is self._handler else found
@@ -88,11 +88,11 @@ class SignalHandler:
         if self._released or signalnum not in self._numbers:
             return _set_handler(signalnum, handler)
         with self._lock:
-            self._relay()  # what has come so far was for the handler that goes
+            self._relay()  # the signals so far were meant for the old handler
             is_default = handler == signal.SIG_DFL
             previous = _set_handler(signalnum, self._handler if is_default else handler)
             if signalnum in _FATAL:
-                self._standing_in[signalnum] = is_default
+                self._is_fatal[signalnum] = is_default
             else:
                 self._takes_requests = is_default
         return self._disguised(previous)
@@ -104,7 +104,7 @@ class SignalHandler:
         if self._released:
             return _set_wakeup(fd, **options)
         with self._lock:
-            _set_wakeup(fd, **options)  # for its errors
+            _set_wakeup(fd, **options)  # so that it raises for a bad descriptor
             self._take_wakeup()
             self._relay()
             previous, self._program_wakeup = self._program_wakeup, fd
@@ -118,9 +118,11 @@ class SignalHandler:
             if self._on_request and self._takes_requests and signal.SIGUSR1 in numbers:
                 numbers = numbers.replace(bytes([signal.SIGUSR1]), b"")
                 self._on_request()
-            self._caught = next((each for each in numbers if self._standing_in[each]), None)
+            self._caught = next((each for each in numbers if self._is_fatal[each]), None)
             if self._caught is not None:
-                self._writer.send(bytes([self._caught]))  # it stays there for all to see
+                self._writer.send(
+                    bytes([self._caught])
+                )  # unread, for the listener and the backstop
             elif numbers and self._program_wakeup != -1:
                 os.write(self._program_wakeup, numbers)
 
@@ -133,8 +135,8 @@ class SignalHandler:
             self._relay()
         time.sleep(_MAIN_THREAD_SECONDS)
         # On a thread of its own, since it may wait for a device, or for the main thread's lock.
-        _thread.start_new_thread(self._last_word, (self._caught,))
-        time.sleep(_LAST_WORD_SECONDS)
+        _thread.start_new_thread(self._on_fatal, (self._caught,))
+        time.sleep(_SAVING_SECONDS)
         die(self._caught)
 
     def _block(self) -> None:
@@ -160,7 +162,7 @@ class SignalHandler:
 
 @contextlib.contextmanager
 def ignoring_interrupts() -> Iterator[None]:
-    """Only the main thread gets them."""
+    """Ignore Ctrl-C in this block. Other threads than the main one never receive it."""
     if _thread.get_ident() != threading.main_thread().ident:
         yield
         return

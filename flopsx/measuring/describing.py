@@ -1,4 +1,4 @@
-"""Puts into words what a model is called with."""
+"""Describes the arguments that a model is called with."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice

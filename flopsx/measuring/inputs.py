@@ -1,4 +1,4 @@
-"""What to call a model with, when flopsx is the one that calls it."""
+"""Prepares the inputs for a model that flopsx calls itself."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

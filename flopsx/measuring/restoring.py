@@ -1,4 +1,4 @@
-"""Lets a model run, and then puts back what running it changes."""
+"""Runs a model, and then restores its mode, buffers, gradients and the random state."""
 
 import random
 import sys
@@ -14,12 +14,12 @@ from flopsx.capture.modules.contents import buffers_of, set_buffer
 
 _Result = TypeVar("_Result")
 
-# Each is added before the change that it undoes, and may be run twice.
+# Each function is added before the change that it undoes, and may be run twice.
 Undo = list[Callable[[], object]]
 
 
 def run_restored(model: nn.Module, work: Callable[[Undo], _Result]) -> _Result:
-    """Calls `work`, which may add to what is undone. Even Ctrl-C while undoing leaves nothing."""
+    """Call `work`, which may add to the undo list. A Ctrl-C while undoing does not cut it short."""
     undo: Undo = []
     try:
         _keep_modes(model, undo)
@@ -43,7 +43,7 @@ def _run(undo: Undo) -> None:
 def _keep_modes(model: nn.Module, undo: Undo) -> None:
     undo.append(partial(torch._C._set_grad_enabled, torch.is_grad_enabled()))
     for module in model.modules():
-        if hasattr(module, "training"):  # a frozen one has no mode
+        if hasattr(module, "training"):  # a frozen TorchScript module has no mode
             undo.append(partial(setattr, module, "training", module.training))
 
 
@@ -66,7 +66,7 @@ def _keep_buffers(model: nn.Module, undo: Undo) -> None:
     for module in list(model.modules()):
         names = list(buffers_of(module))
         replace(names, module)
-        if names:  # lazy: an earlier hook gives them their first values
+        if names:  # these buffers are lazy, and an earlier hook initializes them
             hook = partial(replace, names)
             undo.append(partial(_remove_hook, module, hook))
             module.register_forward_pre_hook(hook)

@@ -88,7 +88,7 @@ def test_a_third_profile_counts_what_the_first_did():
     def counts():
         model.zero_grad()
         profile = observe(lambda: model(torch.ones(4, 8)).sum().backward(), model)
-        return {op[:-2] for op in profile.ops}
+        return {op._replace(host_seconds=None) for op in profile.ops}
 
     first = counts()
     counts()

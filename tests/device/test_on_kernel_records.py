@@ -151,7 +151,8 @@ def test_a_collective_has_its_true_duration_and_the_share_that_is_hidden(sim, al
         model = Calls(function, first=layer(sim))
         profile = observe(sim, lambda model=model: model(batch(sim)), model)
         (transfer,) = profile.transfers
-        assert transfer == ("all_reduce", "", "forward", None, ms(10), ms(exposed))
+        assert transfer[:4] == ("all_reduce", "", "forward", None)
+        assert (transfer.kernel_seconds, transfer.busy_seconds) == (ms(10), ms(exposed))
         assert transfer.hidden_share == pytest.approx(1 - exposed / 10)
         cost = profile[""].forward
         assert (cost.kernel_seconds, cost.busy_seconds) == (ms(14), ms(4 + exposed))

@@ -1,7 +1,7 @@
 """Divides torch's fused attention and encoder layers among the children whose weights they use.
 
-In inference each runs as one op, and calls no child. Its products are known exactly. The rest of
-its cost goes with them in proportion, and such time is marked as shared.
+In inference such a layer runs as one op, and calls no child. Each child's MACs are known exactly.
+Bytes and time are divided in proportion to FLOPs, and that time is marked as shared.
 """
 
 import math
@@ -9,29 +9,29 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from flopsx.capture.assemble.shared_time import account_beside, grid_of, split
+from flopsx.capture.assemble.shared_time import (
+    TIMES,
+    account_beside,
+    grid_of,
+    mark_as_shared,
+    split,
+)
 from flopsx.capture.modules.tree import Branch
-from flopsx.result.metrics import CLOCKS, METRICS
 from flopsx.result.op import Shapes
 
 _ATTENTION = "aten::_native_multi_head_attention"
 _ENCODER = "aten::_transformer_encoder_layer_fwd"
-_TIMES = [name for name, each in METRICS.items() if each.unit == "seconds"]
 
 
 def divide_fused_layers(given: dict[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
     if _ATTENTION not in given["name"] and _ENCODER not in given["name"]:
         return given
     columns = {name: list(column) for name, column in given.items()}
-    grids = {name: grid_of(columns[name]) for name in _TIMES}
+    grids = {name: grid_of(columns[name]) for name in TIMES}
     for row, name in enumerate(given["name"]):
         if name in (_ATTENTION, _ENCODER) and (shapes := given["shapes"][row]):
-            branch, calls, macs = (
-                given["place"][row].branch,
-                given["calls"][row],
-                given["macs"][row],
-            )
-            if parts := _products(name, branch, shapes, calls, macs):
+            calls, macs = given["calls"][row], given["macs"][row]
+            if parts := _products(name, given["place"][row].branch, shapes, calls, macs):
                 _divide(columns, row, parts, grids)
     return dict(columns)
 
@@ -39,7 +39,7 @@ def divide_fused_layers(given: dict[str, Sequence[Any]]) -> dict[str, Sequence[A
 def _products(
     name: str, branch: Branch, shapes: Shapes, calls: int, macs: int
 ) -> dict[Branch, int]:
-    """Each child's MACs. Nested inputs have no shape, and their layer stays whole."""
+    """Return each child's MACs. Nested inputs have no shape, and their layer stays whole."""
     if len(shapes) < 2:
         return {}
     elements = calls * math.prod(shapes[0])
@@ -63,7 +63,7 @@ def _divide(
 ) -> None:
     rows = [row]
     for branch, macs in parts.items():
-        # It has no calls, so that those of the op still add up.
+        # The new row has no calls, so that the op's calls still add up.
         part = account_beside(columns, row)
         for name in ("name", "dtype", "accuracy"):
             columns[name][part] = columns[name][row]
@@ -77,13 +77,11 @@ def _divide(
     for part, weight in zip(rows[1:], weights[1:], strict=True):
         columns["bytes"][part] = columns["bytes"][row] * weight // (sum(weights) or 1)
     columns["bytes"][row] -= sum(columns["bytes"][part] for part in rows[1:])
-    for name in _TIMES:
+    for name in TIMES:
         if (seconds := columns[name][row]) is not None:
             for part, amount in zip(rows, split(seconds, weights, grids[name]), strict=True):
                 columns[name][part] = amount
-    for part in rows:
-        known = (columns[name][part] for name in CLOCKS)
-        columns["shared_seconds"][part] = next(each for each in known if each is not None)
+    mark_as_shared(columns, rows)
     # A module's host time is in its account.
     for part in rows[1:]:
         seconds = columns["host_seconds"][part]

@@ -1,4 +1,4 @@
-"""Names the modules that exist to multiply, and ran with no product that a tap could see."""
+"""Finds linear, convolution and attention modules whose matrix multiplications were not seen."""
 
 import re
 from collections import Counter
@@ -19,9 +19,9 @@ _NO_PRODUCTS = Kind(
 
 _LAYERS = (nn.Linear, nn.Bilinear, nn.modules.conv._ConvNd)
 _TELLING = re.compile(r"(?P<attention>(?:Attention|Attn|MHA)\d*$)|Linear|Conv")
-# A layer of another library has one of these, which sets it apart from a PiecewiseLinear.
+# Another library's layer has one of these attributes, which a PiecewiseLinear, say, lacks.
 _SIZES = ("in_features", "infeatures", "input_size", "nf", "kernel_size")
-# And these set attention apart from the gates of a ChannelAttention.
+# These attributes tell real attention from a gate such as ChannelAttention.
 _HEADS = ("num_heads", "n_heads", "n_head", "heads", "num_attention_heads", "head_dim", "head_size")
 _QUERIES = re.compile(r"(?i)(to_|w_?)?(q|qkv|query.*)(_\w+)?|c_attn|in_proj")
 
@@ -50,7 +50,7 @@ def hidden_work(rows: Rows, sites: Sites, tree: Tree) -> Iterator[Caveat]:
         return roles[site.type] if site else None
 
     def is_hidden(branch: Branch) -> bool:
-        """Attention is judged without its projections."""
+        """Whether nothing below has multiplied. For attention, its projections do not count."""
         pending = [branch]
         while pending:
             if (below := pending.pop()) in multiplied:

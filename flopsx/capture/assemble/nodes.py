@@ -49,7 +49,7 @@ def region_nodes(rows: Rows, sites: Sites) -> tuple[Node, ...]:
     for place, phase, amount in rows.accounts():
         if place.region and phase != "recompute":
             calls[place.region.name] += amount
-    # Rows are summed by the set of regions around them, and each set counts for all its names.
+    # Rows are summed by the set of regions that enclose them. A set counts for each of its regions.
     sets = {around: at for at, around in enumerate({place.regions: None for place in places})}
     by_set = rows.costs_by((sets[place.regions] for place in places), len(sets) + 1)
     parts = {name: {len(sets)} for name in names}  # the last has no rows, and so an empty cost

@@ -12,9 +12,9 @@ class Place:
     branch: Branch
     regions: frozenset[Region]
     region: Region | None = None  # if the scope is a region itself
-    is_call: bool = False  # False for a model called by its wrapper, whose call stands for both
+    is_call: bool = False  # False for a model that its wrapper calls, since that call is counted
     in_wrapper: bool = False
-    kernel: int | None = None  # the scope of a fused kernel that spans modules, if within one
+    fused_op: int | None = None  # the scope of the enclosing fused op, if that spans modules
 
 
 def locate(scopes: Columns, sites: Sites, tree: Tree) -> dict[int, Place]:
@@ -28,8 +28,8 @@ def locate(scopes: Columns, sites: Sites, tree: Tree) -> dict[int, Place]:
         if kind == "during":
             around = places.get(number, above).regions
             places[scope] = replace(above, regions=above.regions | around, is_call=False)
-        elif kind == "region" and sites.regions[number].is_kernel:
-            places[scope] = replace(above, is_call=False, kernel=scope)
+        elif kind == "region" and sites.regions[number].is_fused_op:
+            places[scope] = replace(above, is_call=False, fused_op=scope)
         elif kind == "region":
             region = sites.regions[number]
             places[scope] = Place(above.branch, above.regions | {region}, region)
@@ -40,5 +40,5 @@ def locate(scopes: Columns, sites: Sites, tree: Tree) -> dict[int, Place]:
             is_call = not (above.in_wrapper and branch is above.branch)
             branch.output_shapes = branch.output_shapes or outputs.get(scope)
             is_wrapper = site.wrapped is not None
-            places[scope] = Place(branch, above.regions, None, is_call, is_wrapper, above.kernel)
+            places[scope] = Place(branch, above.regions, None, is_call, is_wrapper, above.fused_op)
     return places

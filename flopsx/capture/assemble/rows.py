@@ -34,14 +34,14 @@ class Rows:
         products = zip(given["macs"], given["other_flops"], strict=True)
         columns["flops"] = [2 * macs + other for macs, other in products]
         columns["predicted_seconds"] = columns["shared_seconds"] = (None,) * len(given["scope"])
-        if any(place.kernel is not None for place in places.values()):
+        if any(place.fused_op is not None for place in places.values()):
             columns = share_time(columns)
         columns = divide_fused_layers(columns)
         columns["is_account"] = [name is None for name in columns["name"]]
         return Rows(columns, counted, not _ran_on_meta(columns))
 
     def where(self, chosen: Sequence[bool], kind: Any = None) -> "Rows":
-        """The chosen rows. Given a `kind` of record, only the columns that it needs."""
+        """Return the chosen rows. Given a `kind` of record, only the columns that it needs."""
         names = self.columns.keys() & {"place", *kind._fields} if kind else self.columns
         return replace(self, columns={n: list(compress(self.columns[n], chosen)) for n in names})
 
@@ -52,7 +52,7 @@ class Rows:
         return self.where([left_out.isdisjoint(place.regions) for place in self.columns["place"]])
 
     def accounts(self) -> Iterable[tuple[Place, str, int]]:
-        """The place, phase and calls of each."""
+        """Yield the place, phase and calls of each account."""
         rows = zip(*(self.columns[name] for name in ("place", "phase", "calls")), strict=True)
         return compress(rows, self.columns["is_account"])
 
@@ -74,7 +74,7 @@ class Rows:
         )
 
     def costs_by(self, owners: Iterable[int], count: int) -> dict[str, list[Any]]:
-        """The cost columns of `count` owners, given the index of each row's owner."""
+        """Sum the cost columns of `count` owners, given the index of each row's owner."""
         columns = dict(self.columns)
         # An account has the host time of its ops already.
         timed = zip(columns["name"], columns["host_seconds"], strict=True)
@@ -109,7 +109,7 @@ class Rows:
 
 
 def _ran_on_meta(columns: Mapping[str, Sequence[Any]]) -> bool:
-    """Whether most of the work was only pretended, so that times say nothing."""
+    """Whether most of the work ran on the meta device, so that times mean nothing."""
     if "meta" not in columns["device"]:
         return False
     lead = 0

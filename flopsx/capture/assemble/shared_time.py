@@ -1,4 +1,4 @@
-"""Shares the time of each fused kernel that spans modules among them, by their bytes."""
+"""Divides the time of each fused op that spans modules among them, in proportion to bytes."""
 
 import math
 from collections import defaultdict
@@ -7,44 +7,48 @@ from typing import Any
 
 from flopsx.result.metrics import CLOCKS, METRICS
 
-_TIMES = [name for name, each in METRICS.items() if each.unit == "seconds"]
+TIMES = [n for n, each in METRICS.items() if each.unit == "seconds" and n != "shared_seconds"]
 
 
 def share_time(given: dict[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
-    """Such a kernel has a scope with its time, and below that its modules' with its counts."""
+    """A fused op's own scope has its time. The scopes of its modules, below it, have its counts."""
     wholes: dict[int, list[int]] = defaultdict(list)
     parts: dict[int, list[int]] = defaultdict(list)
     for row, place in enumerate(given["place"]):
-        if place.kernel is None:
+        if place.fused_op is None:
             continue
-        # A row that only takes time has no counts. Without ops, the parts are accounts with bytes.
+        # The row with the time has no counts. With detail="module", parts are accounts with bytes.
         is_part = given["bytes"][row] or (given["name"][row] is not None and given["calls"][row])
-        (parts if is_part else wholes)[place.kernel].append(row)
+        (parts if is_part else wholes)[place.fused_op].append(row)
     if not parts:
         return given
 
     columns = {name: list(column) for name, column in given.items()}
-    times = [name for name in _TIMES if name != "shared_seconds"]
-    grids = {name: grid_of(columns[name]) for name in times}
-    for kernel, rows in parts.items():
+    grids = {name: grid_of(columns[name]) for name in TIMES}
+    for fused_op, rows in parts.items():
         weights = [columns["bytes"][row] for row in rows]
-        for whole in wholes[kernel]:
+        for whole in wholes[fused_op]:
             needs_accounts = columns["name"][whole] is None and columns["name"][rows[0]] is not None
             targets = [account_beside(columns, row) for row in rows] if needs_accounts else rows
-            for name in times:
+            for name in TIMES:
                 if (seconds := columns[name][whole]) is not None:
                     amounts = split(seconds, weights, grids[name])
                     for row, amount in zip(targets, amounts, strict=True):
                         columns[name][row] = (columns[name][row] or 0.0) + amount
-        for row in rows:
-            known = (columns[name][row] for name in CLOCKS)
-            columns["shared_seconds"][row] = next(each for each in known if each is not None)
-    spent = {row for kernel in parts for row in wholes[kernel]}
+        mark_as_shared(columns, rows)
+    spent = {row for fused_op in parts for row in wholes[fused_op]}
     kept = [row for row in range(len(columns["place"])) if row not in spent]
     return {name: [column[row] for row in kept] for name, column in columns.items()}
 
 
+def mark_as_shared(columns: dict[str, list[Any]], rows: Sequence[int]) -> None:
+    for row in rows:
+        known = (columns[name][row] for name in CLOCKS)
+        columns["shared_seconds"][row] = next(each for each in known if each is not None)
+
+
 def account_beside(columns: dict[str, list[Any]], row: int) -> int:
+    """Append an empty account with the scope and phase of this row, and return its index."""
     for name, column in columns.items():
         is_amount = name in METRICS or name == "other_flops"
         blank = None if is_amount and METRICS.get(name, METRICS["calls"]).known == "measured" else 0
@@ -54,7 +58,7 @@ def account_beside(columns: dict[str, list[Any]], row: int) -> int:
 
 
 def grid_of(times: Sequence[float | None]) -> float:
-    """The extension cycle times to this, so that any sum of them is exact."""
+    """Return the unit to which the extension rounds times, so that any sum of them is exact."""
     return math.ldexp(1.0, math.frexp(sum(filter(None, times)))[1] - 52)
 
 

@@ -10,12 +10,12 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def never_compiled(function: _Function) -> _Function:
-    """torch.compile leaves this function alone, and all that it calls."""
+    """Keep torch.compile from compiling this function and everything that it calls."""
     return _skip(function, eval_frame._FrameAction.SKIP)
 
 
 def passes_through(function: _Function) -> _Function:
-    """torch.compile leaves this function alone, but not the user's code that it calls."""
+    """Keep torch.compile from compiling this function, but not the user's code that it calls."""
     return _skip(function, eval_frame._FrameAction.DEFAULT)
 
 
@@ -27,13 +27,13 @@ def _skip(function: _Function, callees: Any) -> _Function:
 
 
 def breaks_graphs(function: _Function) -> _Function:
-    """Code that torch.compile traces ends its graph here, and then calls this as it is."""
+    """Make torch.compile end its graph at a call of this function, and run the call eagerly."""
     vars(function)["_torchdynamo_disable"] = True
     return never_compiled(function)
 
 
 def runs_while_tracing(function: _Function) -> _Function:
-    """torch.compile calls this once, and takes its result as a constant."""
+    """Make torch.compile call this function while tracing, and treat its result as a constant."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
 

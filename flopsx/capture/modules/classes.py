@@ -1,4 +1,4 @@
-"""Facts about a class of modules, worked out once."""
+"""Caches facts about module classes."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -8,7 +8,7 @@ _Fact = TypeVar("_Fact")
 
 
 def for_each_class(function: Callable[[type], _Fact]) -> Callable[[type], _Fact]:
-    """A cache that keeps no class alive: that of a parametrized module holds the module."""
+    """Cache weakly, since the class of a parametrized module keeps that module alive."""
     known: WeakKeyDictionary[type, _Fact] = WeakKeyDictionary()
 
     def cached(kind: type) -> _Fact:

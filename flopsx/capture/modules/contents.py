@@ -1,6 +1,6 @@
 """A module's own children, parameters and buffers, from torch's private dictionaries.
 
-The public iterators are several times slower, and skip one that is registered twice.
+The public iterators are several times slower, and skip a member that is registered twice.
 """
 
 from typing import Any
@@ -24,7 +24,7 @@ def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
 
 
 def address_of(tensor: Tensor) -> int:
-    """As the extension knows it."""
+    """Return the address of the tensor's TensorImpl, by which the extension identifies it."""
     return tensor._cdata
 
 
@@ -33,11 +33,11 @@ def set_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
 
 
 def _as_dict(members: Any) -> dict[str, Any]:
-    """A scripted module has only a likeness of one."""
+    """A scripted module has wrapper objects in place of these dictionaries."""
     return members if isinstance(members, dict) else dict(members.items())
 
 
-# As Dynamo spells them in its paths.
+# The names of the dictionaries, as they appear in Dynamo's paths to modules.
 CHILDREN_FIELD, PARAMETERS_FIELD = "_modules", "_parameters"
 
 

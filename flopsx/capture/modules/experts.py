@@ -12,7 +12,7 @@ _AVAILABLE = ("num_experts", "num_local_experts", "n_routed_experts", "n_experts
 
 
 def active_share(block: nn.Module) -> Fraction | None:
-    """The share of `block.experts` that one token is routed to, if the block says."""
+    """Return the share of `block.experts` that one token is routed to, if the block says."""
     experts = children_of(block)["experts"]
     holders = [block, *(children_of(block).get(name) for name in ("gate", "router")), experts]
     holders += [getattr(holder, "config", None) for holder in holders]

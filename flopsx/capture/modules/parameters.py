@@ -1,4 +1,4 @@
-"""The parameters that a module holds itself, as plain numbers."""
+"""Counts the parameters that a module holds itself, whether plain, sharded or quantized."""
 
 import functools
 import math
@@ -31,7 +31,7 @@ class Size(NamedTuple):
 
 
 class Weight:
-    """Stands for one parameter, however many modules hold it.
+    """Represents one parameter, however many modules hold it.
 
     It has no reference to the tensor, not even a weak one, which `swap_tensors` would refuse.
     """
@@ -43,7 +43,7 @@ class Weight:
 
 
 def read_weights(module: nn.Module, seen: dict[int, Weight]) -> dict[str, Weight]:
-    """By attribute name. `seen` maps the id() of each tensor read so far, to find tied ones."""
+    """Return the weights by attribute. `seen` has those read so far by id(), to find tied ones."""
     weights = {}
     for name, parameter in parameters_of(module).items():
         if parameter is not None:
@@ -68,7 +68,7 @@ def size_of(tensor: torch.Tensor) -> Size:
     if shard is None and type(tensor) is nn.Parameter and _is_plain(tensor):
         return _plain_size(tensor.numel(), tensor.itemsize, tensor.requires_grad)
     if shard is not None:
-        # One that is offloaded to disk has an empty shard, which keeps its size likewise.
+        # A shard that is offloaded to disk is empty too, and has its own `ds_numel`.
         return _sharded(tensor, logical_count(shard), logical_count(tensor) * tensor.element_size())
     if (shard := getattr(tensor, "_local_tensor", None)) is not None:  # a DTensor
         count, local = tensor.numel(), shard.numel()
@@ -143,14 +143,14 @@ def _reader_of_packed(kind: type) -> Callable[[nn.Module], dict[str, Weight]] | 
 
 
 def _torch_quantized_tensors(module: Any) -> Iterable[Any]:
-    """torch.ao's layers hold theirs in opaque objects, which have to be unpacked."""
+    """torch.ao's layers hold their weights in opaque objects, which have to be unpacked."""
     tensors: Iterable[Any] = ()
     if hasattr(module, "get_weight") and hasattr(module, "get_bias"):  # recurrent layers and cells
         tensors = (*module.get_weight().values(), *module.get_bias().values())
     elif not isinstance(getattr(module, "_packed_params", None), nn.Module):
-        if hasattr(module, "_weight_bias"):  # convolutions, and the holder of a linear layer's
+        if hasattr(module, "_weight_bias"):  # convolutions, and a linear layer's packed parameters
             tensors = module._weight_bias()
-        elif hasattr(module, "_weight"):  # the holder of an embedding's
+        elif hasattr(module, "_weight"):  # an embedding's packed parameters
             tensors = (module._weight(),)
     return tensors
 

@@ -1,4 +1,4 @@
-"""What TorchScript keeps out of sight: packed weights, and kernels that bypass the dispatcher."""
+"""Finds the packed weights of TorchScript modules, and their ops that bypass the dispatcher."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-# oneDNN's kernels, which optimize_for_inference puts in, and those of the fusers.
-_KERNELS = (
+# The oneDNN ops that optimize_for_inference inserts, and the fused ops of TorchScript's fusers.
+_HIDDEN_OPS = (
     "prim::mkldnn_convolution",
     "prim::MKLDNNScalarMul",
     "prim::MKLDNNScalarMul_",
@@ -29,30 +29,30 @@ _UNPACKABLE = tuple(
 
 
 def hidden_ops(module: torch.jit.ScriptModule) -> set[str]:
-    """In the module's own methods. Those of a fuser are there once the method has run twice."""
+    """Search the module's own methods. Fused ops appear only once a method has run twice."""
     compiled: Any = module._c
     found: set[str] = set()
     for name in compiled._method_names():
-        found.update(_kernels_in(compiled._get_method(name).graph))
+        found.update(_ops_in(compiled._get_method(name).graph))
     with contextlib.suppress(RuntimeError):  # there is no state until forward has been optimized
-        found.update(_kernels_run_by(compiled.get_debug_state()))
+        found.update(_ops_run_by(compiled.get_debug_state()))
     return found
 
 
-def _kernels_in(graph: Any) -> Iterator[str]:
-    return (kind for kind in _KERNELS if graph.findNode(kind) is not None)
+def _ops_in(graph: Any) -> Iterator[str]:
+    return (kind for kind in _HIDDEN_OPS if graph.findNode(kind) is not None)
 
 
-def _kernels_run_by(executor: Any) -> Iterator[str]:
+def _ops_run_by(executor: Any) -> Iterator[str]:
     """The parts of a graph that need gradients have executors of their own."""
     for plan in executor.execution_plans.values():
-        yield from _kernels_in(plan.graph)
+        yield from _ops_in(plan.graph)
         for inner in plan.code.differentiable_op_executor_states():
-            yield from _kernels_run_by(inner)
+            yield from _ops_run_by(inner)
 
 
 def packed_tensors(module: Any) -> Iterator[Any]:
-    """The weights and biases in the opaque objects of a scripted quantized layer."""
+    """Yield the weights and biases in the opaque objects of a scripted quantized layer."""
     for name, (kind, _) in sorted(module._concrete_type.get_attributes().items()):
         class_name = str(kind).removeprefix(_CLASSES)
         if class_name in _UNPACKABLE:

@@ -8,7 +8,7 @@ from torch import nn
 from flopsx.capture.modules.parameters import Size, Weight, size_of
 
 FLAT_PARAMETER = "_flat_param"
-# A class whose name starts otherwise is none of FSDP's.
+# The name of every class that FSDP or replicate() makes starts with one of these.
 PREFIXES = ("FSDP", "FullyShardedDataParallel", "Replicate", "DDP")
 
 _Held = tuple[nn.Module, str, Weight]
@@ -25,7 +25,7 @@ def original_class(module: nn.Module) -> type:
 
 
 def is_sharded(module: nn.Module | None) -> bool:
-    """Whether it is an FSDP1 wrapper, or has been given to `fully_shard()`."""
+    """Whether the module is an FSDP1 wrapper, or has been given to `fully_shard()`."""
     if not type(module).__name__.startswith(PREFIXES):
         return False
     names = {base.__name__ for base in type(module).__mro__}
@@ -33,7 +33,7 @@ def is_sharded(module: nn.Module | None) -> bool:
 
 
 def managed_weights(module: Any) -> Iterator[_Held]:
-    """The parameters that this module shards, each with the module and attribute that held it.
+    """Yield the parameters that this module shards, each with its original module and attribute.
 
     Their sizes are the same whether or not they are gathered at the moment.
     """

@@ -1,13 +1,14 @@
-"""The modules and regions that a recording has met, each under the number that the extension uses.
+"""The modules and regions that a recording has met, by the numbers that the extension uses.
 
-Modules are held weakly. When one has died, the next of its type in the same position takes over its
-site, so a program that makes modules as it goes does not grow the profile.
+A module's record is its site. Modules are held weakly. When one is freed, the next of its type in
+the same position takes over its site, so a program that keeps making modules does not grow the
+profile.
 """
 
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import islice
 from typing import TypeVar
@@ -34,7 +35,7 @@ _WRAPPERS = {
     "ActivationWrapper": "_checkpoint_wrapped_module",
 }
 _VACANCY_TRIES = 4
-# Of a caller's children, so many are searched for new ones. A refresh finds any others.
+# How many of a caller's newest children are searched for a new module. A refresh finds any others.
 _NEWEST_CHILDREN = 32
 
 _Result = TypeVar("_Result")
@@ -42,58 +43,41 @@ _Result = TypeVar("_Result")
 
 @dataclass(eq=False, slots=True)
 class Region:
-    """Unless it `counts`, its work is set aside: part of no step. Without a name it has no node."""
+    """The work of a region that does not count is part of no step. An unnamed one has no node."""
 
     name: str
     counts: bool = True
     declares_cost: bool = False
-    is_kernel: bool = False  # a fused one, around the modules that share its time
+    is_fused_op: bool = False  # it encloses the modules that share one fused op's time
 
 
+@dataclass(eq=False, slots=True)
 class Site:
     """A module as it was last seen.
 
     `owner` and `attribute` say where it was first found. For a module that was first met when it
-    was called, they are its caller, if any, and None.
+    was called, they are its caller, if any, and None. `holder` is its first parent and attribute.
     """
 
-    __slots__ = (
-        "active_share",
-        "address",
-        "attribute",
-        "children",
-        "holder",
-        "id",
-        "is_shared",
-        "module",
-        "owner",
-        "type",
-        "weights",
-        "wrapped",
-    )
-
-    def __init__(
-        self, number: int, module: nn.Module, owner: "Site | None", attribute: str | None
-    ) -> None:
-        self.id = number
-        self.module = weakref.ref(module)
-        self.address = id(module)
-        self.type = type(module).__name__
-        self.owner = owner
-        self.attribute = attribute
-        self.holder: tuple[Site, str] | None = None
-        self.is_shared = False
-        self.children: dict[str, Site] = {}
-        self.weights: dict[str, Weight] = {}
-        self.wrapped: Site | None = None
-        self.active_share: Fraction | None = None
+    id: int
+    module: "weakref.ref[nn.Module]"
+    address: int  # the module's id()
+    type: str
+    owner: "Site | None"
+    attribute: str | None
+    holder: "tuple[Site, str] | None" = None
+    is_shared: bool = False
+    children: dict[str, "Site"] = field(default_factory=dict)
+    weights: dict[str, Weight] = field(default_factory=dict)
+    wrapped: "Site | None" = None  # the model inside a wrapper such as DDP
+    active_share: Fraction | None = None  # of its experts
 
     @property
     def is_bare(self) -> bool:
         return not self.weights and not self.children
 
     def has_one_place(self) -> bool:
-        """Whether its node is the same whoever calls it."""
+        """Whether the module's node is the same whichever module calls it."""
         if self.wrapped or (self.is_bare and self.holder is None):
             return False
         if self.holder and self.holder[0].wrapped:
@@ -115,7 +99,7 @@ class Site:
 
 class Sites:
     def __init__(self, on_read: Callable[[Site, nn.Module], None]) -> None:
-        """`on_read` is told of each new site that has parameters, and of all at a refresh."""
+        """`on_read` is called for each new site with parameters, and for all at a refresh."""
         self._on_read = on_read
         self._told: set[Site] = set()
         self.modules: dict[int, Site] = {}
@@ -125,7 +109,7 @@ class Sites:
         self.has_sharded = self.has_frozen = False
         self.hidden_ops: set[str] = set()
         self._region_ids: dict[tuple[str, bool], int] = {}
-        self._kernel_ids: dict[object, int] = {}
+        self._fused_ids: dict[object, int] = {}
         self._by_address: dict[int, Site] = {}
         self._positions: dict[tuple[Site | None, str | None, str], list[Site]] = {}
         self._unreadable: set[str] = set()
@@ -146,11 +130,11 @@ class Sites:
         return self.of_region(name, counts=False)
 
     def of_kernel(self, key: object) -> int:
-        if key not in self._kernel_ids:
-            self._kernel_ids[key] = self.locked(
-                lambda: self._add_region(Region("", is_kernel=True))
+        if key not in self._fused_ids:
+            self._fused_ids[key] = self.locked(
+                lambda: self._add_region(Region("", is_fused_op=True))
             )
-        return self._kernel_ids[key]
+        return self._fused_ids[key]
 
     def new_trial(self) -> int:
         return self.locked(lambda: self._add_region(Region("", counts=False)))
@@ -163,7 +147,7 @@ class Sites:
         return self.locked(lambda: self.known(module) or self._meet(module, caller_id))
 
     def refresh(self) -> None:
-        """Reads the children and parameters of every living module again."""
+        """Read the children and parameters of every living module again."""
         self._told.clear()
         self.locked(lambda: self._read(list(self.modules.values())))
 
@@ -196,15 +180,15 @@ class Sites:
                 site.module, site.address = weakref.ref(module), id(module)
                 break
         else:
-            site = Site(len(self.modules) + 1, module, owner, attribute)
+            number, kind = len(self.modules) + 1, type(module).__name__
+            site = Site(number, weakref.ref(module), id(module), kind, owner, attribute)
             self.modules[site.id] = site
             position.append(site)
         self._by_address[site.address] = site
         return site
 
     def _read(self, pending: list[Site]) -> None:
-        """Reads these sites, and any new module that is found below them."""
-        # Unpacking a quantized weight is an op.
+        """Read these sites and any new modules below them. Unpacking a weight may run ops."""
         native.call_muted(lambda: self._read_muted(pending))
 
     def _read_muted(self, pending: list[Site]) -> None:
@@ -237,7 +221,7 @@ class Sites:
             self._read_sharded(site, module)
 
     def _read_children(self, site: Site, module: nn.Module) -> list[Site]:
-        """Returns those that are new."""
+        """Update the site's children, and return those that are new."""
         children, new = {}, []
         for attribute, child in list(children_of(module).items()):
             if child is None:
@@ -255,7 +239,7 @@ class Sites:
         return new
 
     def _read_sharded(self, site: Site, module: nn.Module) -> None:
-        """Puts the parameters that FSDP manages in place of its stand-ins for them."""
+        """Count the original parameters that FSDP manages, in place of its flat or sharded ones."""
         self.has_sharded = True
         try:
             for holder, attribute, weight in sharding.managed_weights(module):

@@ -3,44 +3,34 @@
 import functools
 from collections import deque
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 
 from flopsx.capture.modules.parameters import Size
 from flopsx.capture.modules.sites import Site
 from flopsx.result.op import Shapes
 
 
+@dataclass(eq=False, slots=True)
 class Branch:
-    """One path to a module. A shared module has one for each parent that called it."""
+    """One path to a module. A shared module has a branch for each parent that called it."""
 
-    __slots__ = (
-        "children",
-        "is_removed",
-        "module",
-        "name",
-        "number",
-        "output_shapes",
-        "parent",
-        "site",
-    )
-
-    def __init__(self, number: int, site: Site | None, name: str, parent: "Branch | None") -> None:
-        self.number = number
-        self.site = site
-        self.name = name
-        self.module = name if site else None  # as an op names it
-        self.is_removed = False  # from its model, during the profile
-        self.output_shapes: Shapes | None = None
-        self.parent = parent
-        self.children: dict[str, Branch] = {}
+    number: int
+    site: Site | None
+    name: str
+    module: str | None  # the name as an op gives it: None for the top, which is no module
+    parent: "Branch | None"
+    is_removed: bool = False  # from its model, during the profile
+    output_shapes: Shapes | None = None
+    children: dict[str, "Branch"] = field(default_factory=dict)
 
 
 class Tree:
     def __init__(self, sites: Collection[Site], model: Site | None) -> None:
-        self.top = Branch(0, None, "total", None)
+        self.top = Branch(0, None, "total", None, None)
         self.branches = [self.top]  # by number, and so parents before their children
         self._first: dict[Site, Branch] = {}
         self._holders: dict[Site, list[tuple[Site, str]]] = {}
-        self._unlisted: list[Site] = []  # not yet among the holders, which few models need
+        self._unlisted: list[Site] = []  # not yet in `_holders`, which only shared modules need
         self._names: set[str] = set()
         self._numbers: dict[tuple[Branch, str], int] = {}
         self._steps_down: dict[Site, dict[Site, tuple[str, Site]]] = {}
@@ -59,20 +49,23 @@ class Tree:
         loose = dict.fromkeys(site.unwrapped() for site in sites if site.owner is None)
         loose = {site: None for site in loose if not self.is_function(site, self.top)}
         roots = [site for site in loose if site not in self._held_by and site not in self._first]
-        main = [site for site in roots if _has_weights(site)] or roots
+        main = [root for root in roots if any(site.weights for site in _below(root))] or roots
         if model is None and len(main) == 1:
             self._grow(main[0], self.top, "")
         for site in roots:
             self._first_branch(site)
 
     def is_function(self, site: Site, caller: Branch) -> bool:
-        """A module that holds nothing and that no model holds, such as a loss made on the spot, is
-        part of its caller's own work. At the top it has a node, unless torch.compile made it."""
+        """Whether a module counts as its caller's own work, as a loss made on the spot does.
+
+        Such a module holds nothing, and no model holds it. Outside any module it still gets a node,
+        unless torch.compile made it.
+        """
         loose = site.attribute is None and site not in self._held_by and site not in self._given
         return loose and site.is_bare and (caller is not self.top or site.type == "GraphModule")
 
     def branch_of(self, site: Site, caller: Branch) -> Branch:
-        """For a shared module: its path from the caller, or from the caller's nearest ancestor."""
+        """Return a call's branch. That of a shared module is the one nearest to the caller."""
         first = self._first.get(site) or self._first_branch(site := site.unwrapped())
         if first.parent is caller or caller is self.top:
             return first
@@ -81,7 +74,7 @@ class Tree:
         return self._called[caller, site]
 
     def _bottom_up(self) -> list[Branch]:
-        """Children before their parents, earlier siblings before later ones."""
+        """Return the branches with children before parents, and siblings in their order."""
         order = []
         pending = [self.top]
         while pending:
@@ -90,7 +83,7 @@ class Tree:
         return order[::-1]
 
     def sizes(self) -> list[Size]:
-        """The parameters under each of the `branches`, a tied one counted once."""
+        """Sum the parameters under each of the `branches`. A tied parameter counts once."""
         weights: list[dict[object, Size]] = [{}] * len(self.branches)
         sizes = [Size()] * len(self.branches)
         sum_of = functools.cache(_sum_of)  # layers repeat
@@ -119,7 +112,7 @@ class Tree:
         ]
 
     def parameter_names(self) -> dict[tuple[Site, str], tuple[int, str, int]]:
-        """For each module's attribute: its position in `named_parameters()`, its name and size."""
+        """Map each (site, attribute) to its position in `named_parameters()`, name and size."""
         names: dict[tuple[Site, str], tuple[int, str, int]] = {}
         for site, branch in self._first.items():
             for attribute, weight in site.weights.items():
@@ -133,9 +126,9 @@ class Tree:
         while (name := _join(prefix, label)) in self._names or label in parent.children:
             number = self._numbers[parent, stem] = self._numbers.get((parent, stem), 1) + 1
             label = f"{stem}#{number}"
-        branch = parent.children[label] = Branch(len(self.branches), site, name, parent)
+        branch = Branch(len(self.branches), site, name, name, parent, parent.is_removed)
+        parent.children[label] = branch
         self.branches.append(branch)
-        branch.is_removed = parent.is_removed
         self._names.add(name)
         return branch
 
@@ -159,18 +152,13 @@ class Tree:
                 climbed.add(root)
                 root = self._held_by[root]
             owner = root.owner.unwrapped() if root.owner else None
-            if owner is None or owner is root or owner in climbed or _owns(root, owner):
+            if owner is None or owner is root or owner in climbed or owner in _below(root):
                 parent, label = self.top, root.type
             else:
                 parent, label = self._first_branch(owner), root.attribute or f"<{root.type}>"
             twin = parent.children.get(label)  # losses of one type share a node
-            if (
-                twin
-                and twin.site
-                and twin.site.type == root.type
-                and twin.site.is_bare
-                and root.is_bare
-            ):
+            alike = twin and twin.site
+            if twin and alike and alike.type == root.type and alike.is_bare and root.is_bare:
                 self._first[root] = twin
             else:
                 is_removed = root.attribute is not None and parent is not self.top
@@ -178,7 +166,7 @@ class Tree:
         return self._first[site]
 
     def _steps_down_to(self, site: Site) -> dict[Site, tuple[str, Site]]:
-        """For each module that holds it at any depth: the attribute and child that lead to it."""
+        """Map each module above the site to the attribute and the child that lead down to it."""
         for holder in self._unlisted:
             for attribute, child in holder.children.items():
                 self._holders.setdefault(child.unwrapped(), []).append((holder, attribute))
@@ -225,11 +213,3 @@ def _below(root: Site) -> Iterator[Site]:
         new = [child for child in site.children.values() if child not in seen]
         seen.update(new)
         pending += new
-
-
-def _has_weights(root: Site) -> bool:
-    return any(site.weights for site in _below(root))
-
-
-def _owns(root: Site, other: Site) -> bool:
-    return any(site is other for site in _below(root))

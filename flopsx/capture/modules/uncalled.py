@@ -15,7 +15,7 @@ _OUTSIDE = 0  # no site has this number
 
 
 class Activity:
-    """What each module did itself in the observed steps. `trained` hold weights with gradients."""
+    """The calls and ops of each module. `trained` has the sites whose weights got gradients."""
 
     def __init__(self, recording: native.Recording, trained: Collection[Site]) -> None:
         scopes, rows = recording.snapshot()

@@ -1,4 +1,4 @@
-"""What lies around a row in the timeline: its regions, its phase and its modules."""
+"""Finds the labels that enclose a row in the timeline: its regions, phase and modules."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -20,7 +20,7 @@ class Key(NamedTuple):
 
 
 class Paths:
-    """Rows go by their addresses. One that is unknown, or was set aside, has an empty path."""
+    """Rows are identified by address. An unknown or excluded row has an empty path."""
 
     def __init__(
         self, scopes: Columns, places: Mapping[int, Place], keys: Mapping[int, Key]
@@ -73,7 +73,7 @@ class Paths:
         return self.labels.setdefault(label, len(self.labels))
 
     def _chain(self, scope: int, phase: str) -> tuple[list[Label], list[Label]]:
-        """The regions that are only tied to it, and the regions and modules that it lies in."""
+        """Return the regions open on another thread, and the regions and modules around a scope."""
         tied: list[Label] = []
         within: list[Label] = []
         while scope:
@@ -82,7 +82,7 @@ class Paths:
             if kind == "during" and site in self._places:
                 around = (label for part in self._chain(site, phase) for label in part)
                 tied[:0] = [label for label in around if label.kind == "region"]
-            elif kind == "region" and place.kernel is None and place.region and place.region.name:
+            elif kind == "region" and place.fused_op is None and place.region and place.region.name:
                 within.append(Label("region", place.region.name))
             elif kind == "module" and place.is_call and (called := place.branch.site):
                 name = place.branch.name

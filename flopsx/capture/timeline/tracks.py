@@ -1,4 +1,4 @@
-"""Joins stretches of work that lie in the same scopes into nested slices."""
+"""Joins consecutive intervals of work in the same scopes into nested slices."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -18,7 +18,7 @@ class Step(NamedTuple):
     end: int
     is_slowest: bool
     dropped: int
-    # Start, end, the row of a stay's scope or 0 for a counted op, the op's row or 0, and thread.
+    # Start, end, the scope's account row (0 for a counted op), the op's row or 0, and thread.
     on_host: list[tuple[int, int, int, int, int]]
     # Start, duration, row, kernel, device and stream.
     on_streams: list[tuple[int, int, int, str | None, int, int]]
@@ -26,13 +26,13 @@ class Step(NamedTuple):
 
 class _Slices:
     def __init__(self) -> None:
-        self.end: int | None = None  # of the latest stretch
+        self.end: int | None = None  # of the latest interval
         self._rows: list[list[int]] = []  # start, end, label
         self._open: list[list[int]] = []
         self._path: Path = ()
 
     def extend(self, path: Path, start: int, end: int, joins: int) -> None:
-        """The slices of so many labels at most go on, if the last stretch was in them too."""
+        """Add an interval. Up to `joins` outer slices of the previous interval are extended."""
         depth = min(joins, len(path), len(self._path))
         while path[:depth] != self._path[:depth]:
             depth -= 1
@@ -62,7 +62,7 @@ class _Slices:
 
 
 def earliest(steps: Sequence[Step]) -> int:
-    """A stay may have begun before the step in which it ended."""
+    """Return the earliest start: an interval may have begun before the step in which it ended."""
     starts = (
         work[0] for step in steps for part in (step.on_host, step.on_streams) for work in part
     )
@@ -85,7 +85,7 @@ def thread_tracks(
             else:
                 ops[thread].append((path, start, max(start, end)))
     for thread, slices in threads.items():
-        for each in ops[thread]:  # last, so that one as long as its scope still lies within it
+        for each in ops[thread]:  # last, so that an op as long as its scope is nested in it
             slices.add(*each)
         yield slices.track("thread", name_of(thread), origin)
 

@@ -30,7 +30,7 @@ class EngineProfiler:
 
     def __init__(self, engine: Any) -> None:
         self._engine = engine
-        # What the engine parsed: `engine.config` may be base64, or a file that has changed since.
+        # Use the parsed config: `engine.config` may be base64, or a file that has changed since.
         self._schedule = Schedule(engine.module, read_config(engine._config._param_dict))
         self._times = StepTimes()
         self._opened_in_eval = False
@@ -57,16 +57,16 @@ class EngineProfiler:
     # The engine calls these four itself, on rank 0.
 
     def start_profile(self, ignore_list: object = None) -> None:
-        """The profile began before the model's call, so as to see all of it."""
+        """Do nothing: the profile began before the model's call."""
 
     def stop_profile(self) -> None:
-        """Backward is still to come."""
+        """Do nothing: the backward pass is still to come."""
 
     def print_model_profile(self, **_: object) -> None:
-        """The report waits for the last micro-batch."""
+        """Do nothing: the report is printed after the last micro-batch."""
 
     def end_profile(self) -> None:
-        """The profile ends when the engine's `step` has returned."""
+        """Do nothing: the profile ends when the engine's `step` has returned."""
 
     @passes_through
     def _guarded(self, wrapper: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -112,7 +112,7 @@ class EngineProfiler:
 
     @never_compiled
     def _open(self) -> None:
-        """An evaluation that comes before the step's first training call is no part of it."""
+        """Start the step's profile. An evaluation before its first training call is left out."""
         training = self._engine.module.training
         if self._opened_in_eval and training:
             self._schedule.abandon()
@@ -147,7 +147,7 @@ def _updates_weights(engine: Any) -> bool:
 
 
 def attach(engine: Any) -> EngineProfiler:
-    """Call it on every rank, with the engine that `deepspeed.initialize` returned."""
+    """Make an engine from `deepspeed.initialize` profile with flopsx. Call this on every rank."""
     kinds = {base.__name__ for base in type(engine).__mro__}
     if "DeepSpeedEngine" not in kinds:
         raise TypeError(
