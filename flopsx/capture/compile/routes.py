@@ -1,4 +1,4 @@
-"""Ties a plan to the scopes of one recording, for one caller and one set of modules."""
+"""Makes routes, which map a plan's calls to scopes for one caller and one set of modules."""
 
 import weakref
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from flopsx.capture.compile.graph.owners import Owner, Stack
+from flopsx.capture.compile.graph.listing import Owner, Stack
 from flopsx.capture.compile.graph.plan import Plan
 from flopsx.capture.modules.contents import address_of, parameters_of
 from flopsx.capture.modules.sites import Sites
@@ -19,22 +19,21 @@ if TYPE_CHECKING:
 
 
 class Binding:
-    """The sites of the modules that a forward graph ran for."""
+    """The site of each module that a forward graph ran for, by Dynamo's path of the module."""
 
     def __init__(self, modules: Mapping[str, nn.Module], plan: Plan, sites: Sites) -> None:
         self.sites: dict[str, int] = {}
         self.leaves: dict[int, Stack] = {}  # each parameter's modules, by the parameter's address
         self._holder: weakref.ref[nn.Module] | None = None
-        stacks = sorted(plan.module_calls, key=len)
-        for stack in (each for each in stacks if each[-1] in modules):
-            module = modules[stack[-1]]
-            if isinstance(module, nn.ParameterList | nn.ParameterDict):
+        for stack in sorted(plan.module_calls, key=len):
+            module = modules.get(stack[-1])
+            if module is None or isinstance(module, nn.ParameterList | nn.ParameterDict):
                 continue  # a container's weights belong to its parent module
             caller = self.sites.get(stack[-2], 0) if len(stack) > 1 else 0
             self.sites[stack[-1]] = sites.of_module(module, caller).id
             for parameter in filter(torch.is_tensor, parameters_of(module).values()):
                 self.leaves.setdefault(address_of(parameter), stack)
-            # A weak reference to a parameter would keep torch from swapping it.
+            # Watch the module, since torch cannot swap a parameter that has a weak reference.
             if parameters_of(module) or stack[-1] in plan.telling:
                 self._holder = weakref.ref(module)
 

@@ -1,6 +1,5 @@
 """Computes the MACs and FLOPs of a node in a fused op, by the cost rules of eager mode."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -34,29 +33,26 @@ class Term(NamedTuple):
     results: tuple[Shape | None, ...]
 
 
-@functools.cache
-def _contractions() -> frozenset[str]:
-    return frozenset(name for name, _, how, _ in native.op_statuses() if how == "contraction")
+def family_of(node: Node) -> str | None:
+    if node.is_spelled_out:
+        return "product"
+    return "attention" if node.op in _FLEX else native.family_of(f"{node.space}::{node.op}")
 
 
-def is_product(space: str, op: str) -> bool:
-    return op in _FLEX or f"{space}::{op.rstrip('_')}" in _contractions()
-
-
-def term_of(node: Node, is_spelled_out: bool) -> Term | None:
-    """Describe a node's call. A small product `is_spelled_out` as a multiplication and a sum."""
-    if not node.space or node.viewed or (is_spelled_out and node.op == "sum"):
+def term_of(node: Node) -> Term | None:
+    """Describe a node's call. The `mul` of a spelled-out product counts its `sum` as well."""
+    if not node.space or node.viewed or (node.is_spelled_out and node.op == "sum"):
         return None
     results: tuple[Shape | None, ...] = (node.shape,)
     if node.items:
         items = map(node.items.get, range(max(node.items) + 1))
         results = tuple(each.shape if each else None for each in items)
-    if is_spelled_out:
+    if node.is_spelled_out:
         return Term("", "product", "", (), (), results)
     if node.op in _FLEX:
         operands = tuple(zip(("query", "key", "value"), _nameless(node.args), strict=False))
         return Term("aten", _FLEX[node.op], "default", (), operands, results)
-    kwargs = tuple(zip(node.kwargs, _nameless(tuple(node.kwargs.values())), strict=True))
+    kwargs = _nameless(tuple(node.kwargs.items()))
     return Term(node.space, node.op, node.overload, _nameless(node.args), kwargs, results)
 
 
@@ -64,15 +60,14 @@ def _nameless(value: Any) -> Any:
     if isinstance(value, Node):
         return value.shape
     if type(value) is float:
-        return 1.0  # layers may differ in a scale, which costs nothing
+        return 1.0  # equal layers may differ in a scale, whose value does not affect the cost
     return tuple(map(_nameless, value)) if type(value) is tuple else value
 
 
 def work_of(term: Term, sizes: Sizes) -> Work | None:
-    """Count a call's arithmetic. Return None if it has no rule, or a size depends on data."""
+    """Count a call's arithmetic. Return None if the op has no rule, or a size depends on data."""
     try:
-        args, results = _plain(term.args, sizes), _plain(term.results, sizes)
-        kwargs = {name: _plain(value, sizes) for name, value in term.kwargs}
+        args, kwargs, results = _plain((term.args, term.kwargs, term.results), sizes)
     except LookupError:
         return None
     made = sizes.numel(next(filter(None, term.results), None)) or 0
@@ -89,17 +84,16 @@ def work_of(term: Term, sizes: Sizes) -> Work | None:
     parameters = parameters_of(name, overload)
     if parameters is None:
         return None
-    args += [kwargs.get(each, default) for each, default in parameters[len(args) :]]
+    args += [dict(kwargs).get(each, default) for each, default in parameters[len(args) :]]
     counts = native.arithmetic_of(name, overload, args, results)
     return Work(*counts) if counts else None
 
 
 def _plain(value: Any, sizes: Sizes) -> Any:
-    if isinstance(value, Shape | Symbolic):
-        values = sizes.of(value[-1])
-        if values is None and isinstance(value, Shape):
+    if isinstance(value, Symbolic):
+        return (sizes.of(value.expression) or [...])[0]
+    if isinstance(value, Shape):
+        if (values := sizes.of(value.sizes)) is None:
             raise LookupError(value)
-        if isinstance(value, Shape):
-            return value.dtype, list(map(int, values or ()))
-        return values[0] if values else ...
+        return value.dtype, list(map(int, values))
     return [_plain(each, sizes) for each in value] if type(value) is tuple else value

@@ -5,22 +5,17 @@ import re
 import sys
 from collections.abc import Collection, Iterator
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx, nn
 
-from flopsx.capture.compile.graph.owners import IN_OPTIMIZER
+from flopsx.capture.compile.graph.retrace import nodes_of
 from flopsx.capture.modules.contents import CHILDREN_FIELD, children_of
 
+IN_OPTIMIZER = re.compile(r"torch[/\\]optim[/\\](?!swa_utils|lr_sched)")
 _NUMBERED = re.compile(r"\.(\d\w*)")
 _TAIL = re.compile(r"(.*[\])])(.*)", re.DOTALL)
-
-
-class Origin(NamedTuple):
-    graph: fx.GraphModule  # as Dynamo traced it
-    args: tuple[Any, ...]
-    node_type: type | None  # of the autograd node that will run the backward graph
 
 
 def _frames() -> Iterator[FrameType]:
@@ -34,7 +29,8 @@ def _is_compiled(frame: FrameType) -> bool:
     return "__compiled_fn" in " ".join(frame.f_code.co_names)
 
 
-def find_origin() -> Origin | None:
+def find_origin() -> tuple[fx.GraphModule, tuple[Any, ...], type | None] | None:
+    """Return Dynamo's graph, its arguments, and the type of its backward autograd node, if any."""
     node_type = None
     for frame in _frames():
         if _is_compiled(frame):
@@ -48,16 +44,18 @@ def find_origin() -> Origin | None:
             # AOTAutograd copies the graph's bound methods onto the function that it compiles.
             method = getattr(frame.f_locals.get("fn"), "named_parameters", None)
             if isinstance(graph := getattr(method, "__self__", None), fx.GraphModule):
-                return Origin(graph, tuple(frame.f_locals["args"]), node_type)
+                return graph, tuple(frame.f_locals["args"]), node_type
     return None
 
 
-def is_in_optimizer() -> bool:
-    return any(IN_OPTIMIZER.search(frame.f_code.co_filename) for frame in _frames())
+def is_optimizer_step(graph: fx.GraphModule) -> bool:
+    files = [frame.f_code.co_filename for frame in _frames()]
+    traces = [node.meta.get("stack_trace") or "" for node in nodes_of(graph)]
+    return any(map(IN_OPTIMIZER.search, files + traces))
 
 
 def find_modules(paths: Collection[str]) -> dict[str, nn.Module]:
-    """Resolve Dynamo's module paths in this call, since one graph may serve many modules."""
+    """Look up Dynamo's module paths in the calling frame, since a graph may serve many models."""
     frame = next(filter(_is_compiled, _frames()), None)
     if frame is None or not paths:
         return {}

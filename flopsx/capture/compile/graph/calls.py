@@ -1,4 +1,4 @@
-"""Reads the calls in Inductor's generated Python, and follows its buffers from one to the next."""
+"""Reads the calls in Inductor's generated Python, and follows the buffers between the calls."""
 
 import ast
 import re
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from flopsx.capture.compile.graph.listing import is_product
 from flopsx.capture.compile.graph.shapes import Shape
 
 _DISPATCHED = ("extern_kernels.", "torch.ops.", "aten.", "_quantized.", "inductor_ops.")
@@ -15,6 +16,7 @@ _PARTITION = re.compile(r"self\.partitions\[(\d+)\]")
 _TEMPLATE = re.compile(r"(triton_tem|cutlass|cuda|rocm|cutedsl)_")
 _CONSTANT = re.compile(r"= None  # device\(.*?\) torch\.(\w+) \((.*?)\)")
 _NUMBERED = re.compile(r"buf(\d+)")
+_Kind = Literal["op", "fused", "opaque"]
 
 
 @dataclass(eq=False, slots=True)
@@ -28,6 +30,8 @@ class Value:
 
 
 class Use(NamedTuple):
+    """A buffer as a call reads it, or as the graph returns it."""
+
     values: tuple[Value, ...]  # several if calls wrote separate parts of the buffer
     shape: Shape | None
 
@@ -36,20 +40,24 @@ class Use(NamedTuple):
 class Call:
     """An op that passes the dispatcher, a fused op, or opaque code of which nothing is known."""
 
-    kind: Literal["op", "kernel", "opaque"]
+    kind: _Kind
     name: str
     statement: ast.stmt
     order: int  # buffers are numbered in the order of the graph's nodes
     reads: list[Use] = field(default_factory=list)
     writes: list[Value] = field(default_factory=list)
-    updates: list[Value] = field(default_factory=list)  # the graph inputs that it mutates
-    is_template: bool = False  # a fused op built around a product, a convolution or attention
+    updates: list[Value] = field(default_factory=list)  # the graph inputs that the call mutates
+    is_template: bool = False  # a fused op that is built around a product
+    is_product: bool = False  # only set for a dispatcher op
+
+    def values_read(self) -> list[Value]:
+        return [value for use in self.reads for value in use.values]
 
 
 @dataclass(eq=False, slots=True)
 class _Memory:
     values: tuple[Value, ...] = ()
-    is_written: bool = True  # since it was allocated, or reused for another buffer
+    is_written: bool = True  # since the memory was allocated, or reused for another buffer
     input: Value | None = None
 
 
@@ -60,17 +68,16 @@ class _Buffer(NamedTuple):
 
 
 class Calls:
-    """The calls in generated code. `functions` are its entry point and its partitions."""
+    """The calls in generated code. `functions` are the code's entry point and partitions."""
 
     def __init__(self, source: str) -> None:
         self.all: list[Call] = []
         self.outputs: list[Use | None] = []
-        self.partitions: dict[ast.stmt, range] = {}  # the calls in each, by the line that runs it
+        self.partitions: dict[ast.stmt, range] = {}  # call indices, by the invoking statement
         self._lines = source.split("\n")
         self._buffers: dict[str, _Buffer] = {}
         self._parameters: dict[str, list[str]] = {}  # by the name of a fused op
         self._defined: dict[str, ast.FunctionDef] = {}
-        self._order = 0
         for statement in ast.parse(source).body:
             self._define(statement)
         if "call" not in self._defined:
@@ -162,12 +169,12 @@ class Calls:
         path = ast.unparse(call.func)
         head, _, method = path.partition(".")
         if head in self._parameters or method == "run":
-            self._kernel(statement, call, head)
+            self._fused(statement, call, head)
         elif path.startswith(_DISPATCHED):
-            parts = path.removeprefix("torch.ops.").split(".")
-            self._op(statement, parts[1], call.args, call.keywords, result)
+            self._op(statement, path.removeprefix("torch.ops."), call, result)
         elif head in self._buffers and method.endswith("_"):
-            self._op(statement, method, [ast.Name(head), *call.args], call.keywords, result)
+            call = ast.Call(call.func, [ast.Name(head), *call.args], call.keywords)
+            self._op(statement, f"aten.{method}", call, result)
         elif partition := _PARTITION.fullmatch(path):
             self.functions.append(self._defined[f"partition_{partition[1]}"])
             first = len(self.all)
@@ -176,25 +183,19 @@ class Calls:
         elif self._is_subgraph(call):
             self._add("opaque", "invoke_subgraph", statement)
 
-    def _add(
-        self, kind: Literal["op", "kernel", "opaque"], name: str, statement: ast.stmt, out: str = ""
-    ) -> Call:
-        if numbered := _NUMBERED.fullmatch(out):
-            self._order = int(numbered[1])
-        self.all.append(Call(kind, name, statement, self._order))
+    def _add(self, kind: _Kind, name: str, statement: ast.stmt, *outs: str) -> Call:
+        numbers = [int(each[1]) for each in map(_NUMBERED.fullmatch, outs) if each]
+        order = max(numbers, default=self.all[-1].order if self.all else 0)
+        self.all.append(Call(kind, name, statement, order))
         return self.all[-1]
 
-    def _op(
-        self,
-        statement: ast.stmt,
-        name: str,
-        args: list[ast.expr],
-        keywords: list[ast.keyword],
-        result: str | None,
-    ) -> None:
-        out = next((each.value for each in keywords if each.arg == "out"), None)
+    def _op(self, statement: ast.stmt, path: str, source: ast.Call, result: str | None) -> None:
+        space, name, *_ = path.split(".")
+        keywords = {each.arg: each.value for each in source.keywords}
+        out = keywords.pop("out", None)
         call = self._add("op", name, statement, result or getattr(out, "id", ""))
-        given = list(_flat([*args, *(each.value for each in keywords if each.arg != "out")]))
+        call.is_product = space == "extern_kernels" or is_product(space, name)
+        given = list(_flat([*source.args, *keywords.values()]))
         call.reads = list(filter(None, map(self._use, given)))
         if result:
             call.writes.append(Value(call, result))
@@ -205,10 +206,9 @@ class Calls:
             call.writes.append(Value(call, "", buffer.shape))
             buffer.memory.values += tuple(call.writes)
 
-    def _kernel(self, statement: ast.stmt, launch: ast.Call, name: str) -> None:
-        call = self._add("kernel" if _INDUCTORS_OWN.match(name) else "opaque", name, statement)
+    def _fused(self, statement: ast.stmt, launch: ast.Call, name: str) -> None:
         parameters = iter(declared := self._parameters.get(name, []))
-        written = []
+        reads, written = [], []
         for argument in launch.args:
             parameter = next(parameters, "")
             if (buffer := self._viewed(argument)) is None:
@@ -217,14 +217,14 @@ class Calls:
             is_new = not buffer.memory.is_written and not parameter.strip().startswith("in_ptr")
             writes = "out_ptr" in parameter or (is_new and "const" not in parameter)
             if buffer.memory.values and (not writes or "in_out_ptr" in parameter):
-                call.reads.append(Use(buffer.memory.values, buffer.shape))
+                reads.append(Use(buffer.memory.values, buffer.shape))
             if writes:
                 written.append((getattr(argument, "id", ""), buffer))
+        kind: _Kind = "fused" if _INDUCTORS_OWN.match(name) else "opaque"
+        call = self._add(kind, name, statement, *(out for out, _ in written))
+        call.reads = reads
         for out, buffer in written:
             self._write(call, out, buffer)
-        numbers = (_NUMBERED.fullmatch(out) for out, _ in written)
-        self._order = max((int(each[1]) for each in numbers if each), default=self._order)
-        call.order = self._order
         named = any("*" in each and "_ptr" not in each for each in declared)
         call.is_template = named or bool(_TEMPLATE.match(name))
 

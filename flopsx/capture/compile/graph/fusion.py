@@ -1,29 +1,30 @@
 """Finds which nodes of the graph each call of the generated code stands for.
 
 A dispatcher op is matched by its name and its order. On a CPU a fused op does not list its nodes,
-so they are inferred from what it reads and from the readers of what it writes. Each node goes to
-one fused op, even if Inductor computes it in several.
+so they are inferred from the op's inputs and from the calls that read its outputs. Each node goes
+to one fused op, even if Inductor computes the node in several.
 """
 
+import functools
 import heapq
+import operator
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from flopsx.capture.compile.graph.arithmetic import is_product
 from flopsx.capture.compile.graph.calls import Call, Calls, Use, Value
 from flopsx.capture.compile.graph.listing import Listing, Node
 from flopsx.capture.compile.graph.shapes import Shape, Sizes
 
 _LOOKUPS = {"embedding", "index", "_unsafe_index", "index_select", "gather"}
 _SCATTERS = {"index_put": -1, "scatter": -1, "slice_scatter": 1, "select_scatter": 1}
-# These may leave no trace in the generated code.
+# These ops may leave no trace in the generated code.
 _VANISHING = {"clone", "cat", "copy", "full", "getitem", "convert_element_type", "empty"}
 _ALIASES = {"bias_addmm": "addmm", "scatter_reduce": "scatter", "scatter_add": "scatter"}
 
 
 class Traffic(NamedTuple):
-    """A buffer that a fused op reads or writes: all of it, unless the `parts` add up to less."""
+    """A buffer that a fused op reads or writes: the `whole`, unless the `parts` add up to less."""
 
     whole: Shape
     parts: tuple[Shape, ...] = ()
@@ -34,7 +35,7 @@ def traffic_of_op(node: Node) -> list[Traffic]:
     return [Traffic(each.shape) for each in tensors if each.shape]
 
 
-def _family(name: str) -> str:
+def _canonical(name: str) -> str:
     name = name.removeprefix("_unsafe_").rstrip("_")
     return _ALIASES.get(name, name)
 
@@ -46,38 +47,49 @@ class Fusion:
         # For a fused op that only copies another op's operands: that op, and each copy's shape.
         self.copies_in: dict[Call, list[tuple[Node, Shape]]] = defaultdict(list)
         self._listing, self._sizes = listing, sizes
+        self._unmatched: dict[str, list[Node]] = defaultdict(list)  # by op name
         self._holds: dict[Value, Node] = {}
-        self._products: dict[Call, Node] = {}  # the node that each template is built around
-        self._reaches: dict[Call | None, int] = {}
+        self._templates: dict[Call, Node] = {}  # the node that each template is built around
+        self._reach = functools.cache(self._largest_buffer)
+        self._products = [node for node in listing.nodes.values() if node.is_product]
         self._match(calls.all)
 
         # Sources are graph inputs and the results of dispatcher ops. Sets of them are bit masks.
         self._bits: dict[Node, int] = {}
-        for node in (*listing.inputs, *self.node_of.values(), *self._products.values()):
+        for node in (*listing.inputs, *self.node_of.values(), *self._templates.values()):
             self._bits[node] = 1 << len(self._bits)
-        self._taken = {node for node in listing.nodes.values() if not node.op}
-        self._taken.update(self.node_of.values())
-        self._sources = set(self._taken)
+        self._sources = {node for node in listing.nodes.values() if not node.op}
+        self._sources.update(self.node_of.values())
+        self._taken = set(self._sources)
         self._needs: dict[Node, int] = {}
         for node in listing.nodes.values():
-            inputs = () if node in self._sources else node.inputs
-            self._needs[node] = self._bits.get(node, 0) | _union(
-                map(self._needs.__getitem__, inputs)
-            )
+            needed = () if node in self._sources else (self._needs[each] for each in node.inputs)
+            self._needs[node] = self._bits.get(node, 0) | _union(needed)
         self._reads: dict[Call, int] = {}
         self._has: dict[Call | None, int] = {None: 0}  # read directly or through other fused ops
         for call in calls.all:
-            values = [*(value for use in call.reads for value in use.values), *call.updates]
-            own = self._bits[self._products[call]] if call in self._products else 0
+            values = [*call.values_read(), *call.updates]
+            own = self._bits[self._templates[call]] if call in self._templates else 0
             self._reads[call] = own | _union(map(self._bit_of, values))
             earlier = (self._has[each.call] for each in values if each.call not in self.node_of)
             self._has[call] = self._reads[call] | _union(earlier)
 
         wanted = self._wanted(calls)
-        kernels = [call for call in calls.all if call.kind == "kernel"]
-        for call in kernels:
+        fused = [call for call in calls.all if call.kind == "fused"]
+        for call in fused:
             self._claim(call, wanted[call])
-        self._place_the_rest(kernels)
+        self._place_the_rest(fused)
+
+    def check(self) -> None:
+        """Raise LookupError unless every product is matched to exactly one call."""
+        # A tap counts an unmatched dispatcher op, so a fused op must not count that node as well.
+        has_stray = any(call.is_product and call not in self.node_of for call in self.nodes_in)
+        placed = {node for nodes in self.nodes_in.values() for node in nodes}
+        for node in self._products:
+            if any(self._sizes.numel(each.shape) == 0 for each in node.inputs):
+                continue  # Inductor may generate no call for an empty operand
+            if node in self._unmatched[_canonical(node.op)] and (has_stray or node not in placed):
+                raise LookupError(f"its {node.op} could not be matched to one generated call")
 
     def traffic(self, call: Call) -> list[Traffic]:
         taken: dict[Node, dict[Node, Shape]] = defaultdict(dict)
@@ -100,9 +112,9 @@ class Fusion:
 
     def _scattered(self, call: Call, name: str) -> tuple[Shape, ...]:
         shapes = (
-            node.inputs[_SCATTERS[_family(node.op)]].shape
+            node.inputs[_SCATTERS[_canonical(node.op)]].shape
             for node in self.nodes_in[call]
-            if _family(node.op) in _SCATTERS and node.inputs[0].base.name == name
+            if _canonical(node.op) in _SCATTERS and node.inputs[0].base.name == name
         )
         return tuple(filter(None, shapes))
 
@@ -122,39 +134,32 @@ class Fusion:
         return self._bits.get(node, 0) if node else 0
 
     def _match(self, calls: list[Call]) -> None:
-        by_family: dict[str, list[Node]] = defaultdict(list)
         for node in self._listing.nodes.values():
-            by_family[_family(node.op)].append(node)
-        products = [
-            node for node in self._listing.nodes.values() if is_product(node.space, node.op)
-        ]
+            self._unmatched[_canonical(node.op)].append(node)
         for call in sorted(calls, key=lambda call: call.order):
             if call.is_template:
-                self._take_for_template(call, products, by_family)
-            elif call.kind != "kernel":
-                is_users = call.kind == "opaque" and call.name not in by_family
-                name = "triton_kernel_wrapper_mutation" if is_users else _family(call.name)
+                self._take_for_template(call)
+            elif call.kind != "fused":
+                is_users = call.kind == "opaque" and call.name not in self._unmatched
+                name = "triton_kernel_wrapper_mutation" if is_users else _canonical(call.name)
                 # A convolution of width one may be called as a matrix product.
-                others = by_family["convolution"] if name in ("mm", "addmm") else []
-                if not self._take(call, by_family[name]):
-                    self._take(call, others)
+                if not self._take(call, name) and name in ("mm", "addmm"):
+                    self._take(call, "convolution")
 
-    def _take_for_template(
-        self, call: Call, products: list[Node], by_family: dict[str, list[Node]]
-    ) -> None:
-        read = {value.name for use in call.reads for value in use.values}
+    def _take_for_template(self, call: Call) -> None:
+        read = {value.name for value in call.values_read()}
         given = set(self._listing.inputs)
-        for node in products:
+        for node in self._products:
             operands = {each.base.name for each in node.inputs[:3] if each.base in given}
-            if operands <= read and node in by_family[_family(node.op)]:
-                by_family[_family(node.op)].remove(node)
-                self._products[call] = node
+            if operands <= read and node in self._unmatched[_canonical(node.op)]:
+                self._unmatched[_canonical(node.op)].remove(node)
+                self._templates[call] = node
                 return
 
-    def _take(self, call: Call, nodes: list[Node]) -> bool:
-        """Match the call to the first node that fits, since earlier ones may be templates."""
-        values = [value for use in call.reads for value in use.values]
-        inputs = {self._listing.nodes.get(each.name) for each in values if each.call is None}
+    def _take(self, call: Call, op: str) -> bool:
+        """Match the call to the first node that fits, since templates may have earlier nodes."""
+        nodes = self._unmatched[op]
+        inputs = {self._node_in(each) for each in call.values_read() if each.call is None}
         numel = self._sizes.numel(call.writes[0].shape) if call.writes else None
         for node in nodes:
             fits = numel is None or self._sizes.numel(node.shape) in (None, numel)
@@ -177,28 +182,28 @@ class Fusion:
         """Find the nodes whose results each fused op is known to write."""
         wanted: dict[Call, list[Node]] = defaultdict(list)
 
-        def note(use: Use | None, node: object, cursor: Node | None) -> None:
-            for value in use.values if use and isinstance(node, Node) else ():
-                assert isinstance(node, Node)
-                if value.call and value.call.kind == "kernel" and value not in self._holds:
+        def note(use: Use, node: Node, consumer: Node | None) -> None:
+            for value in use.values:
+                if value.call and value.call.kind == "fused" and value not in self._holds:
                     self._holds[value] = base = node.base
                     wanted[value.call].append(base)
                     is_source = (base.inputs[0] if base.op == "getitem" else base) in self._sources
-                    if is_source and cursor and (shape := value.shape or node.shape):
-                        self.copies_in[value.call].append((cursor, shape))
+                    if is_source and consumer and (shape := value.shape or node.shape):
+                        self.copies_in[value.call].append((consumer, shape))
 
         for call, node in self.node_of.items():
             for use, argument in zip(call.reads, node.inputs, strict=False):
                 note(use, argument, node)
         for output, result in zip(calls.outputs, self._listing.outputs, strict=False):
-            note(output, result, None)
+            if output and isinstance(result, Node):
+                note(output, result, None)
         updates: dict[str, list[Node]] = defaultdict(list)
         for node in self._listing.nodes.values():
             if node.op.endswith("_") and node.inputs:
                 targets = node.args[0] if type(node.args[0]) is tuple else node.inputs[:1]
                 for target in targets:
                     updates[target.base.name].append(node)
-        for call, node in self._products.items():
+        for call, node in self._templates.items():
             wanted[call].append(node)
         for call in calls.all:
             for value in call.updates:
@@ -206,18 +211,18 @@ class Fusion:
         return wanted
 
     def _claim(self, first: Call, nodes: list[Node]) -> None:
+        """Give a fused op the `nodes` that it writes, and the ancestors that it computes."""
         pending = [(first, nodes)]
         while pending:
             call, written = pending.pop()
-            read = [value for use in call.reads for value in use.values]
-            given = [each for each in read if each.call and each.call.kind == "kernel"]
+            given = [each for each in call.values_read() if each.call and each.call.kind == "fused"]
             seen, own = set(written), set(written)
             heap = sorted((-node.index, node) for node in seen)
             while heap:
                 _, node = heapq.heappop(heap)
                 if node in self._taken:
                     continue
-                if not self._needs[node] & ~self._has[call]:
+                if self._can_compute(call, node):
                     if node not in own and (maker := self._made_earlier(node, call, given)):
                         pending.append((maker, [node]))
                         continue
@@ -227,8 +232,13 @@ class Fusion:
                     seen.add(each)
                     heapq.heappush(heap, (-each.index, each))
 
+    def _can_compute(self, call: Call | None, node: Node) -> bool:
+        """Whether the call has read every source that the node depends on."""
+        return not self._needs[node] & ~self._has[call]
+
     def _made_earlier(self, node: Node, call: Call, given: list[Value]) -> Call | None:
-        able = [each for each in given if not self._needs[node] & ~self._has[each.call]]
+        """Return the earlier fused op that computed the node, if `call` only reads the result."""
+        able = [each for each in given if self._can_compute(each.call, node)]
         for value in able:
             if value not in self._holds and self._alike(value.shape, node.shape):
                 self._holds[value] = node
@@ -242,35 +252,24 @@ class Fusion:
         direct = _union(self._needs[each] for each in bases if each in self._sources)
         return able[0].call if able and direct & ~self._reads[call] else None
 
-    def _reach(self, call: Call | None) -> int:
-        """The number of elements in the call's largest buffer."""
-        if call and call not in self._reaches:
-            shapes = [*map(self._shape_of, call.writes)]
-            shapes += (use.shape or self._shape_of(use.values[-1]) for use in call.reads)
-            self._reaches[call] = max((self._sizes.numel(each) or 0 for each in shapes), default=0)
-        return self._reaches.get(call, 0)
+    def _largest_buffer(self, call: Call) -> int:
+        shapes = [*map(self._shape_of, call.writes)]
+        shapes += (use.shape or self._shape_of(use.values[-1]) for use in call.reads)
+        return max((self._sizes.numel(each) or 0 for each in shapes), default=0)
 
     def _alike(self, one: Shape | None, other: Shape | None) -> bool:
-        if one is None or other is None or one.dtype != other.dtype:
-            return False
-        return self._sizes.numel(one) == self._sizes.numel(other)
+        numel = self._sizes.numel
+        return bool(one and other and one.dtype == other.dtype and numel(one) == numel(other))
 
-    def _place_the_rest(self, kernels: list[Call]) -> None:
+    def _place_the_rest(self, fused: list[Call]) -> None:
         for node in self._listing.nodes.values():
-            is_work = node.inputs and not node.viewed and _family(node.op) not in _VANISHING
-            if node not in self._taken and is_work and node.first_shape and kernels:
-                able = (each for each in kernels if not self._needs[node] & ~self._has[each])
-                self.nodes_in[next(able, kernels[-1])].append(node)
+            is_work = node.inputs and not node.viewed and _canonical(node.op) not in _VANISHING
+            if node not in self._taken and is_work and node.first_shape and fused:
+                able = (each for each in fused if self._can_compute(each, node))
+                self.nodes_in[next(able, fused[-1])].append(node)
         for nodes in self.nodes_in.values():
-            nodes.sort(key=_index)
+            nodes.sort(key=lambda node: node.index)
 
 
-def _index(node: Node) -> int:
-    return node.index
-
-
-def _union(sets: Iterable[int]) -> int:
-    union = 0
-    for each in sets:
-        union |= each
-    return union
+def _union(masks: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, masks, 0)

@@ -1,15 +1,20 @@
 """Reads the graph that Inductor lowered, from the printed form that it keeps with the code."""
 
 import ast
+import functools
 import re
 import sys
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import fx
 
 from flopsx.capture.compile.graph.shapes import Shape, Symbolic
+from flopsx.capture.native import native
+
+# The paths of the modules that were being called, outermost first, as Dynamo writes them.
+Stack = tuple[str, ...]
 
 VIEWS = {
     *("view", "_unsafe_view", "reshape", "permute", "t", "transpose", "expand", "broadcast_in_dim"),
@@ -18,6 +23,13 @@ VIEWS = {
 }
 _TENSOR = re.compile(r"(\w+)\[(.*?)\]")
 _SYMBOL = re.compile(r"s\d+")
+
+
+class Owner(NamedTuple):
+    """The modules and the phase of a node. A `phase` of None means that of the graph's caller."""
+
+    stack: Stack = ()
+    phase: str | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -36,7 +48,12 @@ class Node:
     inputs: list["Node"] = field(default_factory=list)  # the tensors among the arguments
     users: list["Node"] = field(default_factory=list)
     items: dict[int, "Node"] = field(default_factory=dict)
-    viewed: "Node | None" = None  # the node whose memory this one is a view of
+    viewed: "Node | None" = None  # the node whose memory this node is a view of
+    is_product: bool = False
+    is_output: bool = False
+    # Trace.align() sets these two. Inductor spells out a small product as a `mul` and a `sum`.
+    owner: Owner = field(default_factory=Owner)
+    is_spelled_out: bool = False
 
     @property
     def base(self) -> "Node":
@@ -45,6 +62,15 @@ class Node:
     @property
     def first_shape(self) -> Shape | None:
         return self.items[min(self.items)].shape if self.items else self.shape
+
+
+@functools.cache
+def _contractions() -> frozenset[str]:
+    return frozenset(name for name, _, how, _ in native.op_statuses() if how == "contraction")
+
+
+def is_product(space: str, op: str) -> bool:
+    return op.startswith("flex_attention") or f"{space}::{op.rstrip('_')}" in _contractions()
 
 
 class Listing:
@@ -60,11 +86,21 @@ class Listing:
         assert isinstance(header, ast.FunctionDef)
         self.inputs = [self._add(each.arg, each.annotation) for each in header.args.args[1:]]
         for line in lines:
-            if line and not line.startswith("#") and not self._read(ast.parse(line).body[0]):
-                break  # subgraphs follow
+            match ast.parse(line).body[:1]:  # later statements on a line only free variables
+                case [ast.AnnAssign(ast.Name(name), annotation, value)]:
+                    self._define(self._add(name, annotation), value)
+                case [ast.Assign([ast.Name(name)], value)]:
+                    self._define(self._add(name, None), value)
+                case [ast.Return(value)]:
+                    found = self._value(value)
+                    self.outputs = list(found) if isinstance(found, tuple) else [found]
+                    break  # subgraphs follow
+        for each in self.outputs:
+            if isinstance(each, Node):
+                each.is_output = True
 
     def symbols(self) -> dict[str, tuple[int, int | None]]:
-        """Map each size symbol to the input that gives it, and its dimension if it is a tensor."""
+        """Map each size symbol to an input's position, and to a dimension if that is a tensor."""
         found: dict[str, tuple[int, int | None]] = {}
         for position, node in enumerate(self.inputs):
             if node.symbolic and _SYMBOL.fullmatch(node.symbolic.expression):
@@ -85,18 +121,6 @@ class Listing:
             node.shape = Shape(self._dtypes[match[1]], match[2])
         return node
 
-    def _read(self, statement: ast.stmt) -> bool:
-        match statement:
-            case ast.Return(value):
-                found = self._value(value)
-                self.outputs = list(found) if isinstance(found, tuple) else [found]
-                return False
-            case ast.AnnAssign(ast.Name(name), annotation, value):
-                self._define(self._add(name, annotation), value)
-            case ast.Assign([ast.Name(name)], value):
-                self._define(self._add(name, None), value)
-        return True
-
     def _define(self, node: Node, value: ast.expr | None) -> None:
         match value:
             case ast.Subscript(ast.Name(name), ast.Constant(int(item))) if name in self.nodes:
@@ -108,9 +132,12 @@ class Listing:
                 node.space, node.op, node.overload = [*path, "", ""][:3]
                 node.args = tuple(map(self._value, args))
                 node.kwargs = {each.arg or "": self._value(each.value) for each in keywords}
-                node.inputs = list(_tensors((*node.args, *node.kwargs.values())))
+                given: list[Any] = []
+                fx.node.map_aggregate((node.args, node.kwargs), given.append)
+                node.inputs = [x for x in given if isinstance(x, Node) and (x.shape or x.op)]
                 if not node.op:
                     node.space, node.op = _op_of_pattern(path[0], node)
+                node.is_product = is_product(node.space, node.op)
                 if node.op in VIEWS and node.inputs:
                     node.viewed = node.inputs[0].base
         for each in node.inputs:
@@ -120,9 +147,7 @@ class Listing:
         match value:
             case ast.Name(name) if name in self.nodes:
                 return self.nodes[name].symbolic or self.nodes[name]
-            case ast.List(items) | ast.Tuple(items):
-                return tuple(map(self._value, items))
-            case ast.Dict(_, items):
+            case ast.List(items) | ast.Tuple(items) | ast.Dict(_, items):
                 return tuple(map(self._value, items))
             case ast.Constant(constant):
                 return constant
@@ -132,7 +157,7 @@ class Listing:
 
 
 def _op_of_pattern(function: str, node: Node) -> tuple[str, str]:
-    """Name the op of a pattern that is lowered whole, and so printed as a call of its handler."""
+    """Name the op of a pattern that Inductor lowers whole, and prints as a call of a handler."""
     if "mm_plus_mm" in function:
         return "inductor", "_mm_plus_mm"
     if "mkldnn_fusion" in function:
@@ -141,20 +166,6 @@ def _op_of_pattern(function: str, node: Node) -> tuple[str, str]:
     return function, ""
 
 
-def _tensors(values: Sequence[Any]) -> Iterator[Node]:
-    for value in values:
-        if isinstance(value, Node) and (value.shape or value.op):
-            yield value
-        elif type(value) is tuple:
-            yield from _tensors(value)
-
-
 def symbol_values(symbols: dict[str, tuple[int, int | None]], inputs: Any) -> tuple[int, ...]:
-    return tuple(
-        [
-            inputs[position]
-            if dimension is None
-            else torch.Tensor.size(inputs[position], dimension)
-            for position, dimension in symbols.values()
-        ]
-    )
+    size, places = torch.Tensor.size, symbols.values()
+    return tuple([inputs[at] if dim is None else size(inputs[at], dim) for at, dim in places])

@@ -4,7 +4,6 @@ Only the functions' bytecode is replaced. Line numbers, the source and Inductor'
 """
 
 import ast
-import itertools
 import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType
@@ -14,14 +13,13 @@ from flopsx.capture.compile.graph.calls import Calls
 from flopsx.capture.native import native
 
 _MARK = "__flopsx_mark__"
-_numbers = itertools.count(1)
 # Graphs with equal source share their functions, and so must share their marks.
 _numbered: dict[str, int] = {}
 
 
 class MarkedCode:
     def __init__(self, calls: Calls, key: str) -> None:
-        self.number = _numbered.setdefault(key, next(_numbers))
+        self.number = _numbered.setdefault(key, len(_numbered) + 1)
         self._calls = {call.statement: index for index, call in enumerate(calls.all)}
         self._partitions = {each: at for at, each in enumerate(calls.partitions, len(calls.all))}
         self._end = len(calls.all) + len(calls.partitions) + 1
@@ -37,7 +35,7 @@ class MarkedCode:
         del self._calls, self._partitions
 
     def _marked(self, statements: list[ast.stmt]) -> list[ast.stmt]:
-        """Put each call's mark right after the previous call, so that it covers its allocations."""
+        """Mark each call right after the previous call, to include its allocations in the call."""
         marked: list[ast.stmt] = []
         start = 0
         for statement in statements:
@@ -92,5 +90,6 @@ def _functions_of(graph: Any) -> Iterator[FunctionType]:
         spaces = [vars(each) for each in loaded if getattr(each, "key", None) == graph.cache_key]
     for space in spaces:
         for value in list(space.values()):
-            if isinstance(function := getattr(value, "__func__", value), FunctionType):
-                yield from [function] if function.__globals__ is space else []
+            function = getattr(value, "__func__", value)
+            if isinstance(function, FunctionType) and function.__globals__ is space:
+                yield function

@@ -7,33 +7,22 @@ are walked side by side, starting from their inputs.
 import heapq
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
 
-from flopsx.capture.compile.graph.arithmetic import is_product
-from flopsx.capture.compile.graph.listing import VIEWS, Listing, Node
+from flopsx.capture.compile.graph.callers import IN_OPTIMIZER
+from flopsx.capture.compile.graph.listing import VIEWS, Listing, Node, Owner, Stack, is_product
 from flopsx.capture.compile.graph.retrace import nodes_of
 from flopsx.capture.compile.graph.shapes import Sizes
-from flopsx.capture.compile.graph.weights import with_child
-
-# The paths of the modules that were being called, outermost first, as Dynamo writes them.
-Stack = tuple[str, ...]
 
 # Inductor's passes add and drop these ops freely, so matching looks through them.
 _PASSED = VIEWS | {"getitem", "clone", "convert_element_type", "_to_copy", "lift_fresh_copy"}
 _SPELLED_OUT = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot"}
 _FARTHEST = 200  # how many nodes are searched for a node that a pass has moved
-IN_OPTIMIZER = re.compile(r"torch[/\\]optim[/\\](?!swa_utils|lr_sched)")
-
-
-class Owner(NamedTuple):
-    """The modules and the phase of a node. A `phase` of None means that of the graph's caller."""
-
-    stack: Stack = ()
-    phase: str | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -54,7 +43,7 @@ class _Traced:
 
 
 def module_calls(graph: fx.GraphModule) -> Counter[Stack]:
-    """Count the module calls that begin in this graph, since DDP splits graphs at its buckets."""
+    """Count the module calls that begin in this graph. Under DDP, a call may span several."""
     calls: set[tuple[Stack, str]] = set()
     begun = set()
     for node in nodes_of(graph):
@@ -81,16 +70,16 @@ class Trace:
     def __init__(self, graph: fx.Graph, sizes: Sizes, holders: list[str | None]) -> None:
         self.uncalled: set[Stack] = set()  # children whose weights their parents use
         self._sizes = sizes
-        inputs = [each.name for each in graph.find_nodes(op="placeholder")]
-        inputs = [name for name in inputs if not name.startswith("tangents")]
-        # A tensor subclass is taken apart into several inputs.
-        self._holders = (
-            dict(zip(inputs, holders, strict=True)) if len(inputs) == len(holders) else {}
-        )
+        names = (each.name for each in graph.find_nodes(op="placeholder"))
+        inputs = [name for name in names if not name.startswith("tangents")]
+        # The counts differ if a tensor subclass was taken apart into several inputs.
+        is_paired = len(inputs) == len(holders)
+        self._holders = dict(zip(inputs, holders, strict=True)) if is_paired else {}
         self._moved: dict[int | None, Stack | None] = {}  # by autograd sequence number
         self._named: dict[str, _Traced] = {}
         self._inputs: dict[bool, list[_Traced]] = {False: [], True: []}  # True: gradients
         self._stands_for: dict[str, _Traced | None] = {}
+        # The op, place and twin of each node of the lowered forward graph.
         self._forward: dict[str, tuple[str, _Traced | None, _Traced | None]] = {}
         self._equals: dict[str, _Traced] = {}
         for node in graph.nodes:
@@ -149,24 +138,28 @@ class Trace:
                 each.users.append(traced)
 
     def _to_child(self, stack: Stack, meta: dict[str, Any], inputs: list[_Traced]) -> Stack:
-        number = meta.get("seq_nr")
-        if is_product(*_op_of(meta.get("original_aten"))):
-            moved = with_child(stack, (self._holders.get(each.name) for each in inputs))
-            if moved is not stack:
-                self.uncalled.add(moved)
-                self._moved.setdefault(number, moved)
-                return moved
-        self._moved.setdefault(number, None)  # ops without an autograd node repeat the last number
-        return stack
+        """Extend a product's module stack by the child that holds one of its operands, if any."""
+        inside = (stack[-1] if stack else "L['self']") + "."
+        holders = (self._holders.get(each.name) for each in inputs)
+        child = next((each for each in holders if each and each.startswith(inside)), None)
+        moved = None
+        if child and is_product(*_op_of(meta.get("original_aten"))):
+            self.uncalled.add(moved := (*stack, child))
+        # Keep the first entry, since ops without an autograd node repeat the last number.
+        self._moved.setdefault(meta.get("seq_nr"), moved)
+        return moved or stack
 
-    def align(self, listing: Listing, is_backward: bool) -> tuple[dict[Node, Owner], set[Node]]:
-        """Return each lowered node's owner, and the nodes that spell out a product."""
+    def align(self, listing: Listing, is_backward: bool) -> None:
+        """Set each lowered node's `owner` from its *twin*, which is the traced node it matches.
+
+        A node's *place* is the latest traced node that is known to be the node or its ancestor.
+        """
         places: dict[Node, _Traced | None] = dict.fromkeys(listing.nodes.values())
         tensors = [node for node in listing.inputs if node.shape]
         given = [node for node in tensors if node.name.startswith("tangents") == is_backward]
         if len(given) == len(self._inputs[is_backward]):
             places.update(zip(given, self._inputs[is_backward], strict=True))
-        else:  # frozen weights are no inputs
+        else:  # frozen weights are not inputs of the lowered graph
             places.update((node, self._stands_for.get(node.name)) for node in given)
 
         twins: dict[Node, _Traced] = {}
@@ -183,31 +176,30 @@ class Trace:
         if not is_backward:
             self._forward = {each.name: (each.op, places[each], twins.get(each)) for each in places}
 
-        owners = {
-            node: twin.owner._replace(phase="recompute")
-            if is_backward and not twin.is_backward
-            else twin.owner
-            for node, twin in twins.items()
-        }
+        for node, twin in twins.items():
+            is_recomputed = is_backward and not twin.is_backward
+            node.owner = twin.owner._replace(phase="recompute") if is_recomputed else twin.owner
+            node.is_spelled_out = twin.is_spelled_out and node.op == twin.op
+        owned = set(twins)
         for node in reversed(places):  # a node that a pass added belongs to its first user
-            if node not in owners and (users := [each for each in node.users if each in owners]):
-                owners[node] = owners[users[0]]
-        for node in places:
-            if node not in owners and node.op:
-                known = [each for each in node.inputs if each in owners]
-                owners[node] = owners[max(known, key=lambda x: x.index)] if known else Owner()
-        spelled = {node for node, twin in twins.items() if twin.is_spelled_out}
-        return owners, {node for node in spelled if node.op == twins[node].op}
+            if node not in owned and (users := [each for each in node.users if each in owned]):
+                node.owner = users[0].owner
+                owned.add(node)
+        for node in places:  # or else to its latest input
+            if node not in owned and node.op:
+                if known := [each for each in node.inputs if each in owned]:
+                    node.owner = max(known, key=lambda each: each.index).owner
+                owned.add(node)
 
     def _follow(
         self, node: Node, places: dict[Node, _Traced | None], used: set[_Traced], is_backward: bool
     ) -> tuple[_Traced | None, _Traced | None]:
-        """Return the node's last known traced ancestor, and the traced node that it matches."""
-        product = is_product(node.space, node.op)
+        """Return the node's place and its twin."""
+        product = node.is_product
         sources = list(filter(None, map(places.get, _operands(node) if product else node.inputs)))
         numel = self._sizes.numel(node.first_shape)
         namesake = self._named.get(node.name)
-        if namesake and (_family(namesake.op), namesake.numel) != (_family(node.op), numel):
+        if namesake and (_canonical(namesake.op), namesake.numel) != (_canonical(node.op), numel):
             namesake = None
         if node.op in _PASSED or not sources:
             place = places[node.inputs[0]] if sources else None
@@ -243,17 +235,16 @@ class Trace:
         is_one = twin and (twin.op == node.op or not node.items)
         return twin if is_one else latest, twin
 
-    def _downstream(self, start: _Traced, fits: Any) -> list[_Traced]:
+    def _downstream(self, start: _Traced, fits: Callable[[_Traced], bool]) -> list[_Traced]:
         found, seen, heap = [], {start}, [(start.index, start)]
         while heap and len(seen) < _FARTHEST:
             _, each = heapq.heappop(heap)
             if each is not start and fits(each):
                 found.append(each)
                 continue
-            for user in each.users:
-                if user not in seen:
-                    seen.add(user)
-                    heapq.heappush(heap, (user.index, user))
+            for user in set(each.users) - seen:
+                seen.add(user)
+                heapq.heappush(heap, (user.index, user))
         return found
 
 
@@ -267,17 +258,17 @@ def _op_of(target: object) -> tuple[str, str]:
     return "", getattr(target, "__name__", "")
 
 
-def _family(op: str) -> str:
+def _canonical(op: str) -> str:
     return "view" if op in ("reshape", "_unsafe_view") else op
 
 
 def _is_traced(node: Node, op: str) -> bool:
-    """Whether the node comes from tracing: a pass would have put the overload in its name."""
+    """Whether tracing made the node. Inductor's passes put the overload in their nodes' names."""
     return node.op == op and re.sub(r"_\d+$", "", node.name).strip("_") == op.strip("_")
 
 
 def _operands(node: Node) -> list[Node]:
-    """Return a product's operands without the addend, which a pass may have folded into it."""
+    """Return a product's operands without the addend, which a pass may have folded in."""
     if node.op in ("addmm", "baddbmm") or node.op.endswith("pointwise_"):
         return node.inputs[1:]
     if node.overload.startswith("binary"):

@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from flopsx.capture.compile.graph.callers import Origin, find_origin, is_in_optimizer
+from flopsx.capture.compile.graph.callers import find_origin, is_optimizer_step
 from flopsx.capture.compile.graph.calls import Calls
-from flopsx.capture.compile.graph.fused_ops import Costs, FusedOp, Share, shares_of
+from flopsx.capture.compile.graph.fused_ops import Costs, FusedOp, Share, main_family, shares_of
 from flopsx.capture.compile.graph.fusion import Fusion, traffic_of_op
-from flopsx.capture.compile.graph.listing import Listing, Node, symbol_values
+from flopsx.capture.compile.graph.listing import Listing, Owner, Stack, symbol_values
 from flopsx.capture.compile.graph.marks import MarkedCode
-from flopsx.capture.compile.graph.owners import IN_OPTIMIZER, Owner, Stack, Trace, module_calls
-from flopsx.capture.compile.graph.retrace import nodes_of, retrace
+from flopsx.capture.compile.graph.owners import Trace, module_calls
+from flopsx.capture.compile.graph.retrace import holders_of, retrace
 from flopsx.capture.compile.graph.shapes import Sizes
-from flopsx.capture.compile.graph.weights import holders_of
 from flopsx.capture.compile.uncompiled import never_compiled
 from flopsx.capture.native import native
 
@@ -31,7 +30,7 @@ class Part(NamedTuple):
     owner: Owner
     dtype: str | None
     is_counted: bool
-    slot: int
+    slot: int  # the index of this part's cost in the result of Plan.costs_at()
 
 
 class GeneratedCall(NamedTuple):
@@ -42,10 +41,15 @@ class GeneratedCall(NamedTuple):
     is_fused: bool = False
     device: str = "cpu"
     parts: tuple[Part, ...] = ()
+    family: str = ""  # "attention", "convolution", "product" or "fused"; empty unless `is_fused`
 
 
 class Plan:
-    """A graph's calls, owners and costs. Build it while the graph is being called."""
+    """A graph's calls, owners and costs. Build the plan while the graph is being called.
+
+    Building raises if the graph cannot be read, or fails `Fusion.check()`. If only the modules
+    cannot be found, the plan is still usable, and `problem` gives the reason.
+    """
 
     def __init__(self, graph: Any, inputs: Any, node: object) -> None:
         """`node` is the autograd node that is running, if any."""
@@ -54,31 +58,37 @@ class Plan:
         self.trains = False
         self.module_calls: Counter[Stack] = Counter()
         self.problem: str | None = None
-        self.trace: Trace | None = None
+        self._trace: Trace | None = None  # kept for the backward graph
 
         calls = Calls(graph.source_code)
         listing = Listing(graph.inductor_post_grad_graph_str)
-        # Equal models share a graph, and are told apart by their weights.
-        weights = [at for at, each in enumerate(inputs) if isinstance(each, nn.Parameter)]
-        self.weights = (weights[0], weights[-1]) if weights else None
         self.symbols = listing.symbols()
         sizes = self._sizes(symbol_values(self.symbols, inputs))
-        owners, spelled_out = self._owners(listing, sizes)
+        try:
+            if self.is_backward:
+                self._align_backward(listing)
+            else:
+                self._align_forward(listing, sizes)
+        except Exception as error:
+            self.problem = f"finding its modules failed: {describe(error)}"
+            self.module_calls, self._trace = Counter(), None
 
+        # Equal models share a graph, and are told apart by their first and last weights.
+        weights = [at for at, each in enumerate(inputs) if isinstance(each, nn.Parameter)]
+        self.weights = (weights[0], weights[-1]) if weights else None
         # Without weights, the modules tell models apart. The caller's scope covers `self`.
         outermost = {stack[0] for stack in self.module_calls} if not weights else ()
         self.telling = [each for each in outermost if not each.startswith("L['self']")]
 
         self._slots: dict[FusedOp, int] = {}
-        device = min(set(graph.device_types) - {"cpu", "meta"}, default="cpu")
-        self._may_replay = may_be_captured(graph)
         self.partitions = list(calls.partitions.values()) or [range(len(calls.all))]
-        self.generated_calls = self._generated_calls(
-            listing, calls, sizes, owners, spelled_out, device
-        )
+        self.generated_calls = self._describe_calls(graph, listing, calls, sizes)
         self.code = MarkedCode(calls, graph.cache_key)
         self.costs_at = functools.lru_cache(_REMEMBERED_SIZES)(self._costs_at)
-        self.costs_at(symbol_values(self.symbols, inputs))
+        self.costs_for(inputs)
+
+    def costs_for(self, inputs: Any) -> "native.ShareCosts":
+        return self.costs_at(symbol_values(self.symbols, inputs))
 
     def paths(self) -> set[str]:
         return {stack[-1] for stack in self.module_calls}
@@ -88,87 +98,66 @@ class Plan:
 
     def _costs_at(self, values: tuple[int, ...]) -> "native.ShareCosts":
         costs = Costs(self._sizes(values))
-        return native.ShareCosts([each for kernel in self._slots for each in costs.of(kernel)])
+        return native.ShareCosts([each for op in self._slots for each in costs.of(op)])
 
-    def _owners(self, listing: Listing, sizes: Sizes) -> tuple[dict[Node, Owner], set[Node]]:
-        try:
-            found = (
-                self._in_backward(listing) if self.is_backward else self._in_forward(listing, sizes)
-            )
-        except Exception as error:
-            self.problem = f"tracing it again raised {describe(error)}"
-            self.module_calls, found = Counter(), None
-        return found or (dict.fromkeys(listing.nodes.values(), Owner()), set())
-
-    def _in_forward(
-        self, listing: Listing, sizes: Sizes
-    ) -> tuple[dict[Node, Owner], set[Node]] | None:
-        origin = find_origin()
-        if origin is None:
+    def _align_forward(self, listing: Listing, sizes: Sizes) -> None:
+        if (origin := find_origin()) is None:
             self.problem = "it was not called by torch.compile"
-            return None
-        if origin.node_type:
+            return
+        graph, args, node_type = origin
+        if node_type:
             self.trains = True
-            _forwards[origin.node_type] = self
-        self.module_calls = module_calls(origin.graph)
-        if not self.module_calls and not self.trains and _is_optimizers(origin):
-            return dict.fromkeys(listing.nodes.values(), Owner((), "optimizer")), set()
-        holders = holders_of(origin.graph, origin.args)
-        trace = Trace(retrace(origin.graph, origin.args, self.trains), sizes, holders)
+            _forwards[node_type] = self
+        self.module_calls = module_calls(graph)
+        if not self.module_calls and not self.trains and is_optimizer_step(graph):
+            for node in listing.nodes.values():
+                node.owner = Owner((), "optimizer")
+            return
+        trace = Trace(retrace(graph, args, self.trains), sizes, holders_of(graph, args))
         self.module_calls.update(dict.fromkeys(trace.uncalled, 0))
-        self.trace = trace if self.trains else None
-        return trace.align(listing, is_backward=False)
+        self._trace = trace if self.trains else None
+        trace.align(listing, is_backward=False)
 
-    def _in_backward(self, listing: Listing) -> tuple[dict[Node, Owner], set[Node]] | None:
+    def _align_backward(self, listing: Listing) -> None:
         if self.forward is None:
             self.problem = UNSEEN_FORWARD
-        elif trace := self.forward.trace:
-            self.forward.trace = None
-            return trace.align(listing, is_backward=True)
-        return None
+        elif trace := self.forward._trace:
+            self.forward._trace = None
+            trace.align(listing, is_backward=True)
 
-    def _generated_calls(
-        self,
-        listing: Listing,
-        calls: Calls,
-        sizes: Sizes,
-        owners: dict[Node, Owner],
-        spelled_out: set[Node],
-        device: str,
+    def _describe_calls(
+        self, graph: Any, listing: Listing, calls: Calls, sizes: Sizes
     ) -> list[GeneratedCall]:
         fusion, costs = Fusion(listing, calls, sizes), Costs(sizes)
-        outputs = {each for each in listing.outputs if isinstance(each, Node)}
-        generated_calls: list[GeneratedCall] = []
+        fusion.check()
+        device = min(set(graph.device_types) - {"cpu", "meta"}, default="cpu")
+        found: list[GeneratedCall] = []
         slots = 0
+        # A call that matches no node prepares for the next call, and so gets that call's owner.
+        owner = next((x.owner for x in reversed(listing.nodes.values()) if x.op), Owner())
         for call in reversed(calls.all):
-            # A call that matches no node prepares for the next call, and so gets its owner.
-            following = (
-                generated_calls[-1].owner
-                if generated_calls
-                else next(reversed(owners.values()), Owner())
-            )
-            owner = owners[fusion.node_of[call]] if call in fusion.node_of else following
-            is_fused, name = call.kind != "op", f"inductor::{call.name}"
-            nodes, copies = fusion.nodes_in[call], fusion.copies_in[call]
-            if is_fused:
-                traffic = fusion.traffic(call)
-            elif self._may_replay and (node := fusion.node_of.get(call)):
-                nodes, name, traffic = [node], f"{node.space}::{node.op}", traffic_of_op(node)
+            if node := fusion.node_of.get(call):
+                owner = node.owner
+            if is_fused := call.kind != "op":
+                nodes, name = fusion.nodes_in[call], f"inductor::{call.name}"
+                traffic, family = fusion.traffic(call), main_family(nodes)
+            elif node and may_be_captured(graph):
+                nodes, name = [node], f"{node.space}::{node.op}"
+                traffic, family = traffic_of_op(node), ""
             else:
-                generated_calls.append(GeneratedCall(owner))
+                found.append(GeneratedCall(owner))
                 continue
-            shares = list(shares_of(nodes, copies, owners, spelled_out, outputs))
-            shares = shares or [(owner, Share((), (), None))]
-            kernel = FusedOp(tuple(share for _, share in shares), tuple(traffic))
-            if (first := self._slots.setdefault(kernel, slots)) == slots:
+            shares = [*shares_of(nodes, fusion.copies_in[call])] or [(owner, Share())]
+            op = FusedOp(tuple(share for _, share in shares), tuple(traffic))
+            if (first := self._slots.setdefault(op, slots)) == slots:
                 slots += len(shares)
             parts = tuple(
                 Part(its, share.dtype, call.kind != "opaque" and costs.is_counted(share), slot)
                 for slot, (its, share) in enumerate(shares, first)
             )
-            where = "cpu" if call.name.startswith("cpp_") else device
-            generated_calls.append(GeneratedCall(parts[0].owner, name, is_fused, where, parts))
-        return generated_calls[::-1]
+            owner, where = parts[0].owner, "cpu" if call.name.startswith("cpp_") else device
+            found.append(GeneratedCall(owner, name, is_fused, where, parts, family))
+        return found[::-1]
 
 
 @never_compiled
@@ -177,11 +166,7 @@ def may_be_captured(graph: Any) -> bool:
     return bool(getattr(graph, "fx_kwargs", {}).get("cudagraphs"))
 
 
-def _is_optimizers(origin: Origin) -> bool:
-    traces = (node.meta.get("stack_trace") or "" for node in nodes_of(origin.graph))
-    return is_in_optimizer() or any(map(IN_OPTIMIZER.search, traces))
-
-
 def describe(error: Exception) -> str:
+    """Return the error in one line for a caveat. This package's LookupErrors need no type name."""
     first = str(error).strip().partition("\n")[0][:200]
     return first if type(error) is LookupError else f"{type(error).__name__}: {first}"

@@ -8,26 +8,30 @@ import contextlib
 import copy
 import importlib
 import itertools
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import fx
+from torch import fx, nn
 
+from flopsx.capture.modules.contents import CHILDREN_FIELD, PARAMETERS_FIELD
 from flopsx.capture.native import native
 
 _CAST = {"linear", "conv1d", "conv2d", "conv3d", "matmul", "bmm", "mm", "addmm", "einsum"}
 _CAST |= {f"conv_transpose{rank}d" for rank in (1, 2, 3)} | {"scaled_dot_product_attention"}
+_CHILD = re.compile(rf"\.{CHILDREN_FIELD}\['([^']*)'\]")
+_PARAMETER = re.compile(rf"(.*)\.{PARAMETERS_FIELD}\['[^']*'\]")
 
 
-class _Traced(BaseException):
+class _TracingDone(BaseException):
     """Carries the traced graph out, past the compiler's own exception handlers."""
 
 
 def retrace(graph: fx.GraphModule, args: Sequence[Any], trains: bool) -> fx.Graph:
-    """Trace the graph to ATen ops, including the backward pass if it `trains`."""
+    """Trace the graph to ATen ops, including the backward pass if `trains` is set."""
     # A new thread has none of the caller's modes, hooks or dispatch keys.
     with _compilers_state_kept(), ThreadPoolExecutor(1, "flopsx") as thread:
         return thread.submit(native.call_muted, lambda: _trace(graph, args, trains)).result()
@@ -37,7 +41,7 @@ def retrace(graph: fx.GraphModule, args: Sequence[Any], trains: bool) -> fx.Grap
 def _compilers_state_kept() -> Iterator[None]:
     aot = vars(importlib.import_module("torch._functorch.aot_autograd"))
     counters = importlib.import_module("torch._dynamo.utils").counters
-    # FX's tracing flag is global, and other threads' compiled functions would raise on it.
+    # FX's tracing flag is global, and other threads' compiled functions raise while it is set.
     settings = importlib.import_module("torch._dynamo.config")._config
     nested = settings["force_compile_during_fx_trace"]
     with importlib.import_module("torch._dynamo.convert_frame").compile_lock:
@@ -46,7 +50,7 @@ def _compilers_state_kept() -> Iterator[None]:
         aot["AOT_COUNTER"] = itertools.count()  # its numbers appear in generated code
         try:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # the original compile has already shown them
+                warnings.simplefilter("ignore")  # the original compile has already shown any
                 yield
         finally:
             aot["AOT_COUNTER"], nested.default = numbers, was_forced
@@ -63,15 +67,15 @@ def _trace(graph: fx.GraphModule, args: Sequence[Any], trains: bool) -> fx.Graph
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     def take(traced: fx.GraphModule, *_: Any, **__: Any) -> Any:
-        raise _Traced(traced.graph)
+        raise _TracingDone(traced.graph)
 
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.set_grad_enabled(trains))
-        stack.enter_context(config.patch(force_autograd_cache=False))
-        stack.enter_context(tracing(TracingContext(mode)))
-        if autocast := _autocast_of(graph):
-            stack.enter_context(torch.autocast(*autocast))
+    with (
+        torch.set_grad_enabled(trains),
+        config.patch(force_autograd_cache=False),
+        tracing(TracingContext(mode)),
+        _autocast_of(graph),
+    ):
         fakes = [mode.from_tensor(each) if torch.is_tensor(each) else each for each in args]
         try:
             aot_module_simplified(
@@ -83,21 +87,31 @@ def _trace(graph: fx.GraphModule, args: Sequence[Any], trains: bool) -> fx.Graph
                 keep_inference_input_mutations=True,
                 ignore_shape_env=True,
             )
-        except _Traced as traced:
-            result: fx.Graph = traced.args[0]
-            return result
-    raise LookupError("tracing gave no graph")
+        except _TracingDone as traced:
+            return cast(fx.Graph, traced.args[0])
+    raise LookupError("tracing produced no graph")
 
 
-def _autocast_of(graph: fx.GraphModule) -> tuple[str, torch.dtype] | None:
-    """Infer autocast's device and dtype from the graph, since it is off when compiled code runs."""
+def _autocast_of(graph: fx.GraphModule) -> contextlib.AbstractContextManager[Any]:
+    """Infer the autocast context from the graph, since autocast is off while compiled code runs."""
     for node in nodes_of(graph):
         result = node.meta.get("example_value")
         if getattr(node.target, "__name__", node.target) in _CAST and torch.is_tensor(result):
             given = (each.meta.get("example_value") for each in node.all_input_nodes)
             if result.itemsize == 2 and torch.float32 in (getattr(x, "dtype", 0) for x in given):
-                return result.device.type, result.dtype
-    return None
+                return torch.autocast(result.device.type, result.dtype)
+    return contextlib.nullcontext()
+
+
+def holders_of(graph: fx.GraphModule, args: Sequence[Any]) -> list[str | None]:
+    """For each input of Dynamo's graph, return the path of its module if the input is a weight."""
+    holders: list[str | None] = []
+    for node, value in zip(graph.graph.find_nodes(op="placeholder"), args, strict=False):
+        name = getattr(getattr(node, "_dynamo_source", None), "name", "")
+        found = _PARAMETER.fullmatch(name() if callable(name) else name)
+        is_weight = type(value) is nn.Parameter and value.dim() > 1
+        holders.append(_CHILD.sub(r".\1", found[1]) if found and is_weight else None)
+    return holders
 
 
 def nodes_of(graph: fx.GraphModule) -> Iterator[fx.Node]:
