@@ -9,11 +9,11 @@ import torch
 from flopsx.capture.assemble.draft import Draft
 from flopsx.capture.compile.compiler import Compiler
 from flopsx.capture.compile.graph.callers import find_modules
-from flopsx.capture.compile.graph.listing import symbol_values
 from flopsx.capture.compile.graph.marks import Marks
 from flopsx.capture.compile.graph.plan import UNSEEN_FORWARD, Plan, describe, may_be_captured
 from flopsx.capture.compile.routes import Binding, make_route
 from flopsx.capture.compile.uncompiled import never_compiled, passes_through
+from flopsx.capture.formulas import FAMILIES
 from flopsx.capture.modules.sites import Site
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
@@ -125,7 +125,7 @@ class CompiledGraphs(Probe):
             if plan.trains:
                 routes.latest = found[1]
                 _remember(routes.by_node, torch._C._autograd._get_sequence_nr() - 1, found[1])
-            return found[0], plan.costs_at(symbol_values(plan.symbols, inputs))
+            return found[0], plan.costs_for(inputs)
         except Exception as error:
             _keep(graph, describe(error))
             return None
@@ -146,6 +146,7 @@ class CompiledGraphs(Probe):
             if plan not in self._routes:
                 self._marks.apply(plan.code, graph)
                 self._expect_devices(graph)
+                FAMILIES.update((c.name, c.family) for c in plan.generated_calls if c.is_fused)
             if not plan.is_backward:
                 modules = find_modules(plan.paths())
                 binding = Binding(modules, plan, self._sites)

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -13,9 +12,6 @@ from flopsx.capture.modules.contents import address_of, parameters_of
 from flopsx.capture.modules.sites import Sites
 from flopsx.capture.native import native
 from flopsx.result.cost import PHASES
-
-if TYPE_CHECKING:
-    from flopsx.capture._native import Recording, Route
 
 
 class Binding:
@@ -43,12 +39,12 @@ class Binding:
 
 
 def make_route(
-    recording: "Recording",
+    recording: native.Recording,
     sites: Sites,
     plan: Plan,
     binding: Binding | None,
     place: tuple[int, int],
-) -> "Route":
+) -> native.Route:
     base, phase = place
     route = native.Route(recording, plan.code.number, base)
     known = binding.sites if binding else {}
@@ -69,7 +65,7 @@ def make_route(
         if len(call.parts) < 2 or not call.is_fused:
             start, its = base, place_of(call.owner, base)
         else:
-            start = route.scope(base, sites.of_kernel((plan.code.number, index)), False)
+            start = route.scope(base, sites.of_fused_op((plan.code.number, index)), False)
             its = start, phase
         shares = [
             (*place_of(owner, start), dtype, is_counted, slot)

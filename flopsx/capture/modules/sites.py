@@ -129,7 +129,7 @@ class Sites:
     def of_excluded(self, name: str) -> int:
         return self.of_region(name, counts=False)
 
-    def of_kernel(self, key: object) -> int:
+    def of_fused_op(self, key: object) -> int:
         if key not in self._fused_ids:
             self._fused_ids[key] = self.locked(
                 lambda: self._add_region(Region("", is_fused_op=True))

@@ -3,7 +3,7 @@
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -11,9 +11,7 @@ from flopsx.capture.compile.graph.arithmetic import Term, Work, family_of, term_
 from flopsx.capture.compile.graph.fusion import Traffic
 from flopsx.capture.compile.graph.listing import Node, Owner
 from flopsx.capture.compile.graph.shapes import Shape, Sizes
-
-if TYPE_CHECKING:
-    from flopsx.capture._native import Counts
+from flopsx.capture.formulas import Counts
 
 
 class Share(NamedTuple):
@@ -89,7 +87,7 @@ class Costs:
     def is_counted(self, share: Share) -> bool:
         return all(self._work_of(term) is not None for term, _ in share.terms)
 
-    def of(self, op: FusedOp) -> Iterator["Counts"]:
+    def of(self, op: FusedOp) -> Iterator[Counts]:
         """Yield each share's cost. The op's bytes are split in proportion to `Share.crossing`."""
         size = self._sizes.bytes
         moved = sum(

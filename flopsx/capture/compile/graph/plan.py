@@ -20,7 +20,7 @@ from flopsx.capture.compile.uncompiled import never_compiled
 from flopsx.capture.native import native
 
 _REMEMBERED_SIZES = 512
-UNSEEN_FORWARD = "its forward pass was not observed"
+UNSEEN_FORWARD = "its forward pass was not observed, or was timed as a whole"
 
 # Forward plans, by the type of the autograd node that links them to their backward graph.
 _forwards: "weakref.WeakKeyDictionary[type, Plan]" = weakref.WeakKeyDictionary()
@@ -87,7 +87,7 @@ class Plan:
         self.costs_at = functools.lru_cache(_REMEMBERED_SIZES)(self._costs_at)
         self.costs_for(inputs)
 
-    def costs_for(self, inputs: Any) -> "native.ShareCosts":
+    def costs_for(self, inputs: Any) -> native.ShareCosts:
         return self.costs_at(symbol_values(self.symbols, inputs))
 
     def paths(self) -> set[str]:
@@ -96,7 +96,7 @@ class Plan:
     def _sizes(self, values: tuple[int, ...]) -> Sizes:
         return Sizes(dict(zip(self.symbols, values, strict=True)))
 
-    def _costs_at(self, values: tuple[int, ...]) -> "native.ShareCosts":
+    def _costs_at(self, values: tuple[int, ...]) -> native.ShareCosts:
         costs = Costs(self._sizes(values))
         return native.ShareCosts([each for op in self._slots for each in costs.of(op)])
 
