@@ -72,5 +72,5 @@ def retimed(profile, seconds_of, *, outside=0.0, waiting=None, **environment):
         ops=ops,
         wall_seconds=sum(op.seconds for op in ops) + outside,
         garbage_seconds=0.0,
-        environment=profile.environment._replace(**environment),
+        environment=replace(profile.environment, **environment),
     )
