@@ -8,21 +8,22 @@ import argparse
 import json
 import os
 import random
-import re
 import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import flopsx
 from flopsx.result.ranks import Rank
-from flopsx.storage import saved
+from flopsx.storage.document import dumps
 
-MOST_SECONDS = 30
+MOST_SECONDS = 20
 MOST_BYTES = 1e9
 SLOW_MODULE = "model.layers.40.mlp.up_proj"
+TOKENS = 8
 
 
 def save_one_step(path: Path) -> None:
@@ -31,30 +32,35 @@ def save_one_step(path: Path) -> None:
 
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
     model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=77, vocab_size=512, **sizes))
-    ids = torch.zeros(1, 8, dtype=torch.long)
+    ids = torch.zeros(1, TOKENS, dtype=torch.long)
     flopsx.measure(model, ids, {"labels": ids}, backward=True).save(path)
 
 
 def write_ranks(
     profile: flopsx.Profile, folder: Path, ranks: int, slow: int, uneven: bool
 ) -> list[Path]:
-    wall = profile.wall_seconds or 0.0
-    text = saved.dumps(replace(profile, rank=Rank(0, ranks, "benchmark")))
-    pieces = re.split(r'(?<="host_seconds":)([\d.e-]+)', text)
-    times = list(map(float, pieces[1::2]))
-    slowed = next(i for i, piece in enumerate(pieces[::2]) if f'"name":"{SLOW_MODULE}"' in piece)
-    paths = [folder / f"p.rank{rank}.json" for rank in range(ranks)]
+    one = json.loads(dumps(replace(profile, rank=Rank(0, ranks, "benchmark"))))
     scatter = random.Random(0).uniform
+
+    def scattered(table: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        times = (name for name in table if name.endswith("host_seconds"))
+        return table | {name: [each * scatter(0.9, 1) for each in table[name]] for name in times}
+
+    paths = [folder / f"p.rank{rank}.json" for rank in range(ranks)]
     for rank, path in enumerate(paths):
-        delay = wall * (rank == slow)
-        scattered = [seconds * scatter(0.9, 1) for seconds in times]
-        scattered[slowed] += delay
-        pieces[1::2] = map(repr, scattered)
-        text = "".join(pieces).replace('"number":0', f'"number":{rank}', 1)
+        nodes, ops = scattered(one["nodes"]), scattered(one["ops"])
+        delay = one["wall_seconds"] * (rank == slow)
+        nodes["own.forward.host_seconds"][nodes["name"].index(SLOW_MODULE)] += delay
         if uneven:
-            text = text.replace("[[8,", f"[[{rank + 8},")
-        longer = f'"wall_seconds":{json.dumps(wall + delay)}'
-        path.write_text(re.sub(r'"wall_seconds":[^,]*', longer, text, count=1))
+            ops["shapes"] = [
+                [[rank + TOKENS, *shapes[0][1:]], *shapes[1:]]
+                if shapes and shapes[0][:1] == [TOKENS]
+                else shapes
+                for shapes in ops["shapes"]
+            ]
+        document = one | {"nodes": nodes, "ops": ops, "wall_seconds": one["wall_seconds"] + delay}
+        document["rank"] = Rank(rank, ranks, "benchmark")
+        path.write_text(json.dumps(document, separators=(",", ":")))
     return paths
 
 

@@ -13,13 +13,13 @@ _MOST_NOTES = 20
 _UNEVEN_STEPS = Kind(
     "uneven steps",
     "The ranks observed different numbers of steps, from {subject} to {count}. Totals cover "
-    "what each observed, and ranks are compared by their time a step.",
+    "what each observed, and ranks are compared by their time per step.",
 )
 _MORE_NOTES = Kind("more notes", "The ranks' own profiles have {count:,} more notes.")
 
 
 def joined_caveats(heads: Mapping[int, ProfileData]) -> Iterator[Caveat]:
-    """The commonest caveats, with at least one of each kind, since programs look for kinds."""
+    """The most common caveats. Each kind keeps at least one, since programs look for kinds."""
     fewest, most = (pick(head.steps for head in heads.values()) for pick in (min, max))
     if fewest != most:
         behind = describe_ranks(rank for rank, head in heads.items() if head.steps == fewest)

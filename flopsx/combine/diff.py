@@ -16,8 +16,6 @@ _Key = TypeVar("_Key", str, str | None)
 
 UNITS = ("step", "sample", "token")
 _LISTED = [metric.name for metric in COST_METRICS if metric.listed]
-
-
 METRICS = ("time", "flops", "macs", "bytes", "params", "memory", *_LISTED)
 
 # The figures of all phases, None where not measured. They are for one step, sample or token, except
@@ -29,7 +27,10 @@ else:
 
 
 class Change(NamedTuple):
-    """A module or op in two profiles, with None for one that lacks it. No name is no module."""
+    """The figures of a module or op in two profiles, with None for a profile that lacks it.
+
+    The `name` None stands for the work outside any module.
+    """
 
     name: str | None
     before: Figures | None
@@ -112,7 +113,7 @@ def is_empty(profile: ProfileData) -> bool:
 
 
 def _fair_unit(a: ProfileData, b: ProfileData) -> str:
-    """The finest unit of work that both profiles know, or the step if their steps are equal."""
+    """The finest unit of work that both profiles know, or the step if its work is the same."""
     for unit in ("token", "sample"):
         first, second = count_of(a, unit), count_of(b, unit)
         if first and second:

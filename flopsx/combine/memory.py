@@ -1,4 +1,4 @@
-"""Finds the rank with the highest peak."""
+"""Joins the ranks' memory figures. The rank with the highest peak stands for the job."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,7 +13,7 @@ _UNFOLLOWED = Kind("no memory", "Memory was not followed on {subject}, whose pea
 
 
 class Memories:
-    """Takes each module's bytes at the peak from that rank, and its other figures' maxima."""
+    """A module's `at_peak_bytes` is that of the highest rank. Its other figures are maxima."""
 
     def __init__(self) -> None:
         self._ranks: dict[int, Memory] = {}
@@ -31,8 +31,7 @@ class Memories:
         nodes = {name: each for name, each in pairs if each}
         for name, each in nodes.items():
             held = (each.activation_bytes, each.gradient_bytes, each.optimizer_bytes)
-            if self._most.setdefault(name, held) != held:
-                self._most[name] = tuple(map(max, held, self._most[name]))
+            self._most[name] = tuple(map(max, held, self._most.get(name, held)))
         if (memory.peak_bytes, -rank) > self._highest:
             self._highest = (memory.peak_bytes, -rank)
             self._at_peak = {name: each.at_peak_bytes for name, each in nodes.items()}

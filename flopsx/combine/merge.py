@@ -8,7 +8,7 @@ from typing import Any
 
 from flopsx.combine.caveats import joined_caveats
 from flopsx.combine.memory import Memories
-from flopsx.combine.steps import is_split, split_caveats, step_fields
+from flopsx.combine.steps import SPLIT_MODEL, is_split, step_fields
 from flopsx.combine.stragglers import Timing
 from flopsx.combine.sums import OpSums, Sums
 from flopsx.combine.timelines import Timelines
@@ -22,17 +22,19 @@ from flopsx.result.tables import combiners_of, nodes_in, rows_in
 from flopsx.storage.document import TABLES, ProfileTables, tables_of
 from flopsx.storage.files import PathLike
 from flopsx.storage.reader import read_tables
+from flopsx.storage.values import SeenColumns
 
 
 def merge(profiles: Iterable[ProfileData | PathLike], partial: bool) -> ProfileData:
     if isinstance(profiles, ProfileData | str | os.PathLike):
         raise TypeError('merge() takes a list of profiles or paths, such as glob("p.rank*.json")')
     merger = _Merger()
+    seen: SeenColumns = {}
     for index, each in enumerate(profiles):
         if isinstance(each, ProfileData):
             merger.add(tables_of(each), f"profiles[{index}]")
         elif isinstance(each, str | os.PathLike):
-            merger.add(read_tables(each), os.fspath(each))
+            merger.add(read_tables(each, seen), os.fspath(each))
         else:
             raise TypeError(f"merge() takes profiles or paths, not {type(each).__name__}")
     return merger.result(partial)
@@ -55,7 +57,8 @@ class _Merger:
         self._memories = Memories()
         self._timelines = Timelines()
         self._ops = OpSums()
-        # A job can have hundreds of groups that do the same work, and those share a row.
+        # A job can have hundreds of groups that do the same work, so those share a row. Such a row
+        # has no group, and no sequence number either.
         key = ("name", "module", "phase", "group_size")
         self._collectives = Sums(key, {**combiners_of(Collective), "group": _common})
         summed = (name for name in TABLES["regions"] if name == "calls" or "." in name)
@@ -82,15 +85,16 @@ class _Merger:
         heads = [self._heads[rank] for rank in self._validator.ranks]
         total = self._model.total(self._memories.of_node)
         unused, partly_used = self._unused.split()
-        # Ranks on unlike devices have no peak in common, and the joined name matches none.
+        # Ranks on different devices have no common peak, and their joined name matches no card.
         devices = sorted({name for head in heads if (name := head.environment.device_name)})
         spreads = self._timing.spreads([None, *(node.name for node in total.descendants())])
         collectives = rows_in(Collective, self._collectives.table())
+        has_work = any(head.samples or head.tokens for head in heads)
         caveats = (
             *self._validator.caveats(),
             *self._model.caveats(),
             *self._memories.caveats(),
-            *split_caveats(heads, self._is_split),
+            *([SPLIT_MODEL()] if self._is_split and has_work else []),
             *self._timelines.caveats(),
             *joined_caveats(self._heads),
         )

@@ -1,8 +1,8 @@
-"""How much of a change in time the steps' own spread could explain.
+"""Estimates how much of a change in step time could be noise.
 
 A machine is slow for whole stretches, so steps are not independent draws, and the standard error of
-their mean would be far too small. Another run may be like any part of this one. So a run is cut
-into parts, and its range is that of the parts, which does not shrink with more steps alone.
+their mean would be far too small. Instead, a run is cut into parts of consecutive steps. The range
+of the parts' times stands for the range of repeated runs, and does not shrink with more steps.
 """
 
 import math
@@ -12,20 +12,20 @@ from typing import NamedTuple
 
 from flopsx.result.steps import StepTimes, Stretch
 
-# The second lowest and second highest of nine hold their median with a confidence of 96%.
+# The second lowest and second highest of nine values enclose the median with 96% confidence.
 _PARTS = 9
-# Student's t at 95%, by the number of parts, where they are too few to go by their order.
+# Student's t at 95% by the number of parts, for runs with too few parts for order statistics.
 _T = {2: 12.7, 3: 4.3, 4: 3.2}
-# What no spread shows: a whole run can be this much faster or slower than its twin.
+# A whole run can be this much faster or slower than a repeat of it, whatever its own spread.
 _LEAST_RATIO = {"long": 1.02, "short": 1.04, "few": 1.12, "fastest": 1.3}
 _LONG_SECONDS = 1.0
-_DOUBTED_SHARE = 1 / 4  # of what a usual step takes beyond the fastest
+_DOUBTED_SHARE = 1 / 4  # of the difference between the usual and the fastest step
 
 
 class Interval(NamedTuple):
-    """The growth of a step's time, as 0.25 for a quarter more, and how far it may be off.
+    """The growth of a step's time, as 0.25 for a quarter more, with its confidence interval.
 
-    It goes by the "usual" steps, or by the "fastest" where a busy machine blurs the usual ones.
+    `steps` says which steps were compared: the "usual" ones, or the "fastest" on a busy machine.
     """
 
     growth: float
@@ -47,7 +47,7 @@ class _Range(NamedTuple):
 def interval(
     before: StepTimes | None, after: StepTimes | None, more_work: float
 ) -> Interval | None:
-    """A step after does `more_work` times that of one before. None unless both have a spread."""
+    """`more_work` is the ratio of work per step, after to before. Each run needs several steps."""
     if before is None or after is None:
         return None
 
@@ -62,7 +62,7 @@ def interval(
         return Interval(growth, low, high, by)
 
     usual, fastest = compared(_usual, "usual"), compared(_fastest, "fastest")
-    # Noise only ever adds time. If the fastest steps tell another story, they are another kind.
+    # Noise only adds time. If the fastest steps disagree with the usual ones, they do other work.
     blurred = usual and fastest and usual.is_noise and usual.low <= fastest.growth <= usual.high
     return fastest if fastest and blurred and not fastest.is_noise else usual
 
@@ -70,7 +70,7 @@ def interval(
 def _parts(series: Sequence[Stretch]) -> list[Sequence[Stretch]]:
     series = [each for each in series if each.steps and each.mean and each.min]
     if len(series) > 2 and series[0].mean == max(each.mean for each in series):
-        series = series[1:]  # warming up
+        series = series[1:]  # a warm-up step
     count = min(_PARTS, len(series))
     return [series[len(series) * n // count : len(series) * (n + 1) // count] for n in range(count)]
 
@@ -88,7 +88,7 @@ def _usual(series: Sequence[Stretch]) -> _Range | None:
     low, high = means[trim], means[-1 - trim]
     if _seconds(series) >= _LONG_SECONDS:
         return _at_least(low, middle, high, _LEAST_RATIO["long"])
-    # A short run can have the same neighbours throughout, and their part of its time may change.
+    # Other processes can slow all of a short run, and slow the next run by a different amount.
     doubt = _DOUBTED_SHARE * max(0, middle - min(each.min for each in series if each.min))
     low, high = min(low, middle - doubt), max(high, middle + doubt)
     return _at_least(low, middle, high, _LEAST_RATIO["short"])

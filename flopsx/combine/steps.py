@@ -1,17 +1,17 @@
-"""Joins the ranks' steps. They run side by side, so work adds up and time does not."""
+"""Joins the ranks' steps. Ranks run side by side, so their work adds up and their time does not."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from flopsx.result.caveat import Caveat, Kind
+from flopsx.result.caveat import Kind
 from flopsx.result.profile import ProfileData
 from flopsx.result.steps import Generation, RunTimes, SlowStep, StepTimes, quantiles
 from flopsx.storage.document import ProfileTables
 
-_SPLIT_MODEL = Kind(
+SPLIT_MODEL = Kind(
     "shared samples",
     "The model is split over ranks, which may have worked on the same samples. So the job's "
     "samples and tokens are unknown, though each rank's profile has its own.",
@@ -25,11 +25,6 @@ def is_split(tables: ProfileTables) -> bool:
     sums = (module and phase == "forward" and name in _SUMS_PARTS for name, module, phase in rows)
     head = tables.head
     return bool((head.rank and head.rank.stages) or ((head.samples or head.tokens) and any(sums)))
-
-
-def split_caveats(heads: Iterable[ProfileData], is_split: bool) -> Iterator[Caveat]:
-    if is_split and any(head.samples or head.tokens for head in heads):
-        yield _SPLIT_MODEL()
 
 
 def step_fields(ranks: Mapping[int, ProfileData], is_split: bool) -> dict[str, Any]:
@@ -95,9 +90,9 @@ def _slowest(heads: Mapping[int, ProfileData]) -> tuple[SlowStep, ...]:
     return tuple(steps[: max(len(head.slowest_steps) for head in heads.values())])
 
 
-def _culprit(views: Sequence[SlowStep]) -> SlowStep:
-    """The view of the rank that delayed a step. A rank that lost time in a collective waited."""
-    most = max(each.lost_seconds or 0.0 for each in views)
-    losers = [each for each in views if 2 * (each.lost_seconds or 0.0) >= most]
+def _culprit(records: Sequence[SlowStep]) -> SlowStep:
+    """The record of the rank that delayed a step. A rank that was in a collective only waited."""
+    most = max(each.lost_seconds or 0.0 for each in records)
+    losers = [each for each in records if 2 * (each.lost_seconds or 0.0) >= most]
     chosen = max(losers, key=lambda each: (each.cause != "collective", each.lost_seconds or 0.0))
-    return replace(chosen, seconds=max(each.seconds for each in views))
+    return replace(chosen, seconds=max(each.seconds for each in records))

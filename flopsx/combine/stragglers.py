@@ -1,13 +1,14 @@
 """Compares the ranks' times, to find those that hold the others up.
 
-Every rank's step is as long as the slowest's, since the others wait for it. So what is compared is
-the time that is left when the waits for communication are taken out.
+All ranks wait for the slowest, so their steps are equally long. This module therefore compares
+their times without the waits for communication.
 """
 
 from array import array
-from collections.abc import Iterator, Sequence
-from functools import cached_property
-from itertools import compress
+from collections import defaultdict
+from collections.abc import Iterator, MutableSequence, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from statistics import median_low
 
 from flopsx.combine.trees import Name, names_in
@@ -22,21 +23,20 @@ _LEAST_SHARE = 0.1
 _MOST_STRAGGLERS = 5
 
 
+@dataclass(slots=True)
 class _Samples:
-    """One module's seconds per step, on each rank that ran it."""
+    """One module's seconds per step on each rank that ran it, without and with its children."""
 
-    __slots__ = ("own", "ranks", "whole")
-
-    def __init__(self) -> None:
-        self.ranks = array("q")
-        self.own = array("d")
-        self.whole = array("d")
+    ranks: list[int] = field(default_factory=list)
+    own: MutableSequence[float] = field(default_factory=partial(array, "d"))
+    whole: MutableSequence[float] = field(default_factory=partial(array, "d"))
 
 
 class Timing:
+    """Keeps every rank's time in each module, which medians need."""
+
     def __init__(self) -> None:
-        # For each list of names: the ranks that have it, each with its own and whole seconds.
-        self._rows: dict[tuple[Name, ...], list[tuple[int, array[float], array[float]]]] = {}
+        self._samples: defaultdict[Name, _Samples] = defaultdict(_Samples)
         self._step_seconds = 0.0
         self._for_data: dict[int, float] = {}
 
@@ -47,26 +47,14 @@ class Timing:
         self._step_seconds = max(self._step_seconds, wall / steps)
         if (run := tables.head.run) and (in_steps := run.training + run.data):
             self._for_data[rank] = wall / steps * run.data / in_steps
-        own = [seconds / steps for seconds in _working_seconds(tables, wall)]
-        whole = with_descendants(own, tables.nodes["parent"])
-        rows = self._rows.setdefault(names_in(tables.nodes), [])
-        rows.append((rank, array("d", own), array("d", whole)))
-
-    @cached_property
-    def _samples(self) -> dict[Name, _Samples]:
-        """Each module's times on all ranks. It must not be read before all ranks are added."""
-        found: dict[Name, _Samples] = {}
-        for names, rows in self._rows.items():
-            ranks, *tables = zip(*rows, strict=True)
-            by_module = (zip(*table, strict=True) for table in tables)
-            for name, own, whole in zip(names, *by_module, strict=True):
-                ran = [True] * len(ranks) if name is None else whole
-                if any(ran):
-                    samples = found.setdefault(name, _Samples())
-                    samples.ranks.extend(compress(ranks, ran))
-                    samples.own.extend(compress(own, ran))
-                    samples.whole.extend(compress(whole, ran))
-        return found
+        owns = [seconds / steps for seconds in _working_seconds(tables, wall)]
+        wholes = with_descendants(owns, tables.nodes["parent"])
+        for name, own, whole in zip(names_in(tables.nodes), owns, wholes, strict=True):
+            if whole or name is None:
+                samples = self._samples[name]
+                samples.ranks.append(rank)
+                samples.own.append(own)
+                samples.whole.append(whole)
 
     def spreads(self, order: Sequence[Name]) -> Iterator[Spread]:
         for name in order:
@@ -97,13 +85,13 @@ class Timing:
     def _losses(self, rank: int) -> Iterator[tuple[Name, float]]:
         for name, samples in self._samples.items():
             if rank in samples.ranks:
-                # What no other rank runs, as in a pipeline's stage, counts in full.
+                # A module that no other rank runs, as in a pipeline stage, counts in full.
                 usual = median_low(samples.own) if len(samples.ranks) > 1 else 0.0
                 yield name, samples.own[samples.ranks.index(rank)] - usual
 
 
 def _working_seconds(tables: ProfileTables, wall: float) -> list[float]:
-    """Each node's own time less its waits. The total's is all the wall time that no module has."""
+    """Each node's own time without its waits. The total gets the wall time outside all modules."""
     clock = clock_of(tables.head.total.all_phases)
     names = names_in(tables.nodes)
     own = [0.0] * len(names)
@@ -112,9 +100,8 @@ def _working_seconds(tables: ProfileTables, wall: float) -> list[float]:
     own[0] = wall - sum(own[1:])
     positions = {name: index for index, name in enumerate(names)}
     # NCCL's kernels run for as long as they wait for another rank, so their time is waiting too.
-    for module, seconds in zip(
-        tables.collectives["module"], tables.collectives[clock], strict=True
-    ):
+    waits = tables.collectives
+    for module, seconds in zip(waits["module"], waits[clock], strict=True):
         own[positions.get(module, 0)] -= seconds or 0.0
-    # Rounding, or work on several threads or streams at once, can leave less than nothing.
+    # Rounding, or work on several threads or streams at once, can make a time negative.
     return [seconds if seconds > 1e-12 else 0.0 for seconds in own]

@@ -1,9 +1,9 @@
-"""Adds up the ranks' tables, row by row, without keeping any rank's table."""
+"""Adds up the ranks' tables by key, in memory that does not grow with the number of ranks."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import compress
-from operator import add, itemgetter, not_
+from operator import itemgetter, not_
 from typing import Any
 
 from flopsx.result.metrics import add_up
@@ -12,116 +12,117 @@ from flopsx.result.tables import Columns, Combiner, combine_rows, combiners_of, 
 
 _Row = tuple[Any, ...]
 
-# The rows of one key are combined this many at a time, which is far quicker than in pairs.
-_BATCH = 16
+# Tables and rows are combined this many at a time, which is far quicker than in pairs.
+_BATCH = 32
 # An op keeps this many shapes, or as many as it has on any one rank. The others share a row.
 _SHAPES_PER_OP = 16
-# An op holds this many more shapes meanwhile, so that one that comes on a late rank can catch up.
-_CONTENDERS = 16
 
 
 class Sums:
     """The rows of many tables, combined by their keys.
 
     Most ranks have the same keys as the rank before. Such a run of tables is added a column at a
-    time, and only its total is filed row by row.
+    time, and only the run's total is filed under its keys row by row.
     """
 
     def __init__(self, keys: Sequence[str], combiners: Mapping[str, Combiner]) -> None:
         self._keys, self._combiners = keys, combiners
         self._rows: defaultdict[_Row, list[_Row]] = defaultdict(list)
         self._run_keys: list[Sequence[Any]] = []
-        self._run: list[Sequence[Any]] = []
+        self._run: list[list[Sequence[Any]]] = []
 
     def add(self, table: Columns) -> None:
-        keys, amounts = [table[n] for n in self._keys], [table[n] for n in self._combiners]
-        if keys == self._run_keys:
-            self._run = list(map(_combined_columns, self._combiners.values(), self._run, amounts))
-        else:
+        keys = [table[name] for name in self._keys]
+        if keys != self._run_keys:
             self._end_run()
-            self._run_keys, self._run = keys, amounts
+        self._run_keys = keys
+        self._run.append([table[name] for name in self._combiners])
+        if len(self._run) > _BATCH:
+            self._run = [self._run_total()]
 
     def table(self) -> Columns:
         self._end_run()
+        rows = list(self._totals())
         names = (*self._keys, *self._combiners)
-        rows = [key + self._combined(amounts) for key, amounts in self._filed()]
         return {name: [row[at] for row in rows] for at, name in enumerate(names)}
 
+    def _run_total(self) -> list[Sequence[Any]]:
+        return list(map(_combined_columns, self._combiners.values(), zip(*self._run, strict=True)))
+
     def _end_run(self) -> None:
-        if self._run_keys:
-            self._file(self._run_keys, zip(*self._run, strict=True))
-        self._run_keys = self._run = []
+        if self._run:
+            self._file(self._run_keys, self._run_total())
+        self._run = []
 
-    def _file(self, keys: list[Sequence[Any]], amounts: Iterable[_Row]) -> None:
-        for key, row in zip(zip(*keys, strict=True), amounts, strict=True):
-            self._append(self._rows[key], row)
+    def _file(self, keys: list[Sequence[Any]], amounts: list[Sequence[Any]]) -> None:
+        for key, row in zip(zip(*keys, strict=True), zip(*amounts, strict=True), strict=True):
+            (rows := self._rows[key]).append(row)
+            if len(rows) > _BATCH:
+                rows[:] = [self._combined(rows)]
 
-    def _filed(self) -> Iterable[tuple[_Row, list[_Row]]]:
-        return self._rows.items()
-
-    def _append(self, rows: list[_Row], row: _Row) -> None:
-        rows.append(row)
-        if len(rows) >= _BATCH:
-            rows[:] = [self._combined(rows)]
+    def _totals(self) -> Iterable[_Row]:
+        return (key + self._combined(rows) for key, rows in self._rows.items())
 
     def _combined(self, rows: Sequence[_Row]) -> _Row:
-        if len(rows) == 1:
-            return rows[0]
         columns = zip(self._combiners.values(), zip(*rows, strict=True), strict=True)
-        return tuple([combine(column) for combine, column in columns])
+        return tuple([combine(column) for combine, column in columns]) if rows[1:] else rows[0]
 
 
-def _combined_columns(combine: Combiner, first: Sequence[Any], second: Sequence[Any]) -> Any:
-    if not any(second) and first == second:  # a phase without work, or a clock that is not used
-        return first
-    if combine is add_up and None not in first and None not in second:
-        return list(map(add, first, second))
-    return list(map(combine, zip(first, second, strict=True)))
-
-
-class _Shapes(defaultdict[Any, list[_Row]]):
-    """The amounts of one op in one module and phase, by shapes. None has those that were pruned."""
-
-    room = _SHAPES_PER_OP
+def _combined_columns(combine: Combiner, columns: Sequence[Sequence[Any]]) -> Sequence[Any]:
+    # Many columns are empty on all ranks: a phase without work, or a clock that is not used.
+    if len(columns) == 1 or (not any(columns[0]) and columns.count(columns[0]) == len(columns)):
+        return columns[0]
+    return list(map(combine, zip(*columns, strict=True)))
 
 
 class _ShapeSums(Sums):
-    """Keeps each op's heaviest shapes, so that ranks whose inputs all differ cannot grow it."""
+    """Keeps each op's heaviest shapes, so that ranks whose inputs all differ cannot fill memory.
+
+    Rows are filed by op, and each begins with its shapes. The row of pruned shapes has None there.
+    """
 
     def __init__(self, keys: Sequence[str], combiners: Mapping[str, Combiner]) -> None:
         super().__init__([*(name for name in keys if name != "shapes"), "shapes"], combiners)
-        self._ops: defaultdict[_Row, _Shapes] = defaultdict(lambda: _Shapes(list))
+        self._calls_and_flops = [1 + list(combiners).index(name) for name in ("calls", "flops")]
+        self._room: Counter[_Row] = Counter()
         self._last_keys: list[Sequence[Any]] = []
-        self._last_ops: list[_Shapes] = []
+        self._targets: list[tuple[list[_Row], int]] = []
 
-    def _file(self, keys: list[Sequence[Any]], amounts: Iterable[_Row]) -> None:
+    def _file(self, keys: list[Sequence[Any]], amounts: list[Sequence[Any]]) -> None:
         if keys[:-1] != self._last_keys:
-            self._last_keys, rows = keys[:-1], list(zip(*keys[:-1], strict=True))
-            self._last_ops = list(map(self._ops.__getitem__, rows))
-            for key, count in Counter(rows).items():
-                self._ops[key].room = max(self._ops[key].room, count)
-        for op, shapes, row in zip(self._last_ops, keys[-1], amounts, strict=True):
-            self._append(op[shapes], row)
-            if len(op) > op.room + _CONTENDERS:
-                self._prune(op)
+            self._last_keys, ops = keys[:-1], list(zip(*keys[:-1], strict=True))
+            self._room |= Counter(ops)
+            self._targets = [(self._rows[op], max(self._room[op], _SHAPES_PER_OP)) for op in ops]
+        given = zip(keys[-1], *amounts, strict=True)
+        for (rows, room), row in zip(self._targets, given, strict=True):
+            rows.append(row)
+            # The rows beyond the room let a shape that first comes on a late rank catch up.
+            if len(rows) > 2 * room + _BATCH:
+                rows[:] = self._pruned(rows, room)
 
-    def _filed(self) -> Iterator[tuple[_Row, list[_Row]]]:
-        for key, op in self._ops.items():
-            self._prune(op)
-            yield from (((*key, shapes), rows) for shapes, rows in op.items() if rows)
+    def _totals(self) -> Iterable[_Row]:
+        for op, rows in self._rows.items():
+            yield from (op + row for row in self._pruned(rows, max(self._room[op], _SHAPES_PER_OP)))
 
-    def _prune(self, op: _Shapes) -> None:
-        rest = op.pop(None, [])
-        shapes, rows = list(op), list(map(self._combined, op.values()))
-        at = list(self._combiners).index
-        calls, flops = (list(map(itemgetter(at(name)), rows)) for name in ("calls", "flops"))
-        # A weight is the sum of a row's shares of the calls and of the FLOPs, times a constant.
-        per_call, per_flop = sum(flops) or 1, sum(calls)
-        weights = [a * per_call + b * per_flop for a, b in zip(calls, flops, strict=True)]
-        for index in sorted(range(len(rows)), key=weights.__getitem__, reverse=True)[op.room :]:
-            rest.append(rows[index])
-            del op[shapes[index]]
-        op[None] = rest and [self._combined(rest)]
+    def _pruned(self, rows: list[_Row], room: int) -> list[_Row]:
+        if len(set(map(itemgetter(0), rows))) < len(rows):
+            by_shapes = defaultdict(list)
+            for row in rows:
+                by_shapes[row[0]].append(row)
+            rows = [self._joined(shapes, alike) for shapes, alike in by_shapes.items()]
+        rest, rows = [row for row in rows if not row[0]], [row for row in rows if row[0]]
+        # A row's weight is the sum of its shares of the calls and of the FLOPs, times a constant.
+        calls, flops = self._calls_and_flops
+        per_call, per_flop = (sum(map(itemgetter(at), rows)) or 1 for at in (flops, calls))
+        rows.sort(key=lambda row: row[calls] * per_call + row[flops] * per_flop, reverse=True)
+        rest += rows[room:]
+        return [*rows[:room], self._joined(None, rest)] if rest else rows
+
+    def _joined(self, shapes: Any, rows: list[_Row]) -> _Row:
+        if len(rows) == 1:
+            return (shapes, *rows[0][1:])
+        _, *amounts = zip(*rows, strict=True)
+        return (shapes, *map(add_up, amounts))
 
 
 class OpSums:
@@ -140,7 +141,7 @@ class OpSums:
             sums.add({name: tuple(compress(column, chosen)) for name, column in ops.items()})
 
     def rows(self) -> tuple[Op, ...]:
-        """The first rank's rows in their order, and then the rows that it lacks."""
+        """The first rank's rows in their order, and then the rows that the first rank lacks."""
         both = (*rows_in(Op, self._shaped.table()), *rows_in(Op, self._plain.table()))
         ops = combine_rows(Op, both)  # each table may have a row for an op's further shapes
         order = [self._order.get(k, len(self._order)) for k in self._keys_in(row_table(Op, ops))]

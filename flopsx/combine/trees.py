@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import sub
-from typing import Any
 
 from flopsx.combine.sums import Sums
 from flopsx.result.caveat import Caveat, Kind
@@ -33,8 +32,8 @@ class _Module:
     """The modules that have one name, on all ranks.
 
     They are copies or shards of one another, unless their stage, type or size differs. `sizes` has
-    an entry for each such variant, with what it adds to its children's sizes. Tied weights can make
-    that negative.
+    each such variant's parameter counts without its children's. Tied weights can make those counts
+    negative. `ran_in` has the pipeline stages of the ranks that called the module.
     """
 
     parent: Name
@@ -47,6 +46,8 @@ class _Module:
 
 
 class Model:
+    """The module tree of the whole job."""
+
     def __init__(self) -> None:
         self._modules: dict[Name, _Module] = {}
         summed = ("calls", *(f"own.{name}" for name in COST_COLUMNS))
@@ -61,12 +62,15 @@ class Model:
         structure = [nodes[name] for name in ("parent", "type", *SIZES)]
         layout = (names, structure, stages, nodes["calls"], nodes["local_params"])
         if layout == self._last and rank > self._last_rank:
-            return
-        if layout[:3] != self._last[:3]:
-            self._add_structure(names, list(zip(*structure, strict=True)), stages, rank)
+            return  # most ranks repeat the tree of the rank before
         self._last, self._last_rank = layout, rank
-        for index, name in enumerate(names):
-            module, shapes = self._modules[name], nodes["output_shapes"][index]
+        own = list(zip(*(nodes[name] for name in SIZES), strict=True))
+        for parent, sizes in zip(nodes["parent"][1:], own[1:], strict=True):
+            own[parent] = tuple(map(sub, own[parent], sizes))
+        for index, (name, parent, kind) in enumerate(zip(names, *structure[:2], strict=True)):
+            new = _Module(names[parent or 0], kind, (rank, index))
+            module, shapes = self._modules.setdefault(name, new), nodes["output_shapes"][index]
+            module.sizes.setdefault((stages, kind, own[index][0]), own[index])
             module.local_params = max(module.local_params, nodes["local_params"][index])
             module.first_rank = min(module.first_rank, (rank, index))
             if shapes is not None and (module.output is None or rank < module.output[0]):
@@ -103,18 +107,6 @@ class Model:
         """The caveats that `total()` has found."""
         if names := self._namesakes:
             yield _NAMESAKES(names[0], len(names))
-
-    def _add_structure(
-        self, names: Sequence[Name], structure: Sequence[Any], stages: _Stages, rank: int
-    ) -> None:
-        """`structure` has each node's parent, type and sizes."""
-        own = [row[2:] for row in structure]
-        for parent, _, *sizes in structure[1:]:
-            own[parent] = tuple(map(sub, own[parent], sizes))
-        for index, (parent, kind, *_) in enumerate(structure):
-            if names[index] not in self._modules:
-                self._modules[names[index]] = _Module(names[parent or 0], kind, (rank, index))
-            self._modules[names[index]].sizes.setdefault((stages, kind, own[index][0]), own[index])
 
     def _own_sizes(self, name: Name) -> Sequence[int]:
         # A stage may hold the whole model and run only its part.

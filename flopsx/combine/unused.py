@@ -18,7 +18,7 @@ class Unused:
 
     def add(self, tables: ProfileTables, rank: int) -> None:
         self._steps[rank] = tables.head.steps
-        # A rank that ran no backward pass lists nothing, which does not mean that it used all.
+        # A rank without a backward pass lists no unused parameter, although it used none.
         if any(any(tables.nodes[f"own.backward.{field}"]) for field in ("flops", "host_seconds")):
             self._ranks_with[names_in(tables.nodes)].append(rank)
         for each in tables.head.unused_parameters:
@@ -31,7 +31,7 @@ class Unused:
                 self._never_on[each.name].append(rank)
 
     def split(self) -> tuple[tuple[UnusedParameter, ...], tuple[PartlyUsed, ...]]:
-        """The parameters that all ranks missed, with steps summed, and those that some did."""
+        """Returns the profile's `unused_parameters`, with steps summed, and its `partly_used`."""
         everywhere, partly = [], []
         trees = [(set(names), ranks) for names, ranks in self._ranks_with.items()]
         for name, parameter in self._sums.items():

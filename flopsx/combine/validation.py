@@ -11,8 +11,8 @@ _MOST_RANKS = 2**20
 
 _MISSING_RANKS = Kind(
     "missing ranks",
-    "In this job {subject}. All figures cover only the others: nothing is scaled up, and a "
-    "pipeline stage may be lacking.",
+    "In this job {subject}. All figures cover only the other ranks: nothing is scaled up, and a "
+    "pipeline stage may be absent.",
 )
 
 
@@ -52,7 +52,7 @@ class RankValidator:
         if other.job_id != rank.job_id:
             raise ValueError(
                 f"{first} and {label} are from different jobs: they were not launched together. "
-                "One may be left over from an earlier run"
+                "One file may be left over from an earlier run"
             )
         if rank.number in self._labels:
             raise ValueError(

@@ -82,7 +82,7 @@ def _with_peaks_of(peaks: Hardware, rest: Hardware) -> Hardware:
 
 
 def name_of(peaks: Hardware) -> str:
-    """The device, as a sentence calls it."""
+    """The name of the device, for use in a sentence."""
     found = re.search(rf"(?:{_LISTED}|measured on )(.*?)(?:, threads: \d+)?$", peaks.source)
     return found[1] if found else "the given device"
 
@@ -109,7 +109,7 @@ def _listed(card: Mapping[str, Any]) -> Hardware:
 
 
 def _read(given: Given) -> tuple[Any, dict[str, float]]:
-    """The card that is named first, if any, and the rates."""
+    """Parses "H100,memory=40GiB" or a mapping into a card, or None, and the given rates."""
     if not isinstance(given, str | Mapping):
         raise TypeError(f"peaks must be a string or a mapping, not {type(given).__name__}")
     card = None

@@ -12,7 +12,7 @@ RECOMPILES = "recompiles"
 
 @dataclass(frozen=True, slots=True)
 class Caveat:
-    """A note and its data: the `count` of things that it concerns, and a `subject` among them."""
+    """A sentence for the reader, with the `count` of things that it concerns and one `subject`."""
 
     kind: str
     count: int | None

@@ -1,4 +1,4 @@
-"""Where a profile was taken, by which counting rules, and of which call."""
+"""The device, software and counting rules of a profile, and the call that it measured."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,9 +12,10 @@ COUNTING_RULES = (
 
 @dataclass(frozen=True, slots=True)
 class Environment:
-    """The software versions, and the device that did most of the work or `device_count` such.
+    """The software versions, and the device that did most of the work.
 
-    The TF32 flags say whether float32 products and convolutions ran as TF32 on that device.
+    The model ran on `device_count` such devices. The TF32 flags say whether float32 matrix
+    multiplications and convolutions were set to run as TF32.
     """
 
     device_type: str | None = None

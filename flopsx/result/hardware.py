@@ -1,4 +1,4 @@
-"""The limits of the device that a profile is judged against."""
+"""The peak rates and other limits of the device that a profile's work is compared with."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,7 +25,7 @@ class Hardware:
     the other devices of its node, which has `node_size` of them, and `network` is the bytes/s that
     the node can send to other nodes. In a mesh, a part of the node has only a part of the link.
     The two shares are the fractions of the peak that large matrix products and attention reach.
-    `launch_seconds` is the host's time per op. It overlaps the work of a device that `has_queue`.
+    `launch_seconds` is the host's time per op. A device that `has_queue` works meanwhile.
     """
 
     source: str

@@ -1,4 +1,4 @@
-"""What was held in memory, and by whom."""
+"""The memory peak, the modules that held the memory, and any growth or failed allocation."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from flopsx.units import describe_bytes
 
-# The keys of `by_kind`, and what a sentence calls them.
+# The keys of `by_kind`, and their names in reports.
 KINDS = {
     "parameters": "parameters",
     "buffers": "buffers",
@@ -20,11 +20,11 @@ KINDS = {
 
 @dataclass(frozen=True, slots=True)
 class NodeMemory:
-    """Children are included, and each figure is the largest over the steps.
+    """The memory of a module and its children. Each figure is the largest over the steps.
 
-    `activation_bytes` were allocated by its forward, and were still alive when backward began.
+    `activation_bytes` were allocated by the module's forward and still alive when backward began.
     `gradient_bytes` and `optimizer_bytes` were held for its parameters. `at_peak_bytes` is all that
-    it held at the profile's peak.
+    the module held at the profile's peak.
     """
 
     activation_bytes: int
@@ -34,7 +34,7 @@ class NodeMemory:
 
 
 class Growth(NamedTuple):
-    """What is alive at the end of a step grew by `bytes` over `steps` steps.
+    """The memory still allocated at the end of a step grew by `bytes` over `steps` steps.
 
     `module` allocated `module_bytes` of that. In its name, a * stands for the numbers of blocks.
     """
@@ -47,10 +47,10 @@ class Growth(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class OutOfMemory:
-    """The last allocation that failed. `by_kind` and `holders` are about what was held then.
+    """The last allocation that failed. `by_kind` and `holders` describe the memory held then.
 
-    `holders` are the largest few, without their children, and with numbered blocks taken together.
-    `phase` is None if the step was not observed.
+    `holders` are the few modules that held the most, not counting their children, with numbered
+    blocks added together. `phase` is None if the step was not observed.
     """
 
     device: str | None
@@ -64,12 +64,12 @@ class OutOfMemory:
 
 @dataclass(frozen=True, slots=True)
 class Memory:
-    """The main device's peak, weights included. `by_kind` adds up to it.
+    """The peak memory of the main device, weights included. `by_kind` adds up to the peak.
 
-    `peak_module` made the allocation that reached it, and is None outside any module.
+    `peak_module` made the allocation that reached the peak, and is None outside any module.
     `reserved_bytes` is the most that a caching allocator had taken from the device. In a merged
-    profile, `rank` is the one with the highest peak. `optimizer_peak_bytes` is the most that was
-    held during an optimizer's step, which no saving of activations lowers.
+    profile, `rank` had the highest peak. `optimizer_peak_bytes` is the most that was held during
+    an optimizer's step, which activation checkpointing cannot lower.
     """
 
     peak_bytes: int
@@ -85,6 +85,6 @@ class Memory:
 
 
 def describe_kinds(by_kind: Mapping[str, int]) -> str:
-    """The largest first."""
+    """Lists the kinds with the largest first, such as "2 GB activations, 1 GB parameters"."""
     held = sorted((kind for kind in KINDS if by_kind.get(kind)), key=lambda kind: -by_kind[kind])
     return ", ".join(f"{describe_bytes(by_kind[kind])} {KINDS[kind]}" for kind in held)

@@ -12,7 +12,7 @@ SIZES = ("params", "trainable_params", "active_params", "param_bytes")
 
 @dataclass(frozen=True, slots=True)
 class Node(PhaseCosts):
-    """A module, a region or the total. Its costs include its children's; `own` has them without.
+    """A module, a region or the total. Its costs include its children's, except in `own`.
 
     `calls` counts forward calls. `active_params` is how many parameters one token uses, which is
     fewer than `params` in a mixture of experts. `params` is the logical count, however they are
@@ -40,7 +40,7 @@ class Node(PhaseCosts):
         return max(0, self.params - sum(child.params for child in self.children))
 
     def descendants(self) -> Iterator["Node"]:
-        """Parents before their children, in the order of `named_modules()`."""
+        """Yields parents before their children, in the order of `named_modules()`."""
         pending = list(reversed(self.children))
         while pending:
             node = pending.pop()

@@ -1,4 +1,4 @@
-"""The totals of ops."""
+"""The rows of a profile's table of ops."""
 
 from typing import NamedTuple
 
@@ -12,9 +12,10 @@ class Op(NamedTuple):
     """The calls of one op in one module and phase, with one dtype.
 
     `module` is None outside any module. An op with MACs has a row for each of its first 16 input
-    `shapes` there, and one with None for the rest. `accuracy` is "exact", "upper bound" (the figure
+    `shapes`, and a row with None for the rest. `accuracy` is "exact", "upper bound" (the figure
     depends on values in device memory) or "uncounted". `masked_macs` is the part of `macs` that a
-    causal mask or a window removes. `family` comes from the op's cost rule: see docs/counting.md.
+    causal mask or a window removes. `family` is the kind of work, such as "attention", as the op's
+    cost rule gives it. An op without a rule or formula has None.
     """
 
     name: str

@@ -7,9 +7,9 @@ from flopsx.result.op import Op
 
 @dataclass(frozen=True, slots=True)
 class Sizing:
-    """What was tried against a card with `memory_bytes`, and holds for no other.
+    """What fits on a card with `memory_bytes`. The figures apply to no other size of card.
 
-    `largest_batch` is 0 if none fits. Each of `remedies` is options with which the job would fit.
+    `largest_batch` is 0 if no batch fits. Each remedy is a set of options that makes the job fit.
     """
 
     memory_bytes: int
@@ -19,7 +19,7 @@ class Sizing:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """The profile is that of one of `gpus`, which takes `batch` samples, or `tokens`, a step.
+    """A planned job. The profile is of one of `gpus`, with `batch` samples or `tokens` per step.
 
     A step of generation is the prompt and all `new_tokens`. The profile's ops are then the sum of
     `prefill_ops` and `decode_ops`, and its activations include `cache_bytes` of keys and values.

@@ -23,7 +23,7 @@ class Collective(NamedTuple):
     the calls and in later waits for them. A row named "wait" has the waits of unknown origin. With
     kernel records, `kernel_seconds` is the duration of the kernels, and `busy_seconds` is the part
     that no other kernel overlapped. `group` is torch's name for the process group, and `sequence`
-    is that group's count of collectives after the row's latest call.
+    is the number that the group gave to the row's latest call, counting from 1.
     """
 
     name: str
@@ -46,6 +46,7 @@ class Collective(NamedTuple):
 
     @property
     def hidden_share(self) -> float | None:
+        """The share of the kernels' time that other kernels overlapped."""
         if self.busy_seconds is None or not self.kernel_seconds:
             return None
         return 1 - self.busy_seconds / self.kernel_seconds
@@ -107,7 +108,7 @@ class Job(NamedTuple):
 
 
 def describe_ranks(ranks: Iterable[int]) -> str:
-    """[0, 1, 2, 7] is "ranks 0-2, 7"."""
+    """Lists ranks briefly: [0, 1, 2, 7] gives "ranks 0-2, 7"."""
     numbers = sorted(ranks)
     runs = [
         [rank for _, rank in run]

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from flopsx.units import where
 
-# Bucket n holds the times from BUCKET_RATIO**n nanoseconds on. Its middle is within 1% of them all.
+# Bucket n holds the times from BUCKET_RATIO**n nanoseconds on. Its middle is within 1% of each.
 BUCKET_RATIO = 1.02
 
-# What can hold a step up, and how a sentence says it.
+# The causes of a slow step, and their wording in reports.
 CAUSES = {
     "module": "{where}",
     "loading": "waiting for data",
@@ -22,7 +22,7 @@ CAUSES = {
 
 
 class Stretch(NamedTuple):
-    """So many `steps` in a row from the index `first` on, and their seconds."""
+    """The seconds of a number of consecutive `steps`, which begin at the index `first`."""
 
     first: int
     steps: int
@@ -35,9 +35,9 @@ class Stretch(NamedTuple):
 class StepTimes:
     """The seconds of every step after the first `skip`, whether or not it was observed.
 
-    The quantiles are within 1%. `mean`, `deviation` (the standard one) and the rates leave
-    compiling out, as `wall_seconds` does. `histogram` has the pairs of bucket and count, and
-    `series` all the steps in order, in 256 stretches at most.
+    The quantiles are within 1%. `mean`, the standard `deviation` and the rates leave out compile
+    time, as `wall_seconds` does. `histogram` has pairs of a bucket and a count. `series` has all
+    the steps in order, in at most 256 stretches.
     """
 
     count: int
@@ -57,11 +57,11 @@ class StepTimes:
 
 @dataclass(frozen=True, slots=True)
 class SlowStep:
-    """`cause` lost the most against a usual step, namely `lost_seconds`. It is one of `CAUSES`.
+    """A slow step, and the `cause` that took the most time, `lost_seconds`, beyond a usual step's.
 
-    It is None if nothing stands out, or if the step was not `observed` and only modules could say.
-    `module`, `phase` and `region` say where the time went, as far as that applies. In a merged
-    profile, `rank` is where it was lost.
+    `cause` is a key of `CAUSES`. It is None if nothing stands out, as when a module was slow in a
+    step that was not `observed`. `module`, `phase`, `region` and, in a merged profile, `rank` say
+    where the time was lost.
     """
 
     index: int
@@ -78,7 +78,7 @@ class SlowStep:
 class RunTimes(NamedTuple):
     """Seconds on the host's clock, which add up to the whole run.
 
-    `training` is all the steps, skipped ones too, less their waiting for `data`.
+    `training` is the time of all steps, skipped ones included, without their waits for `data`.
     """
 
     training: float
@@ -95,14 +95,14 @@ class RunTimes(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Generation:
-    """The calls of `generate()`. A token's time is that of one pass, for the whole batch."""
+    """The calls of `generate()`. A token's time is one forward pass of the whole batch."""
 
     first_token: StepTimes
     between_tokens: StepTimes | None = None
 
 
 def describe_cause(step: SlowStep) -> str | None:
-    """Such as "in h.3.mlp (backward)", or "waiting for data"."""
+    """Words the cause of a slow step, such as "in h.3.mlp (backward)" or "waiting for data"."""
     if step.cause not in CAUSES:
         return None
     text = CAUSES[step.cause].format(where=where(step.module))
@@ -120,11 +120,11 @@ def bucket_of(seconds: float) -> int:
 
 
 def middle_of(bucket: int) -> float:
-    return math.pow(BUCKET_RATIO, min(bucket + 0.5, 4096)) / 1e9  # a damaged file may have any
+    return math.pow(BUCKET_RATIO, min(bucket + 0.5, 4096)) / 1e9  # the limit avoids an overflow
 
 
 def quantiles(histogram: Sequence[tuple[int, int]], least: float, most: float) -> list[float]:
-    """The median, p90 and p99. Each lies between the two nearest times, as numpy's do."""
+    """The median, p90 and p99, each interpolated between the two nearest times as in numpy."""
 
     def nth(rank: int) -> float:
         below = 0

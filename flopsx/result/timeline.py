@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 from flopsx.result.caveat import Kind
 
-# A saved profile of so many takes about 100 MB.
+# A saved profile with this many slices takes about 100 MB.
 MOST_SLICES = 4_000_000
 
 LEFT_OUT_RANKS = Kind(
     "timeline ranks",
     "The timeline leaves out {count:,} of the ranks, from rank {subject} on, to stay within "
-    f"{MOST_SLICES:,} slices. Their own files have theirs.",
+    f"{MOST_SLICES:,} slices. The files of those ranks have their timelines.",
 )
 
 
 class Label(NamedTuple):
-    """`kind` is "region", "phase", "module", "op", "collective" or "kernel".
+    """What a slice shows. `kind` is "region", "phase", "module", "op", "collective" or "kernel".
 
     `detail` is a module's class, an op's shapes, or the size of a collective's group.
     """
@@ -29,7 +29,7 @@ class Label(NamedTuple):
 
 
 class KeptStep(NamedTuple):
-    """`number` is the step's index, from 0."""
+    """A step that the timeline covers. `number` is the step's index, from 0."""
 
     number: int
     start: int
@@ -39,7 +39,7 @@ class KeptStep(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Track:
-    """The slices of a "thread" or a "stream", as columns. They nest, and parents come first."""
+    """The slices of a "thread" or a "stream", as columns. Slices nest, and parents come first."""
 
     kind: str
     name: str
@@ -50,7 +50,7 @@ class Track:
 
 @dataclass(frozen=True, slots=True)
 class Timeline:
-    """Of one process. Its times count from `origin`, which is in seconds since 1970."""
+    """The timeline of one process. Times count from `origin`, which is in seconds since 1970."""
 
     rank: int | None
     origin: float

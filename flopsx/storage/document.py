@@ -14,7 +14,8 @@ from flopsx.result.ranks import Collective
 from flopsx.result.tables import COST_COLUMNS, NODE_COLUMNS, Columns, node_table, row_table
 
 FORMAT = "flopsx-profile"
-# Raise this only for a change that an older reader would misread. A new field is not one.
+# Raise this for a change that an older reader would misread or refuse. Readers ignore a new key or
+# column, but refuse a new field of a named tuple that is saved as an array.
 VERSION = 2
 
 # The type and the default of each field of a record.
@@ -45,7 +46,7 @@ HEAD = {key: each for key, each in _layout_of(ProfileData).items() if key not in
 
 
 class ProfileTables(NamedTuple):
-    """A profile with its long tables as columns. `head` has the rest, and the childless total."""
+    """A profile with its long tables as columns. `head` has the other fields and the total."""
 
     head: ProfileData
     nodes: Columns

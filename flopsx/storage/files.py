@@ -62,7 +62,7 @@ def _stream(path: PathLike) -> int | PathLike | None:
 
 @contextlib.contextmanager
 def _draft_of(path: PathLike) -> Iterator[tuple[Path, Path]]:
-    """Gives a temporary file, and the file beside it that it may replace."""
+    """Yields a temporary file and the target beside it, after checking that it can be replaced."""
     name, target = os.fspath(path), Path(os.path.realpath(path))
     if target.is_dir() or name.endswith(os.sep):
         raise IsADirectoryError(errno.EISDIR, "it is a folder, not a file", name)

@@ -1,9 +1,11 @@
 """Reads and checks a saved profile, for both `load()` and `merge()`."""
 
-import json
+import contextlib
 import os
 from dataclasses import MISSING, replace
-from typing import Any
+from typing import Any, TypedDict
+
+import msgspec
 
 from flopsx.result.cost import PHASES
 from flopsx.result.op import Op
@@ -13,7 +15,7 @@ from flopsx.result.tables import nodes_in, rows_in
 from flopsx.storage.document import FORMAT, HEAD, TABLES, VERSION, ProfileTables
 from flopsx.storage.files import PathLike
 from flopsx.storage.upgrade import from_format_1
-from flopsx.storage.values import DamageError, convert, convert_table
+from flopsx.storage.values import DamageError, SeenColumns, convert, convert_table, parse_json
 
 _LIMIT_VARIABLE = "FLOPSX_MAX_PROFILE_MB"
 _DEFAULT_LIMIT_MB = 256
@@ -24,9 +26,13 @@ _MOST_OBJECT_BYTES, _MOST_OBJECT_BYTES_PER_BYTE = 4 * 10**8, 10
 # A report needs memory for each ancestor of each module. This allows one chain of 6,300 modules.
 _MOST_ANCESTORS = 2 * 10**7
 
+_PARTS = dict.fromkeys(HEAD, msgspec.Raw) | dict.fromkeys(TABLES, dict[str, msgspec.Raw])
+_Document = TypedDict("_Document", {"format": str, "version": int, **_PARTS}, total=False)  # type: ignore[misc]
+_SPLITTER = msgspec.json.Decoder(_Document)
+
 
 def load(path: PathLike) -> ProfileData:
-    tables = read_tables(path)
+    tables = read_tables(path, {})
     return replace(
         tables.head,
         total=nodes_in(tables.nodes)[0],
@@ -36,14 +42,16 @@ def load(path: PathLike) -> ProfileData:
     )
 
 
-def read_tables(path: PathLike) -> ProfileTables:
+def read_tables(path: PathLike, seen: SeenColumns) -> ProfileTables:
     """Raises ValueError, with the cause, for a file that is not a valid profile."""
     name = os.fspath(path)
     try:
         document = _parse(_read_bytes(name), name)
-        return _tables_in(from_format_1(document) if document["version"] < 2 else document)
+        return _tables_in(from_format_1(document) if document["version"] == 1 else document, seen)
     except DamageError as error:
         raise ValueError(f"{name} is damaged: {error}") from None
+    except RecursionError:
+        raise ValueError(f"{name} is damaged: its values nest too deeply") from None
     except MemoryError:
         raise ValueError(f"{name} is damaged, or too large for the memory that is left") from None
 
@@ -59,7 +67,7 @@ def _read_bytes(name: str) -> bytes:
             return data
     raise ValueError(
         f"{name} is over {setting} MB, which is too large for a flopsx profile. "
-        f"If it is one, raise {_LIMIT_VARIABLE}"
+        f"If the file is a profile, raise {_LIMIT_VARIABLE}"
     )
 
 
@@ -69,7 +77,7 @@ def _parse(data: bytes, name: str) -> dict[str, Any]:
         raise ValueError(f"{name} is empty")
     if data.startswith(b"\x1f\x8b"):
         raise ValueError(f"{name} is not a flopsx profile: it is compressed, so unpack it first")
-    # These quick tests spare parsing a huge file in vain. In UTF-16, zeros lie between the letters.
+    # These quick checks avoid parsing a huge file in vain. UTF-16 has zeros between the letters.
     if FORMAT.encode() not in data[:4096] and FORMAT.encode() not in data.replace(b"\0", b""):
         raise ValueError(foreign)
     if len(data) > _MOST_OBJECT_BYTES / max(_OBJECT_BYTES.values()):
@@ -79,12 +87,12 @@ def _parse(data: bytes, name: str) -> dict[str, Any]:
         if not data[-4096:].rstrip(b"\0 \t\r\n").endswith(b"}"):
             raise ValueError(f"{name} is truncated or damaged: it does not end in a brace")
     try:
-        document = json.loads(data, parse_float=_number, parse_constant=str)
-    except (ValueError, RecursionError) as error:
+        document = _split(data)
+    except ValueError as error:
         raise ValueError(f"{name} is truncated or damaged: {error}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(foreign)
-    if not isinstance(version := document.get("version"), int | float) or version < 1:
+    if type(version := document.get("version")) is not int or version < 1:
         raise DamageError("it has no valid format version")
     if version > VERSION:
         raise ValueError(
@@ -93,19 +101,24 @@ def _parse(data: bytes, name: str) -> dict[str, Any]:
     return document
 
 
-def _number(text: str) -> float:
-    """Some JSON tools rewrite 1000 as 1e3, which is harmless while a float holds it exactly."""
-    value = float(text)
-    return int(value) if value.is_integer() and value < 2**53 else value
+def _split(data: bytes) -> Any:
+    """Splits a file of the current format into values that are still text, which is quick.
+
+    An older, re-encoded or damaged file is parsed whole instead.
+    """
+    with contextlib.suppress(ValueError, msgspec.DecodeError):
+        if (document := _SPLITTER.decode(data)).get("version") == VERSION:
+            return document
+    return parse_json(data)
 
 
-def _tables_in(document: dict[str, Any]) -> ProfileTables:
+def _tables_in(document: dict[str, Any], seen: SeenColumns) -> ProfileTables:
     required = (key for key, (_, default) in HEAD.items() if default is MISSING)
     for key in ("nodes", "regions", "ops", *required):
         if key not in document:
             raise DamageError(f"{key} is missing")
     head = {key: convert(document[key], HEAD[key][0], key) for key in HEAD if key in document}
-    tables = {key: convert_table(document.get(key, {}), TABLES[key], key) for key in TABLES}
+    tables = {key: convert_table(document.get(key, {}), TABLES[key], key, seen) for key in TABLES}
     _check_tree(tables["nodes"]["parent"], tables["regions"]["parent"])
     names = {None, *tables["nodes"]["name"][1:]}
     if len(names) < len(tables["nodes"]["name"]):
@@ -126,11 +139,15 @@ def _tables_in(document: dict[str, Any]) -> ProfileTables:
 
 def _check_tree(parents: Any, region_parents: Any) -> None:
     if not parents or parents[0] is not None or set(region_parents) - {None}:
-        raise DamageError("nodes must begin with the total, and it and the regions have no parent")
+        raise DamageError(
+            "nodes must begin with the total, and the total and regions have no parent"
+        )
     depths = [0]
     for index, parent in enumerate(parents[1:], 1):
         if parent is None or parent >= index:
             raise DamageError(f"nodes[{index}].parent must be the index of an earlier node")
         depths.append(depths[parent] + 1)
     if sum(depths) > _MOST_ANCESTORS:
-        raise DamageError(f"its modules nest {max(depths):,} deep, which no model does")
+        raise DamageError(
+            f"its modules nest {max(depths):,} deep, which is far deeper than any model"
+        )

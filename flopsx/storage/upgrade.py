@@ -11,7 +11,7 @@ from flopsx.result.caveat import PLAIN
 from flopsx.result.cost import PHASES
 from flopsx.result.unused import NEVER_RAN, SOME_STEPS
 from flopsx.storage.document import HEAD, TABLES, Layout
-from flopsx.storage.values import DamageError
+from flopsx.storage.values import DamageError, convert
 
 _Record = dict[str, Any]
 _COLLECTIVE_KEY = ("name", "module", "phase", "group_size")
@@ -21,32 +21,42 @@ def from_format_1(old: _Record) -> _Record:
     try:
         _upgrade_records(old)
         head = {key: _as_arrays(old[key], HEAD[key][0], key) for key in HEAD if key in old}
-        return head | {key: _as_columns(old[key], TABLES[key], key) for key in TABLES if key in old}
-    except (AttributeError, KeyError, TypeError) as error:
-        raise DamageError(f"it does not have the layout of format 1 ({error!r})") from None
+        return head | {key: _as_columns(old[key], TABLES[key], key) for key in TABLES}
+    except KeyError as error:
+        raise DamageError(f"{error.args[0]} is missing") from None
+    except (AttributeError, OverflowError, TypeError) as error:
+        raise DamageError(f"a value has the wrong type for format 1: {error}") from None
 
 
 def _upgrade_records(old: _Record) -> None:
+    old |= {key: [] for key in ("collectives", "caveats", "transfers") if key not in old}
+    for key in (*TABLES, "unused_parameters", "caveats", "transfers"):
+        convert(old[key], list[_Record], key)
     plan, peaks, hardware = old.get("plan") or {}, old.get("peaks"), old.get("hardware") or {}
-    for op in (*old.get("ops", ()), *plan.get("prefill_ops", ()), *plan.get("decode_ops", ())):
+    for op in (*old["ops"], *plan.get("prefill_ops", ()), *plan.get("decode_ops", ())):
         op["family"] = _family_of(op)
-    for node in (*old.get("nodes", ()), *old.get("regions", ())):
+    for node in (*old["nodes"], *old["regions"]):
         for prefix, costs in (("", node), ("own.", node.get("own") or node)):
             for phase in PHASES:
                 node |= {f"{prefix}{phase}.{name}": value for name, value in costs[phase].items()}
-    for each in old.get("unused_parameters", ()):
+    for each in old["unused_parameters"]:
+        # Early releases gave this reason also for a module that ran in some steps.
         if each.get("steps_used") and each.get("reason") == NEVER_RAN:
             each["reason"] = SOME_STEPS
 
-    known = {each["text"]: each for each in old.get("caveats", ())}
+    known = {each["text"]: each for each in old["caveats"]}
+    notes = convert(old["notes"], list[str], "notes")
     plain = {"kind": PLAIN, "count": None, "subject": None}
-    old["caveats"] = [known.get(note) or {**plain, "text": note} for note in old["notes"]]
+    old["caveats"] = [known.get(note) or {**plain, "text": note} for note in notes]
+    # The milliseconds of recompiling were the count of a caveat.
     times = (each["count"] or 0 for each in known.values() if each["kind"] == "recompile time")
     old["recompile_seconds"] = sum(times) / 1e3
 
-    rows = {tuple(map(row.get, _COLLECTIVE_KEY)): row for row in old.setdefault("collectives", [])}
-    for transfer in old.get("transfers", ()):
-        rows[tuple(map(transfer.get, _COLLECTIVE_KEY))].update(transfer)
+    rows = {tuple(map(row.get, _COLLECTIVE_KEY)): row for row in old["collectives"]}
+    for transfer in old["transfers"]:
+        if (row := rows.get(tuple(map(transfer.get, _COLLECTIVE_KEY)))) is None:
+            raise DamageError("transfers has a row that collectives lacks")
+        row.update(transfer)
 
     for curve in hardware.get("curves", ()):
         curve["benchmark"] = curve["family"]
@@ -55,7 +65,7 @@ def _upgrade_records(old: _Record) -> None:
 
 
 def _family_of(op: _Record) -> str | None:
-    """Format 1 has no families, so the cost rules of its release are kept in a data file."""
+    """Format 1 has no families, and the cost rules need torch, so a data file lists them."""
     name = str(op.get("name"))
     if family := _families().get(name) or _families().get(name.removesuffix("_")):
         return family
