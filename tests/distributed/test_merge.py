@@ -35,11 +35,15 @@ def rank(number, size=4, *, a=1.0, b=1.0, waited=0.0, outside=0.0, job="j", **ch
     """One step, in which `a` works and then waits, `b` works, and the loop takes `outside`."""
     model = node("", 0.0, node("a", a + waited, params=10), node("b", b, params=5))
     profile = flopsx.Profile(
-        *(node("total", 0.0, model), (), (), (), 1, a + b + waited + outside, 0, ()),
+        *(node("total", 0.0, model), (), (), (), 1, a + b + waited + outside, 0),
         collectives=(Collective("all_reduce", "a", "forward", size, 1, 40, waited, None),),
         rank=Rank(number, size, job),
     )
     return replace(profile, **changes)
+
+
+def notes(text):
+    return (Caveat("note", None, None, text),)
 
 
 def saved(folder, profiles):
@@ -56,7 +60,7 @@ def test_the_ranks_that_wait_are_not_blamed():
     spreads = {each.module: each[1:] for each in merged.job.spreads}
     assert spreads["b"] == (4, (0, 1.0), (3, 1.0), (2, 3.0))
     assert spreads["a"] == (4, (0, 1.0), (1, 1.0), (3, 1.0))
-    assert merged.collectives == (("all_reduce", "a", "forward", 4, 4, 160, 5.5, None),)
+    assert merged.collectives == (Collective("all_reduce", "a", "forward", 4, 4, 160, 5.5, None),)
     assert (merged.total.params, merged["a"].calls, merged.wall_seconds) == (15, 4, 4.0)
     shares = {each.kind: each.share for each in merged.analysis.findings}
     assert shares["communication"] == 5.5 / 16
@@ -133,6 +137,31 @@ def test_ranks_may_each_have_ops_of_their_own(tmp_path):
     assert calls == {"mm": 50} | {f"op{n}": 2 if n < 10 else 1 for n in range(40)}
 
 
+@pytest.mark.parametrize("distinct", [1, 3, 100])
+def test_sums_are_exact_over_more_ranks_than_are_added_at_once(tmp_path, distinct):
+    def ops(n):
+        plain = product(0, n, "add")._replace(shapes=None, kernel_seconds=0.5 if n > 70 else None)
+        return plain, product(n % distinct + 1, calls=2)
+
+    merged = flopsx.merge(saved(tmp_path, [rank(n, 100, a=n, ops=ops(n)) for n in range(100)]))
+    plain, *shaped = merged.ops
+    assert (plain.calls, plain.kernel_seconds) == (4950, 29 * 0.5)
+    assert merged["a"].forward.host_seconds == 4950
+    expected = {1: [200], 3: [68, 66, 66], 100: [2] * 16 + [168]}[distinct]
+    assert [op.calls for op in shaped] == expected
+
+
+def test_a_row_keeps_its_group_only_if_all_its_calls_share_one():
+    def calls(n):
+        row = Collective("all_reduce", "a", "forward", 4, 1, 40, 0.0, None)
+        in_pairs = row._replace(group_size=2, group=f"{1 + n // 2}", sequence=3)
+        return row._replace(group="0", sequence=6 if n == 2 else 7), in_pairs
+
+    merged = flopsx.merge([rank(n, collectives=calls(n)) for n in range(4)])
+    found = [(row.group_size, row.calls, row.group, row.sequence) for row in merged.collectives]
+    assert found == [(4, 4, "0", 7), (2, 4, None, None)]
+
+
 def test_no_kind_of_caveat_is_lost_among_many():
     common = [Caveat("common", None, None, f"Note {n}.") for n in range(30)]
     rare = Caveat("rare", 3, "a", "Three were lost.")
@@ -147,7 +176,9 @@ def test_no_kind_of_caveat_is_lost_among_many():
 
 
 def test_files_and_profiles_merge_alike_and_the_result_can_be_saved(tmp_path):
-    ranks = [rank(n, b=1.0 + n, regions=(node("r", 0.5),), notes=("x",) * n) for n in range(4)]
+    ranks = [
+        rank(n, b=1.0 + n, regions=(node("r", 0.5),), caveats=notes("x") * n) for n in range(4)
+    ]
     merged = flopsx.merge(saved(tmp_path, ranks))
     assert merged == flopsx.merge(ranks)
     assert (merged["r"].calls, merged["r"].forward.host_seconds) == (4, 2.0)
@@ -161,7 +192,9 @@ def test_real_files_give_what_their_profiles_give(tmp_path, layout):
     """Ranks with equal tables take a short cut, and the odd one among them must not."""
     model = Stack()
     ranks = [
-        replace(train(model, inputs(5 if n == 3 else 4)), rank=Rank(n, 6, "j"), notes=(f"{n}",))
+        replace(
+            train(model, inputs(5 if n == 3 else 4)), rank=Rank(n, 6, "j"), caveats=notes(f"{n}")
+        )
         for n in range(6)
     ]
     paths = saved(tmp_path, ranks)
@@ -170,9 +203,10 @@ def test_real_files_give_what_their_profiles_give(tmp_path, layout):
         rewritten = {
             "as saved": text,
             "indented": json.dumps(json.loads(text), indent=1),
-            "spaced times": text.replace('wait_seconds":', 'wait_seconds": '),
-            "defaults left out": text.replace(',"device_wait_seconds":0.0', ""),
+            "spaced times": text.replace('host_seconds":', 'host_seconds": '),
+            "defaults left out": text.replace('"job":null,', ""),
         }
+        assert (rewritten[layout] == text) == (layout == "as saved")
         path.write_text(rewritten[layout])
     assert flopsx.merge(paths) == flopsx.merge(ranks)
     assert flopsx.merge(paths)["head"].forward.macs == (5 * 4 + 5) * 8 * 8
@@ -216,9 +250,9 @@ def test_other_arguments_are_refused(given):
         ("nodes", "calls", -1),
         ("nodes", "params", "many"),
         ("nodes", "parent", 9),
-        ("nodes", "forward", {"host_seconds": float("nan")}),
+        ("nodes", "forward.host_seconds", float("nan")),
         ("nodes", "calls", 10**70),
-        *(("nodes", "forward", {"macs": each}) for each in ("", [], 0.5, False)),
+        *(("nodes", "forward.macs", each) for each in ("", [], 0.5, False)),
         ("collectives", "module", "nowhere"),
         ("collectives", "bytes", 0.5),
         ("collectives", "group_size", "all"),
@@ -228,7 +262,8 @@ def test_other_arguments_are_refused(given):
 def test_a_damaged_file_is_named(tmp_path, key, field, value):
     paths = saved(tmp_path, [rank(0, 2), rank(1, 2)])
     document = json.loads((tmp_path / "p1.json").read_text())
-    document[key][-1][field] = value
+    column = document[key].setdefault(field, [0] * len(document[key]["name"]))
+    column[-1] = value
     (tmp_path / "p1.json").write_text(json.dumps(document))
     with pytest.raises(ValueError, match=rf"p1.json is damaged: {key}\[\d\].{field}"):
         flopsx.merge(paths)
@@ -238,7 +273,7 @@ def test_a_damaged_file_is_named(tmp_path, key, field, value):
 def test_a_damaged_time_is_found_among_files_that_are_alike(tmp_path, time):
     paths = saved(tmp_path, [rank(n, b=1.25) for n in range(4)])
     last = Path(paths[-1])
-    last.write_text(last.read_text().replace(":1.25,", f":{time},"))
+    last.write_text(last.read_text().replace(",1.25]", f",{time}]"))
     with pytest.raises(ValueError, match=r"p3.json is .*damaged"):
         flopsx.merge(paths)
 

@@ -3,7 +3,6 @@
 After a change that is meant, run this with FLOPSX_PIN=1 and read the difference in expected/.
 """
 
-import json
 import os
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import pytest
 
 import flopsx
 from flopsx.cli.main import main
+from tests.result.old_files import assert_has_all_of
 
 PROFILES = Path(__file__).with_name("profiles")
 NAMES = ["cpu", "meta", "times-only", "gpu.rank1"]
@@ -31,15 +31,6 @@ def check(name, text):
     if os.environ.get("FLOPSX_PIN"):
         path.write_text(text, "utf-8")
     assert text == path.read_text("utf-8")
-
-
-def holds_all_of(new, old):
-    """Later releases may add keys."""
-    if isinstance(old, dict):
-        return all(key in new and holds_all_of(new[key], old[key]) for key in old)
-    if isinstance(old, list):
-        return len(new) == len(old) and all(map(holds_all_of, new, old))
-    return (type(new), new) == (type(old), old)
 
 
 @pytest.mark.parametrize("suffix", ["txt", "md", "csv", "speedscope.json"])
@@ -78,12 +69,10 @@ def test_merge(tmp_path):
     merged = flopsx.merge(sorted(PROFILES.glob("gpu.rank*.json")))
     check("merged.txt.out", merged.report(min_share=0) + "\n")
     merged.save(tmp_path / "job.json")
-    pinned = json.loads((PROFILES / "job.json").read_text())
-    assert holds_all_of(json.loads((tmp_path / "job.json").read_text()), pinned)
+    assert_has_all_of(flopsx.load(tmp_path / "job.json"), PROFILES / "job.json")
 
 
 @pytest.mark.parametrize("path", sorted(PROFILES.iterdir()), ids=lambda path: path.name)
 def test_format_1_survives_a_round_trip(path, tmp_path):
     flopsx.load(path).save(tmp_path / "p.json")
-    again = json.loads((tmp_path / "p.json").read_text())
-    assert holds_all_of(again, json.loads(path.read_text()))
+    assert_has_all_of(flopsx.load(tmp_path / "p.json"), path)

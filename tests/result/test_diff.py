@@ -43,7 +43,7 @@ def test_added_and_removed_modules_are_named():
 
 def test_another_device_is_pointed_out():
     profile = small()
-    other = replace(profile, environment=profile.environment._replace(device_name="Tesla T4"))
+    other = replace(profile, environment=replace(profile.environment, device_name="Tesla T4"))
     assert "then Tesla T4" in flopsx.diff(profile, other).notes[0]
 
 

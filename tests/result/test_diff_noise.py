@@ -183,8 +183,8 @@ def test_one_block_that_stands_out_is_named(deep):
     assert [name.partition(".")[2] for name in names] == ["*.1", "*.0", "17.0"]
 
 
-def test_figures_still_unpack_into_five():
-    _, flops, macs, _, params = flopsx.diff(small(), small()).total.before
+def test_figures_begin_with_time_flops_macs_bytes_and_params():
+    _, flops, macs, _, params, *_ = flopsx.diff(small(), small()).total.before
     assert (macs, params, flops > 2 * macs) == (2 * 512 + 3 * 128, 128 + 32 + 3, True)
 
 

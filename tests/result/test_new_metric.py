@@ -16,34 +16,32 @@ for number, value in enumerate([None, 5, 3]):
     document["rank"] = {"number": number, "world_size": 3, "job_id": "j"}
     if value:
         for record in (document["ops"][0], *(each["forward"] for each in document["nodes"][2:4])):
-            record.update(spent=value, held=value)
+            record.update(spent=value)
     paths.append(f"{number}.json")
     json.dump(document, open(paths[-1], "w"))
 
 flopsx.merge(paths).save("job.json")
 job = flopsx.load("job.json")
 assert job == flopsx.merge(map(flopsx.load, paths))
-assert (job.ops[0].spent, job.ops[0].held, job.ops[1].held) == (8, 5, None)
-assert (job.total.forward.spent, job.total.forward.held) == (16, 5)
+assert (job.ops[0].spent, job.ops[1].spent) == (8, None)
+assert job.total.forward.spent == 16
 assert job.ops[0].host_seconds == 3 * flopsx.load(paths[0]).ops[0].host_seconds
 
-change = flopsx.diff(flopsx.merge(paths[::2], partial=True), job, by="held").total
-assert (job.steps, change.values("spent"), change.values("held")) == (2, (3, 8), (3, 5))
+change = flopsx.diff(flopsx.merge(paths[::2], partial=True), job, by="spent").total
+assert (job.steps, change.values("spent")) == (2, (3, 8))
 """
 
 
-def test_a_sum_and_a_maximum_are_merged_and_compared(tmp_path):
+def test_a_new_metric_is_saved_merged_and_compared(tmp_path):
     shutil.copytree(ROOT / "flopsx", tmp_path / "flopsx", ignore=shutil.ignore_patterns("*.so"))
 
     def insert(name, before, text):
         path = tmp_path / "flopsx" / "result" / name
         path.write_text(path.read_text().replace(before, text + before, 1))
 
-    fields = "    spent: int | None = None\n    held: int | None = None\n\n"
+    fields = "    spent: int | None = None\n\n"
     insert("cost.py", "    @property", fields)
     insert("op.py", "    @property", fields)
-    for name, combines in (("spent", "sum"), ("held", "max")):
-        declaration = f"Metric({name!r}, {name!r}, 'bytes', 'measured', {combines!r}),"
-        insert("metrics.py", 'Metric("calls"', declaration)
+    insert("metrics.py", 'Metric("calls"', "Metric('spent', 'spent', 'bytes', 'measured'),")
     sample = ROOT / "tests" / "result" / "format-1.json"
     subprocess.run([sys.executable, "-c", JOB, sample], cwd=tmp_path, check=True)

@@ -13,8 +13,9 @@ from torch import nn
 
 import flopsx
 from flopsx.result.caveat import Caveat
+from flopsx.storage.document import dumps
 from flopsx.storage.files import check_writable
-from tests.helpers import ROOT, assert_consistent, batch, linear, observe, run_python
+from tests.helpers import ROOT, batch, linear, observe
 from tests.result.samples import FORMAT_1, awkwardly_named, retimed, small
 
 
@@ -37,7 +38,7 @@ def times_only():
         times_only,
         lambda: observe(lambda: None),
         lambda: retimed(small(), lambda op: 1 / 3, waiting=0.1).with_peaks("H100 SXM"),
-        lambda: replace(small(), notes=("\udc80 層",)),
+        lambda: replace(small(), caveats=(Caveat("note", None, None, "\udc80 層"),)),
         lambda: replace(small(), caveats=(Caveat("lost", 3, "first", "Three were lost."),)),
     ],
 )
@@ -63,13 +64,16 @@ def test_a_model_deeper_than_the_recursion_limit_is_saved(tmp_path):
     assert flopsx.load(tmp_path / "p.json").modules[-1].forward.macs == 512
 
 
-def test_format_1_still_loads():
-    profile = flopsx.load(FORMAT_1)
-    assert_consistent(profile)
-    assert (profile.steps, profile["first"].forward.macs, profile["second"].params) == (2, 1024, 32)
-    assert profile["step"].calls == 2
-    assert [each.name for each in profile.unused_parameters] == ["spare.weight"]
-    assert dict(profile.peaks.flops) == {"float32": 100e9}
+def test_long_tables_are_saved_as_columns_without_those_of_defaults(tmp_path):
+    small().save(tmp_path / "p.json")
+    saved = json.loads((tmp_path / "p.json").read_text())
+    assert (saved["format"], saved["version"]) == ("flopsx-profile", 2)
+    assert saved["nodes"]["name"] == ["total", "", "first", "second", "spare"]
+    assert saved["nodes"]["parent"] == [None, 0, 1, 1, 1]
+    assert saved["nodes"]["forward.macs"] == [1280, 1280, 1024, 256, 0]
+    assert saved["nodes"]["own.forward.macs"] == [0, 0, 1024, 256, 0]
+    assert "kernel_seconds" not in saved["ops"]
+    assert saved["unused_parameters"] == [["spare.weight", 3, "its module never ran", 0, 2]]
 
 
 def test_the_device_versions_and_rules_are_saved(tmp_path):
@@ -81,63 +85,18 @@ def test_the_device_versions_and_rules_are_saved(tmp_path):
     assert "2 × MACs" in saved["counting_rules"]
 
 
-def edited(change):
-    document = json.loads(FORMAT_1.read_text())
-    change(document)
-    return json.dumps(document).encode()
+def document_of(version):
+    return json.loads(FORMAT_1.read_text() if version == 1 else dumps(flopsx.load(FORMAT_1)))
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"", "is empty"),
-        (FORMAT_1.read_bytes()[:2000], "truncated"),
-        (b'{"traceEvents": []}', "not a flopsx profile"),
-        (b'["flopsx-profile"]', "not a flopsx profile"),
-        (b"\x80\x04\x95pickle", "not a flopsx profile"),
-        (b"\x1f\x8b\x08", "compressed"),
-        (b'{"format": "flopsx-profile", "x": ' + b"[" * 100_000, "damaged"),
-        (edited(lambda d: d.update(version=2)), "format 2.*upgrade"),
-        (edited(lambda d: d.pop("steps")), "steps is missing"),
-        (edited(lambda d: d.update(wall_seconds=float("nan"))), "wall_seconds must be"),
-        (edited(lambda d: d["ops"][1].update(macs="5")), r"ops\[1\].macs must be"),
-        (edited(lambda d: d["ops"][1].update(module="gone")), r"ops\[1\].module"),
-        (edited(lambda d: d["nodes"][2].update(parent=2)), r"nodes\[2\].parent"),
-        (edited(lambda d: d["nodes"][2]["forward"].update(flops=-1)), r"forward.flops must"),
-        (edited(lambda d: d["ops"][1].update(macs=10**61)), r"ops\[1\].macs must be a whole"),
-        (edited(lambda d: d["ops"][1].update(macs=1e20)), r"ops\[1\].macs must be a whole"),
-        (edited(lambda d: d["ops"][1].update(calls=True)), r"calls must be .*, not True"),
-        (edited(lambda d: d["ops"][1].update(phase="\udc80")), r"ops\[1\].phase must be one of"),
-        (edited(lambda d: d["ops"][1].update(shapes=[[1, -1]])), r"shapes\[0\]\[1\] must"),
-        (edited(lambda d: d.update(steps="\udc80")), "steps must be a whole number"),
-        (edited(lambda d: d["ops"][1].pop("name")), r"ops\[1\].name is missing"),
-        (edited(lambda d: d.update(wall_seconds=1e-300)), "must be a number.*not 1e-300"),
-        (edited(lambda d: d.update(wall_seconds=1e300)), "wall_seconds must be a number"),
-        (edited(lambda d: d["peaks"].update(flops=[["a"]])), r"flops\[0\] must be a list of 2"),
-        (edited(lambda d: d.update(version=2, ops=0)), "format 2.*upgrade"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_bad_file_is_refused_with_the_cause(content, message, tmp_path):
-    (tmp_path / "p.json").write_bytes(content)
-    with pytest.raises(ValueError, match=f"p.json .*{message}"):
-        flopsx.load(tmp_path / "p.json")
-
-
-def test_an_oversized_file_is_refused(tmp_path, monkeypatch):
-    with open(tmp_path / "p.json", "wb") as file:
-        file.truncate(10**11)
-    with pytest.raises(ValueError, match=r"over 256 MB.*FLOPSX_MAX_PROFILE_MB"):
-        flopsx.load(tmp_path / "p.json")
-    monkeypatch.setenv("FLOPSX_MAX_PROFILE_MB", "0")
-    with pytest.raises(ValueError, match="over 0 MB"):
-        flopsx.load(FORMAT_1)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_other_encodings_and_unknown_keys_are_read(encoding, tmp_path):
-    text = edited(lambda d: d["nodes"][1].update(added_later=1)).decode()
-    (tmp_path / "p.json").write_text(text, encoding)
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_other_encodings_and_unknown_keys_are_read(encoding, version, tmp_path):
+    document = document_of(version)
+    nodes = document["nodes"][1] if version == 1 else document["nodes"]
+    for part in (document, document["environment"], nodes):
+        part["added_later"] = 1
+    (tmp_path / "p.json").write_text(json.dumps(document, indent=1, ensure_ascii=False), encoding)
     assert flopsx.load(tmp_path / "p.json") == flopsx.load(FORMAT_1)
 
 
@@ -171,27 +130,30 @@ def test_rows_go_straight_into_pandas():
     assert frame.forward_host_seconds.dtype == "float64"
 
 
+def test_a_frame_of_ops_has_every_field():
+    op = flopsx.load(FORMAT_1).ops[0]._replace(kernel_seconds=0.5)
+    frame = pandas.DataFrame((op,))
+    assert (frame.kernel_seconds[0], frame.family[0]) == (0.5, "pointwise")
+    assert op._asdict()["kernel_seconds"] == 0.5
+    assert op != op._replace(kernel_seconds=None)
+
+
 @pytest.mark.parametrize(
     ("written", "read"), [("1e3", 1000), ("1000.0", 1000), (2**64 + 1,) * 2, (10**59 + 1,) * 2]
 )
-def test_a_count_is_read_exactly(tmp_path, written, read):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_count_is_read_exactly(tmp_path, written, read, version):
+    document = document_of(version)
     unknown = {"\udc80": [1e-300, 10**70]} if written == "1e3" else {}
-    text = edited(lambda d: d["ops"][1].update(macs="here", **unknown)).decode()
+    if version == 1:
+        document["ops"][1].update(macs="here", **unknown)
+    else:
+        document["ops"]["macs"][1] = "here"
+        document["ops"].update(unknown)
+    text = json.dumps(document)
     (tmp_path / "p.json").write_text(text.replace('"here"', str(written)))
     macs = flopsx.load(tmp_path / "p.json").ops[1].macs
     assert (type(macs), macs) == (int, read)
-
-
-def test_only_reading_needs_msgspec(tmp_path):
-    code = f"""
-import sys
-sys.modules["msgspec"] = None
-import flopsx
-from tests.distributed.test_merge import rank
-flopsx.merge([rank(0, 1)]).save({str(tmp_path / "p.json")!r})
-"""
-    run_python(code)
-    assert flopsx.load(tmp_path / "p.json").total.params == 15
 
 
 @pytest.mark.parametrize("mode", ["a", "w"])
@@ -200,6 +162,7 @@ def test_a_log_that_is_saved_to_keeps_its_lines(tmp_path, mode):
     (tmp_path / "link").symlink_to("/dev/stdout")
     names = ["/dev/stdout", "/dev/fd/1", "/proc/self/fd/1", str(tmp_path / "link"), str(log)]
     code = f"""
+from flopsx.storage.document import dumps
 from flopsx.storage.files import write_atomically
 for name in {names!r}:
     print("before")
