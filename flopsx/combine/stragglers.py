@@ -8,7 +8,6 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from statistics import median_low
 
 from flopsx.combine.trees import Name, names_in
@@ -28,8 +27,8 @@ class _Samples:
     """One module's seconds per step on each rank that ran it, without and with its children."""
 
     ranks: list[int] = field(default_factory=list)
-    own: MutableSequence[float] = field(default_factory=partial(array, "d"))
-    whole: MutableSequence[float] = field(default_factory=partial(array, "d"))
+    own: MutableSequence[float] = field(default_factory=lambda: array("d"))
+    whole: MutableSequence[float] = field(default_factory=lambda: array("d"))
 
 
 class Timing:

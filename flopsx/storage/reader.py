@@ -19,6 +19,8 @@ from flopsx.storage.values import DamageError, SeenColumns, convert, convert_tab
 
 _LIMIT_VARIABLE = "FLOPSX_MAX_PROFILE_MB"
 _DEFAULT_LIMIT_MB = 256
+# A node can take 30 bytes in a file and 2 kB in memory, so the limit on size bounds nodes too.
+_NODES_PER_MB = 1000
 # Roughly the bytes of Python objects that parsing makes for each of these characters. A profile
 # makes under 10 per byte of the file, and a file of nothing but tiny values makes far more.
 _OBJECT_BYTES = {b",": 40, b"[": 90, b"{": 200, b'"': 14}
@@ -56,17 +58,21 @@ def read_tables(path: PathLike, seen: SeenColumns) -> ProfileTables:
         raise ValueError(f"{name} is damaged, or too large for the memory that is left") from None
 
 
-def _read_bytes(name: str) -> bytes:
+def _limit_mb() -> int:
     setting = os.environ.get(_LIMIT_VARIABLE) or str(_DEFAULT_LIMIT_MB)
     if not setting.isdecimal():
         raise ValueError(f"{_LIMIT_VARIABLE} must be a whole number of megabytes, not {setting!r}")
-    limit = int(setting) * 10**6
+    return int(setting)
+
+
+def _read_bytes(name: str) -> bytes:
+    limit = _limit_mb() * 10**6
     with open(name, "rb") as file:
         size = os.fstat(file.fileno()).st_size  # 0 for a pipe
         if size <= limit and len(data := file.read((size or limit) + 1)) <= limit:
             return data
     raise ValueError(
-        f"{name} is over {setting} MB, which is too large for a flopsx profile. "
+        f"{name} is over {_limit_mb()} MB, which is too large for a flopsx profile. "
         f"If the file is a profile, raise {_LIMIT_VARIABLE}"
     )
 
@@ -138,6 +144,8 @@ def _tables_in(document: dict[str, Any], seen: SeenColumns) -> ProfileTables:
 
 
 def _check_tree(parents: Any, region_parents: Any) -> None:
+    if (count := len(parents) + len(region_parents)) > _NODES_PER_MB * _limit_mb():
+        raise DamageError(f"it has {count:,} nodes. If that is right, raise {_LIMIT_VARIABLE}")
     if not parents or parents[0] is not None or set(region_parents) - {None}:
         raise DamageError(
             "nodes must begin with the total, and the total and regions have no parent"

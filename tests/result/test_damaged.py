@@ -128,6 +128,15 @@ def test_an_oversized_file_is_refused(tmp_path, monkeypatch):
         flopsx.load(FORMAT_1)
 
 
+def test_the_limit_on_size_also_limits_the_nodes(tmp_path, monkeypatch):
+    (tmp_path / "p.json").write_text(flat(1001))
+    monkeypatch.setenv("FLOPSX_MAX_PROFILE_MB", "1")
+    with pytest.raises(ValueError, match=r"1,001 nodes.*FLOPSX_MAX_PROFILE_MB"):
+        flopsx.load(tmp_path / "p.json")
+    monkeypatch.setenv("FLOPSX_MAX_PROFILE_MB", "2")
+    assert len(flopsx.load(tmp_path / "p.json").modules) == 1000
+
+
 def chain(text, depth):
     """The file with a chain of this many more modules below its last one."""
     document = json.loads(text)
@@ -141,6 +150,14 @@ def chain(text, depth):
         for key, column in nodes.items():
             column += added.get(key) or column[-1:] * depth
     return json.dumps(document)
+
+
+def flat(count):
+    """A file of format 2 with this many modules, each in as few bytes as it can be."""
+    zeros = ("calls", "params", "trainable_params", "active_params", "param_bytes")
+    nodes = {key: [0] * count for key in zeros} | {"type": [""] * count}
+    nodes |= {"name": list(map(str, range(count))), "parent": [None] + [0] * (count - 1)}
+    return json.dumps(json.loads(NEW) | {"nodes": nodes, "regions": {}, "ops": {}})
 
 
 def with_ops(text, ops):
@@ -172,6 +189,7 @@ sys.exit(main(["report", {str(path)!r}]))
         (lambda: with_ops(NEW, '{"shapes":' + "[" * 10**6 + "]" * 10**6 + "}"), "nest too deeply"),
         (lambda: NEW[:-3] + ',"x":[' + '"aten::native_layer_norm",' * 4_000_000, "truncated"),
         (lambda: '{"traceEvents":[' + '{"ph":"X"},' * 4_000_000 + "{}]}", "not a flopsx profile"),
+        (lambda: flat(1_000_000), "1,000,000 nodes"),
         (lambda: chain(OLD, 25_000), "nest 25,002 deep"),
         (lambda: chain(NEW, 25_000), "nest 25,002 deep"),
     ],
