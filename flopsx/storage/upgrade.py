@@ -74,7 +74,8 @@ def _family_of(op: _Record) -> str | None:
         return next(found, "product") if op.get("macs") else "fused"
     if name.startswith("region::"):
         return "declared"
-    return None if op.get("accuracy") == "uncounted" or name == "graph::replay" else "custom"
+    has_formula = op.get("accuracy") != "uncounted" and not name.startswith(("graph::", "kernel::"))
+    return "custom" if has_formula else None
 
 
 @cache

@@ -88,6 +88,8 @@ def test_old_ranks_merge_as_they_did_even_beside_new_ones(tmp_path):
         ("aten::_amp_foreach_non_finite_check_and_unscale_", 0, "pointwise"),
         ("aten::_fused_adamw_", 0, "optimizer"),
         ("inductor::cpp_fused_add_0", 0, "fused"),
+        ("kernel::ncclDevKernel_AllReduce", 0, None),
+        ("graph::replay", 0, None),
     ],
 )
 def test_an_op_gets_its_family(name, macs, family, tmp_path):
