@@ -12,7 +12,7 @@ import torch._dynamo  # an optimizer imports it, and forks need not each do so
 
 import flopsx
 from benchmarks.gpu.trial import COMPARISONS, Trial
-from benchmarks.gpu.verdicts import RankTables, Verdict, passes, summary
+from benchmarks.gpu.verdicts import ResultTables, Verdict, passes, summary
 from benchmarks.gpu.workloads import WORKLOADS
 
 # What a workload takes beside its comparisons: starting processes, warming up and class times.
@@ -51,7 +51,7 @@ def main(arguments: list[str] | None = None) -> int:
         last = min(deadline, started + 2 * share)
         figures = Trial(workload, options.device, is_rehearsal, seconds, last).run()
         setup = max(_SETUP_SECONDS, time.monotonic() - started - COMPARISONS * seconds)
-        sheet = RankTables(figures)
+        sheet = ResultTables(figures)
         print(sheet.text, flush=True)
         text += f"\n{sheet.text}"
         verdicts += sheet.verdicts

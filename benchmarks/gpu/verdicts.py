@@ -38,7 +38,7 @@ def _word(is_met: bool) -> str:
     return "pass" if is_met else "MISS"
 
 
-class RankTables:
+class ResultTables:
     def __init__(self, figures: Figures) -> None:
         self.verdicts: list[Verdict] = []
         self._figures = figures
