@@ -1,5 +1,9 @@
-"""Numbers and names as reports show them."""
+"""Formats the numbers and names that reports show.
 
+reports/formats/page/units.js repeats the formats that the HTML page needs.
+"""
+
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -16,7 +20,7 @@ def _three_digits(value: float) -> str:
 
 
 def count(value: float | None) -> str:
-    """Three digits and a decimal prefix: 124_439_808 is "124M"."""
+    """Formats a count with three digits and a decimal prefix: 124_439_808 is "124M"."""
     if value is None:
         return "n/a"
     if value < 999.5:
@@ -29,7 +33,7 @@ def count(value: float | None) -> str:
 
 
 def duration(seconds: float | None) -> str:
-    """0.01234 is "12.3ms"."""
+    """Formats a time for a table: 0.01234 is "12.3ms"."""
     if seconds is None:
         return "n/a"
     if seconds == 0:
@@ -41,8 +45,33 @@ def duration(seconds: float | None) -> str:
     return _three_digits(seconds / 3600) + "h"
 
 
+def describe_seconds(seconds: float) -> str:
+    """Formats a time for a sentence: 0.01234 is "12.3 ms"."""
+    unit, size = ("s", 1) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("us", 1e-6)
+    return f"{seconds / size:,.{0 if seconds / size >= 100 else 1}f} {unit}"
+
+
+def short_rate(rate: float) -> str:
+    """Formats a rate with three digits: 12_345.6 is "12.3k", and 0.25 is "0.25"."""
+    return f"{rate:.3g}" if rate < 100 else count(rate)
+
+
+def full_rate(rate: float) -> str:
+    """Formats a rate without a prefix: 12_345.6 is "12,346", and 0.25 is "0.25"."""
+    return f"{rate:,.0f}" if rate >= 99.95 else f"{rate:.3g}"
+
+
 def percent(share: float) -> str:
     return "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}"
+
+
+def growth(change: float | None) -> str:
+    """Formats a relative change: 0.25 is "+25.0%", 11 is "×12", and no change is blank."""
+    if not change:
+        return ""
+    if math.isinf(change):
+        return "new"
+    return f"{change:+.1%}" if change < 9 else f"×{count(1 + change)}"
 
 
 def plural(number: int, noun: str) -> str:
@@ -50,14 +79,14 @@ def plural(number: int, noun: str) -> str:
 
 
 def printable(name: str) -> str:
-    """Names come from the user's program, and must not reach a terminal as control codes."""
+    """Escapes control codes, which a name from the user's program could send to a terminal."""
     if name.isprintable():
         return name
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
 
 
 def describe_bytes(size: float) -> str:
-    """81_234_567 is "81.2 MB"."""
+    """Formats a size for a sentence: 81_234_567 is "81.2 MB"."""
     for unit in ("B", "kB", "MB", "GB", "TB", "PB"):
         if size < 999.5:
             return f"{size:.3g} {unit}"
@@ -66,12 +95,12 @@ def describe_bytes(size: float) -> str:
 
 
 def describe_shapes(shapes: Sequence[Sequence[int]]) -> str:
-    """((4, 8), (8, 16)) is "[4×8] [8×16]"."""
+    """Formats tensor shapes: ((4, 8), (8, 16)) is "[4×8] [8×16]"."""
     return " ".join(f"[{'×'.join(map(str, shape))}]" for shape in shapes)
 
 
 def block_pattern(module: str | None) -> str | None:
-    """A module's name with a * in place of each block's number."""
+    """Returns a module's name with a * for each block's number: "h.3.mlp" is "h.*.mlp"."""
     return module and re.sub(r"(?<![^.])\d+(?![^.])", "*", module)
 
 

@@ -1,5 +1,6 @@
-"""Ops that are alike, taken together."""
+"""Groups and sums ops and other records."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
@@ -7,13 +8,34 @@ from flopsx.result.op import Op
 from flopsx.units import block_pattern, describe_shapes, where
 
 _Key = TypeVar("_Key", bound=Hashable)
+_Item = TypeVar("_Item")
+
+BATCHED_PRODUCTS = ("aten::bmm", "aten::baddbmm")
+MATRIX_PRODUCTS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", *BATCHED_PRODUCTS)
 
 
-def grouped(ops: Iterable[Op], key: Callable[[Op], _Key]) -> dict[_Key, list[Op]]:
-    groups: dict[_Key, list[Op]] = {}
-    for op in ops:
-        groups.setdefault(key(op), []).append(op)
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    groups: dict[_Key, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
     return groups
+
+
+def sum_by_key(pairs: Iterable[tuple[_Key, float]]) -> defaultdict[_Key, float]:
+    """Adds up the amounts of (key, amount) pairs. A key that has no pair gives 0."""
+    totals: defaultdict[_Key, float] = defaultdict(int)
+    for key, amount in pairs:
+        totals[key] += amount
+    return totals
+
+
+def slowest_first(ops: Iterable[Op], key: Callable[[Op], Hashable]) -> list[list[Op]]:
+    return sorted(grouped(ops, key).values(), key=seconds_of, reverse=True)
+
+
+def slowest(ops: Iterable[Op], key: Callable[[Op], Hashable]) -> list[Op]:
+    """Returns the group of ops with the most time, or an empty list if there are no ops."""
+    return next(iter(slowest_first(ops, key)), [])
 
 
 def like_ops(ops: Iterable[Op]) -> list[list[Op]]:
@@ -50,3 +72,12 @@ def heaviest(ops: Iterable[Op]) -> list[Op]:
 def is_backward_op(op: Op) -> bool:
     """Whether the op computes gradients. Its phase does not tell, since it may also recompute."""
     return "backward" in op.name
+
+
+def matrix_sizes(op: Op) -> tuple[int, int, int] | None:
+    """Returns the rows, inner size and columns of a matrix multiplication, and else None."""
+    operands = [shape for shape in op.shapes or () if len(shape) >= 2]
+    if op.name not in MATRIX_PRODUCTS or len(operands) < 2:
+        return None
+    rows, inner = operands[-2][-2:]
+    return rows, inner, operands[-1][-1]

@@ -1,10 +1,10 @@
 """The least time that work could take on a device, and what keeps it from going faster."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Literal
 
+from flopsx.analysis.op_groups import sum_by_key
 from flopsx.hardware.cards import hardware_of
 from flopsx.result.cost import PHASES, Cost
 from flopsx.result.metrics import device_seconds_of
@@ -26,7 +26,7 @@ class Roofline:
         self.peaks = hardware_of(profile)
         self._profile = profile
         self._environment = profile.environment
-        self._flops = dict(self.peaks.flops) if self.peaks else {}
+        self.peak_flops = dict(self.peaks.flops) if self.peaks else {}
         self._bandwidth = self.peaks.bandwidth if self.peaks else None
         self._nodes = {None: profile.total} | {node.name: node for node in profile.modules}
         self._on_stream = device_seconds_of(profile.total.all_phases) is not None
@@ -50,49 +50,47 @@ class Roofline:
     @cached_property
     def _usual_precision(self) -> str:
         """For products of no known dtype: that of most other MACs, or else the likeliest."""
-        macs: Counter[str] = Counter()
-        for op in self._profile.ops:
-            if op.macs and op.dtype and self.is_on_device(op):
-                macs[self.precision(op)] += op.macs
+        known = (op for op in self._profile.ops if op.macs and op.dtype and self.is_on_device(op))
+        macs = sum_by_key((self.precision(op), op.macs) for op in known)
         likely = ["float32"] if self._environment.device_type == "cpu" else ["bfloat16", "float16"]
-        listed = [name for name in likely if name in self._flops]
-        return max(macs, key=macs.__getitem__, default=[*listed, *self._flops, *likely][0])
+        listed = [name for name in likely if name in self.peak_flops]
+        return max(macs, key=macs.__getitem__, default=[*listed, *self.peak_flops, *likely][0])
 
     def product_seconds(self, op: Op) -> float | None:
         """How long its MACs take at the peak."""
-        peak = self._flops.get(self.precision(op))
+        peak = self.peak_flops.get(self.precision(op))
         return 0.0 if not op.macs else 2 * op.macs / peak if peak else None
+
+    def plain_seconds(self, op: Op, flops: int) -> float:
+        """Returns the least time for arithmetic that cannot use the matrix units."""
+        peak = self.peak_flops.get("float64" if op.dtype == "float64" else "float32")
+        return flops / peak if peak else 0.0
 
     def least_seconds(self, op: Op) -> float | None:
         limits = self._limits(op)
         return max(limits) if limits else None
 
-    def bound(self, item: Node | Op, phases: Sequence[str] = PHASES) -> Bound | None:
-        """None if the peaks or the times that would tell are missing, or if no peak is near."""
-        if isinstance(item, Op):
-            return self._op_bound(item)
-        if item.type == "region" and self._nodes.get(item.name) is not item:
-            return None  # ops are not kept by region
-        name = None if item is self._profile.total else item.name
-        return _largest(self._splits[1][name, phase] for phase in phases)
+    def nodes_bound(
+        self, nodes: Iterable[Node], phases: Sequence[str] = PHASES, is_own: bool = False
+    ) -> Bound | None:
+        """Returns the bound that accounts for most of these modules' time."""
+        return _largest(self.split(node, phase, is_own) for node in nodes for phase in phases)
 
-    def own_bound(self, nodes: Iterable[Node], phases: Sequence[str]) -> Bound | None:
-        """Of these modules together, without their children."""
-        names = [None if node is self._profile.total else node.name for node in nodes]
-        return _largest(self._splits[0][name, phase] for name in names for phase in phases)
+    def split(self, node: Node, phase: str, is_own: bool) -> list[float]:
+        """Returns a node's seconds for each of BOUNDS, without its children's if `is_own`."""
+        if node.type == "region" and self._nodes.get(node.name) is not node:
+            return [0.0] * len(BOUNDS)  # ops are not recorded by region
+        own, whole = self._splits
+        return (own if is_own else whole)[None if node is self._profile.total else node.name, phase]
 
     def ops_bound(self, ops: Iterable[Op]) -> Bound | None:
         return _largest(map(self.op_split, ops))
-
-    def own_split(self, name: str | None, phase: str) -> list[float]:
-        """A module's own seconds for each of BOUNDS. None names what is outside any module."""
-        return self._splits[0][name, phase]
 
     def host_seconds(self, node: Node) -> float:
         """The time in a module's own code that the host's overhead accounts for."""
         if self._on_stream:
             return node.own.all_phases.device_wait_seconds
-        return sum(self._splits[0][node.name, phase][-1] for phase in PHASES)
+        return sum(self.split(node, phase, is_own=True)[-1] for phase in PHASES)
 
     def _limits(self, op: Op) -> tuple[float, float] | None:
         """Seconds at the peak of arithmetic, and at that of memory."""
@@ -101,12 +99,10 @@ class Roofline:
             return None
         if op.accuracy == "uncounted" or not self.is_on_device(op):
             return None
-        # Other arithmetic does not run on the matrix units, whatever its dtype.
-        plain_peak = self._flops.get("float64" if op.dtype == "float64" else "float32")
-        other = max(0, op.flops - 2 * op.macs) / plain_peak if plain_peak else 0.0
+        other = self.plain_seconds(op, max(0, op.flops - 2 * op.macs))
         return products + other, op.bytes / self._bandwidth
 
-    def _op_bound(self, op: Op) -> Bound | None:
+    def op_bound(self, op: Op) -> Bound | None:
         limits, seconds = self._limits(op), op.seconds
         if seconds and (limits is None or 2 * max(limits) < seconds):
             if device_seconds_of(op) is not None:
@@ -122,7 +118,7 @@ class Roofline:
         """Seconds for each of BOUNDS. On the meta device, those at the roofline stand in."""
         seconds = self.least_seconds(op) if op.seconds is None else op.seconds
         split = [0.0] * len(BOUNDS)
-        split[BOUNDS.index(self._op_bound(op))] = seconds or 0.0
+        split[BOUNDS.index(self.op_bound(op))] = seconds or 0.0
         return split
 
     @cached_property
@@ -145,7 +141,7 @@ class Roofline:
                 elif counted:
                     split[-1] += max(0.0, (cost.host_seconds or 0.0) - sum(split))
                 below = [whole[child.name, phase] for child in node.children]
-                whole[name, phase] = _sum([split, *below]) if below else split
+                whole[name, phase] = _sum([split, *below])
         return own, whole
 
 

@@ -41,7 +41,8 @@ class Analysis:
 
     def bound(self, item: Node | Op) -> Bound | None:
         """Whether "compute", "memory" or the "host" accounts for most of its time."""
-        return self.roofline.bound(item)
+        roofline = self.roofline
+        return roofline.op_bound(item) if isinstance(item, Op) else roofline.nodes_bound([item])
 
 
 class Analyzed(ProfileData):

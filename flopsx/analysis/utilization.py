@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from flopsx.analysis.op_groups import sum_by_key
 from flopsx.analysis.roofline import Roofline
 from flopsx.result.metrics import device_seconds_of
 from flopsx.result.profile import ProfileData
@@ -34,15 +35,8 @@ def usage(profile: ProfileData, roofline: Roofline) -> Usage:
         # Nothing waits for the device at the end of a step, so the host may have finished first.
         seconds = max(seconds, on_device / devices)
 
-    at_peak = dict.fromkeys(("forward", "backward", "recompute"), 0.0)
-    unlisted = set()
-    for op in profile.ops:
-        if op.phase in at_peak and roofline.is_on_device(op):
-            products = roofline.product_seconds(op)
-            if products is None:
-                unlisted.add(roofline.precision(op))
-            else:
-                at_peak[op.phase] += products / devices
+    ops = [op for op in profile.ops if op.phase != "optimizer" and roofline.is_on_device(op)]
+    unlisted = {roofline.precision(op) for op in ops if roofline.product_seconds(op) is None}
 
     if whole.macs is None:
         lack = "nothing was counted"
@@ -51,6 +45,9 @@ def usage(profile: ProfileData, roofline: Roofline) -> Usage:
     elif unlisted:
         lack = f"no peak is known for {', '.join(sorted(unlisted))}"
     else:
-        model = at_peak["forward"] + at_peak["backward"]
+        at_peak = sum_by_key(
+            (op.phase, (roofline.product_seconds(op) or 0) / devices) for op in ops
+        )
+        model = float(at_peak["forward"] + at_peak["backward"])
         return Usage(seconds, whole.flops, whole.bytes, model, model + at_peak["recompute"], None)
     return Usage(seconds, whole.flops, whole.bytes, None, None, lack)

@@ -26,7 +26,8 @@ _COPY_BYTES = 2**28  # with its copy, more than a processor's caches hold
 
 def measure_device(profile: ProfileData) -> Hardware:
     """The efficiencies are those of the kinds of op that the profile has."""
-    peaks, device = measure_peaks(profile.environment), _find_device(profile.environment)
+    session.require_idle()
+    device = _find_device(profile.environment)
     with (
         _threads(profile.environment.cpu_threads),
         torch.autocast(device.type, enabled=False),
@@ -34,6 +35,7 @@ def measure_device(profile: ProfileData) -> Hardware:
         torch.enable_grad(),
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
     ):
+        peaks = _measure_peaks(device)
         measured = replace(
             peaks,
             memory_bytes=_memory_of(device),
@@ -49,25 +51,18 @@ def default_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
-def measure_peaks(environment: Environment) -> Hardware:
-    """For the device that a profile ran on, which this machine must have."""
-    session.require_idle()
-    device = _find_device(environment)
-    with _threads(environment.cpu_threads), torch.autocast(device.type, enabled=False):
-        with _float32_as("ieee"):
-            rates = {name: _product_rate(device, getattr(torch, name)) for name in _DTYPES}
-        if device.type == "cuda" and has_tf32(device):
-            with _float32_as("tf32"):
-                rates["tf32"] = _product_rate(device, torch.float32)
-        source = torch.ones(_COPY_BYTES // 4, dtype=torch.float32, device=device)
-        target = torch.empty_like(source)
-        bandwidth = 2 * _COPY_BYTES / _fastest(lambda: target.copy_(source), device)
-        threads = f", threads: {torch.get_num_threads()}" if device.type == "cpu" else ""
-    return Hardware(
-        f"measured on {device_name(device)}{threads}",
-        tuple((name, rate) for name, rate in rates.items() if rate),
-        bandwidth,
-    )
+def _measure_peaks(device: torch.device) -> Hardware:
+    with _float32_as("ieee"):
+        rates = {name: _product_rate(device, getattr(torch, name)) for name in _DTYPES}
+    if device.type == "cuda" and has_tf32(device):
+        with _float32_as("tf32"):
+            rates["tf32"] = _product_rate(device, torch.float32)
+    source = torch.ones(_COPY_BYTES // 4, dtype=torch.float32, device=device)
+    target = torch.empty_like(source)
+    bandwidth = 2 * _COPY_BYTES / _fastest(lambda: target.copy_(source), device)
+    threads = f", threads: {torch.get_num_threads()}" if device.type == "cpu" else ""
+    flops = tuple((name, rate) for name, rate in rates.items() if rate)
+    return Hardware(f"measured on {device_name(device)}{threads}", flops, bandwidth)
 
 
 def _memory_of(device: torch.device) -> int | None:

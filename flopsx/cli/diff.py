@@ -9,6 +9,7 @@ from flopsx.facade import Diff, diff, load
 from flopsx.reports.diff import changes
 from flopsx.reports.formats.console import show, tell
 from flopsx.reports.table.columns import COLUMNS
+from flopsx.units import growth
 
 # A limit that names no metric leaves out the other times, whose noise is unknown.
 _GUARDED = [each for each in METRICS if each == "time" or COLUMNS[each].unit != "seconds"]
@@ -43,13 +44,11 @@ def execute(options: argparse.Namespace) -> int:
         if chosen and found.total.growth(chosen) is None:
             raise ValueError(f"--fail-above needs {chosen}, which these profiles do not both have")
         for metric in [chosen] if chosen else _GUARDED:
-            growth = _real_growth(found, metric)
+            change = _real_growth(found, metric)
             # Rounded, so that growth of exactly the limit does not fail by a float's last digit.
-            if round(100 * growth, 12) > limit:
+            if round(100 * change, 12) > limit:
                 what = changes.name_of(metric, found.per)
-                failures.append(
-                    f"{what} is over the limit of {limit:g}%: {changes.percent(growth)}"
-                )
+                failures.append(f"{what} is over the limit of {limit:g}%: {growth(change)}")
     for path, profile in zip((options.before, options.after), found.profiles, strict=True):
         if options.fail_above and is_empty(profile):
             raise ValueError(f"--fail-above cannot judge {path}: no module or op ran in it")

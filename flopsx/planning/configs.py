@@ -7,6 +7,7 @@ import inspect
 import json
 import os
 import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -25,14 +26,14 @@ Stage = Callable[[str], contextlib.AbstractContextManager[None]]
 _Inputs = dict[str, Any]
 
 
-class Source:
-    """A model can be built many times, since each run changes it."""
+class Source(ABC):
+    """Builds a model anew for each run, since a run changes the model."""
 
-    def build(self, request: Request) -> nn.Module:
-        raise NotImplementedError
+    @abstractmethod
+    def build(self, request: Request) -> nn.Module: ...
 
-    def inputs(self, model: Any, request: Request) -> _Inputs:
-        raise NotImplementedError
+    @abstractmethod
+    def inputs(self, model: Any, request: Request) -> _Inputs: ...
 
     def running(self, request: Request) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
@@ -40,8 +41,6 @@ class Source:
     def notes(self, request: Request, inputs: Collection[str]) -> Iterator[str]:
         if request.seq and not {"input_ids", "input_values", "decoder_input_ids"} & set(inputs):
             yield "--seq has no effect, since the model takes no sequence."
-        if request.image_size and "pixel_values" not in inputs and not isinstance(self, _Timm):
-            yield "--image-size has no effect, since the model was given no image."
 
 
 def source_of(request: Request, stage: Stage) -> Source:
@@ -86,19 +85,17 @@ class _Transformers(Source):
             self._library = _library("transformers")
             self._config = _read_config(self._library, request)
         with stage("building the model"):
-            self._first: nn.Module | None = None
-            self._first = self.build(request)
+            self._unused = [self._build(request)]
 
     def build(self, request: Request) -> nn.Module:
-        if self._first is not None:
-            first, self._first = self._first, None
-            return first
+        return self._unused.pop() if self._unused else self._build(request)
+
+    def _build(self, request: Request) -> nn.Module:
         with torch.device("meta"):
-            model: nn.Module = _build(self._library, copy.deepcopy(self._config), request)
-        if request.dtype is None and any(
-            name.endswith("experts") for name, _ in model.named_modules()
-        ):
-            model.to(torch.bfloat16)  # the meta device has grouped products in no other dtype
+            model: nn.Module = _from_config(self._library, copy.deepcopy(self._config), request)
+        has_experts = any(name.endswith("experts") for name, _ in model.named_modules())
+        if request.dtype is None and has_experts:
+            model.to(torch.bfloat16)  # the meta device has grouped matmuls in no other dtype
         return model
 
     def inputs(self, model: Any, request: Request) -> _Inputs:
@@ -115,6 +112,8 @@ class _Transformers(Source):
 
     def notes(self, request: Request, inputs: Collection[str]) -> Iterator[str]:
         yield from super().notes(request, inputs)
+        if request.image_size and "pixel_values" not in inputs:
+            yield "--image-size has no effect, since the model was given no image."
         if getattr(self._config, "quantization_config", None):
             yield "The config's quantization was left out, so the weights are planned too large."
         most = getattr(self._config.get_text_config(), "max_position_embeddings", None)
@@ -123,49 +122,49 @@ class _Transformers(Source):
             yield f"The config allows {most:,} positions, and this job has {length:,}."
 
 
-@contextlib.contextmanager
-def _as_utf8(name: str) -> Iterator[str]:
-    """Transformers refuses a config as Windows saves it, and does not say where one is broken."""
-    file = Path(name, "config.json") if os.path.isdir(name) else Path(name)
-    data = file.read_bytes() if os.path.exists(name) else b"{}"
+def _readable(request: Request, folder: str) -> str:
+    """Returns the name for Transformers to read. For a local config, that is a copy in `folder`.
+
+    Transformers refuses the encodings that Windows saves, and does not say where a file is broken.
+    """
+    name = request.name
+    if not os.path.exists(name):
+        if name.endswith(".json") or name.startswith(("/", ".", "~")):
+            raise ValueError("there is no such file or folder")
+        return name
+    path = Path(name, "config.json") if os.path.isdir(name) else Path(name)
     try:
-        settings = json.loads(data)
+        settings = json.loads(path.read_bytes())
     except ValueError as error:
-        raise ValueError(f"{file} is not valid JSON: {error}") from None
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(settings, dict):
-        raise ValueError(f"{file} must hold a JSON object, not a {type(settings).__name__}")
-    if json.detect_encoding(data) == "utf-8":
-        yield name
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(settings))
-        yield folder
+        raise ValueError(f"{path} must hold a JSON object, not a {type(settings).__name__}")
+    if request.trust_remote_code and "auto_map" in settings:
+        return name  # the model's code lies beside the original
+    Path(folder, "config.json").write_text(json.dumps(settings))
+    return folder
 
 
 def _read_config(transformers: Any, request: Request) -> Any:
-    name = request.name
-    if not os.path.exists(name) and (name.endswith(".json") or name.startswith(("/", ".", "~"))):
-        raise ValueError("there is no such file or folder")
-    try:
-        with _as_utf8(name) as readable:
-            config = transformers.AutoConfig.from_pretrained(
-                readable, trust_remote_code=request.trust_remote_code
-            )
-    except ValueError as error:
-        if "trust_remote_code" not in str(error):
-            raise
-        raise ValueError(
-            "this model comes with code of its own, which is only run with --trust-remote-code"
-        ) from None
+    with tempfile.TemporaryDirectory() as folder:
+        name, is_trusted = _readable(request, folder), request.trust_remote_code
+        try:
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=is_trusted)
+        except ValueError as error:
+            if "trust_remote_code" not in str(error):
+                raise ValueError(str(error).replace(folder, request.name)) from error
+            raise ValueError(
+                "this model comes with code of its own, which is only run with --trust-remote-code"
+            ) from None
     if getattr(config, "use_pretrained_backbone", False):
-        config.use_pretrained_backbone = False  # it would fetch the backbone's weights
+        config.use_pretrained_backbone = False  # this setting would download the backbone's weights
     for setting in ("layerdrop", "encoder_layerdrop", "decoder_layerdrop"):
         if getattr(config, setting, 0):
             setattr(config, setting, 0.0)  # training would skip layers at random
     return config
 
 
-def _build(transformers: Any, config: Any, request: Request) -> Any:
+def _from_config(transformers: Any, config: Any, request: Request) -> Any:
     asked = request.weight_dtype
     dtype = getattr(torch, asked) if asked else config.dtype or torch.float32
     own_code = getattr(config, "auto_map", None) or {}

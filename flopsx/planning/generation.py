@@ -5,26 +5,26 @@ A token's cost rises evenly with the length of the cache, so the one in the midd
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from flopsx.analysis.op_groups import grouped, sum_by_key
 from flopsx.capture.modules.regions import region
 from flopsx.capture.profiler import Profiler
 from flopsx.facade import Profile
 from flopsx.planning.device_emulation import emulate_device
 from flopsx.planning.request import Request
-from flopsx.result.cost import PHASES, PhaseCosts, total_cost
 from flopsx.result.memory import Memory
 from flopsx.result.node import Node
 from flopsx.result.op import Op
-from flopsx.result.tables import combine_rows
+from flopsx.result.tables import Columns, combine_rows, node_table, nodes_in
 
 _CACHES = ("cache", "past_key_values", "cache_params")  # as releases of Transformers call it
-_COUNTS = ("macs", "flops", "bytes")
+_COUNTS = ("calls", "macs", "flops", "bytes", "masked_macs")
 
 
 class Generated(NamedTuple):
@@ -114,62 +114,49 @@ def _cache_bytes(cache: Any) -> int:
 
 
 def _joined(stages: Sequence[_Stage]) -> Generated:
-    prefill, *decodes = stages
+    """Adds up the stages' counts, and takes the memory of the stage with the highest peak."""
+    prefill, decodes = stages[0].profile, [each for each in stages[1:] if each.times]
     fullest = max(stages, key=lambda each: getattr(each.profile.memory, "peak_bytes", 0))
-    decodes = [each for each in decodes if each.times]
-    counted = [prefill, *decodes]
-    tables = [{node.name: node for node in each.profile.modules} for each in counted]
-    held = {node.name: node.memory for node in fullest.profile.modules}
-
-    def whole(node: Node, parts: Sequence[tuple[Node, int]]) -> Node:
-        def below(child: Node) -> Node:
-            pairs = zip(tables, counted, strict=True)
-            found = [(table[child.name], s.times) for table, s in pairs if child.name in table]
-            return replace(whole(child, found), memory=held.get(child.name))
-
-        return replace(
-            node,
-            calls=sum(part.calls * times for part, times in parts),
-            own=PhaseCosts(**_costs([(part.own, times) for part, times in parts])),
-            children=tuple(map(below, node.children)),
-            **_costs(parts),
-        )
-
-    total = whole(prefill.profile.total, [(each.profile.total, each.times) for each in counted])
+    trees = [(prefill.total, 1), *((each.profile.total, each.times) for each in decodes)]
     regions = [(each.profile["decode"], each.times) for each in decodes]
-    decode_ops = list(_repeated(decodes))
+    decode_ops = [
+        op._replace(**{name: getattr(op, name) * each.times for name in _COUNTS})
+        for each in decodes
+        for op in each.profile.ops
+    ]
     profile = replace(
-        prefill.profile,
-        total=replace(total, memory=fullest.profile.total.memory),
-        regions=(*prefill.profile.regions, *([whole(regions[0][0], regions)] if regions else [])),
-        ops=combine_rows(Op, [*prefill.profile.ops, *decode_ops]),
+        prefill,
+        total=_summed(trees, fullest.profile.total),
+        regions=(*prefill.regions, *([_summed(regions, regions[0][0])] if regions else [])),
+        ops=combine_rows(Op, [*prefill.ops, *decode_ops]),
         memory=_as_activations(fullest.profile.memory),
     )
-    return Generated(profile, _few(prefill.profile.ops), _few(decode_ops), fullest.cache_bytes)
+    return Generated(profile, _few(prefill.ops), _few(decode_ops), fullest.cache_bytes)
 
 
-def _costs(parts: Sequence[tuple[PhaseCosts, int]]) -> dict[str, Any]:
-    def times(cost: Any, count: int) -> Any:
-        return replace(cost, **{name: getattr(cost, name) * count for name in _COUNTS})
+def _summed(trees: Sequence[tuple[Node, int]], fullest: Node) -> Node:
+    """Returns the first tree with the counts of all the (tree, times), and `fullest`'s memory."""
 
-    return {
-        phase: total_cost(times(getattr(part, phase), count) for part, count in parts)
-        for phase in PHASES
-    }
+    def by_name(table: Columns, column: str) -> dict[str | None, Any]:
+        return dict(zip((None, *table["name"][1:]), table[column], strict=True))
 
-
-def _repeated(stages: Sequence[_Stage]) -> Iterator[Op]:
-    for stage in stages:
-        for op in stage.profile.ops:
-            names = ("calls", "masked_macs", *_COUNTS)
-            yield op._replace(**{name: getattr(op, name) * stage.times for name in names})
+    tables = [(node_table(root), times) for root, times in trees]
+    first, held = tables[0][0], by_name(node_table(fullest), "memory")
+    summed: dict[str, Any] = {"memory": [held.get(name) for name in by_name(first, "name")]}
+    for column in (each for each in first if each.rpartition(".")[2] in _COUNTS):
+        totals = sum_by_key(
+            (name, count * times)
+            for table, times in tables
+            for name, count in by_name(table, column).items()
+        )
+        summed[column] = [totals[name] for name in by_name(first, "name")]
+    return nodes_in(first | summed)[0]
 
 
 def _few(ops: Sequence[Op]) -> tuple[Op, ...]:
-    """Rows of calls that are alike, whatever their modules."""
-    sizes: dict[int, list[Op]] = {}
-    for op in ops:
-        sizes.setdefault(op.bytes // max(1, op.calls), []).append(op._replace(module=None))
+    """Joins the rows of calls that have the same sizes, whichever modules they ran in."""
+    anywhere = (op._replace(module=None) for op in ops)
+    sizes = grouped(anywhere, lambda op: op.bytes // max(1, op.calls))
     return tuple(row for rows in sizes.values() for row in combine_rows(Op, rows))
 
 

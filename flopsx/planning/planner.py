@@ -13,7 +13,7 @@ from flopsx.facade import Profile
 from flopsx.planning import configs
 from flopsx.planning.generation import generate
 from flopsx.planning.memo import remembered_kernels
-from flopsx.planning.request import Request, check, describe
+from flopsx.planning.request import Request, describe
 from flopsx.planning.sizing import Sizer
 from flopsx.planning.training import run_step
 from flopsx.result.caveat import PLAIN, Caveat
@@ -22,7 +22,6 @@ from flopsx.result.plan import Plan
 
 def plan(request: Request, peaks: str | None, stage: configs.Stage) -> Profile:
     """`stage` is entered around each slow part. Any failure is a ValueError that says where."""
-    check(request)
     if peaks == "measure":
         request = request._replace(on_cpu=default_device().type == "cpu")
 
@@ -38,10 +37,9 @@ def plan(request: Request, peaks: str | None, stage: configs.Stage) -> Profile:
         return profile
     with stage("measuring this machine") if peaks == "measure" else contextlib.nullcontext():
         profile = profile.with_peaks(peaks)
-    if profile.analysis.prediction:  # which says what its times are
-        profile = replace(
-            profile, caveats=tuple(c for c in profile.caveats if c.kind != "meta device")
-        )
+    if profile.analysis.prediction:  # the report then explains the times itself
+        caveats = tuple(each for each in profile.caveats if each.kind != "meta device")
+        profile = replace(profile, caveats=caveats)
     capacity, job = capacity_of(profile), profile.plan
     if capacity is None or job is None:
         return profile
@@ -83,13 +81,8 @@ class Runner:
         tensors = {k: v for k, v in make_inputs().items() if isinstance(v, torch.Tensor)}
         seq = tensors["input_ids"].shape[1] if "input_ids" in tensors else None
         dtype = str(next(model.parameters(), torch.empty(0)).dtype).removeprefix("torch.")
-        job = Plan(
-            describe(request, dtype, seq),
-            request.batch,
-            seq and seq * request.batch,
-            request.gpus,
-            request.new_tokens,
-        )
+        description, tokens = describe(request, dtype, seq), seq and seq * request.batch
+        job = Plan(description, request.batch, tokens, request.gpus, request.new_tokens)
         with self._source.running(request), remembered_kernels():
             if request.new_tokens:
                 profile, prefill, decode, cache = generate(model, make_inputs, request, counted)

@@ -1,6 +1,8 @@
 """Finds the largest batch that fits, and the options that make a job fit, in few runs."""
 
 import math
+import sys
+from bisect import bisect
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import pairwise
@@ -27,13 +29,9 @@ class Sizer:
         return Sizing(self._capacity, largest, tuple(_options(request, each) for each in remedies))
 
     def _room(self, request: Request) -> int:
-        """The highest peak that fits."""
-        low, high = -1, self._capacity
-        while high - low > 1:
-            middle = (low + high) // 2
-            is_within = needed_bytes(middle, request.gpus > 1) <= self._capacity
-            low, high = (middle, high) if is_within else (low, middle)
-        return low
+        """Returns the highest peak that fits, or -1 if none does."""
+        peaks, is_distributed = range(min(self._capacity, sys.maxsize)), request.gpus > 1
+        return bisect(peaks, self._capacity, key=lambda n: needed_bytes(n, is_distributed)) - 1
 
     def _peak(self, request: Request) -> int:
         memory = self._run(request).memory
@@ -125,12 +123,11 @@ class Sizer:
 
     def _more_gpus(self, job: Request) -> Iterator[Request]:
         """The fewest, by doubling."""
-        whole = self._lasting(job) * (job.gpus if job.is_sharded else 1)
+        shards = job.gpus if job.is_sharded else 1
+        whole = self._lasting(job) * shards
         if job.gpus > 1 and not job.is_sharded:
             whole -= self._run(job).collectives[0].bytes  # DDP's buckets
-        gradients = whole - self._held(job, "parameters", "optimizer") * (
-            job.gpus if job.is_sharded else 1
-        )
+        gradients = whole - self._held(job, "parameters", "optimizer") * shards
         kept, known = self._kept(job), job if job.is_sharded else None
         gpus = 2 * job.gpus if job.is_sharded else max(2, job.gpus)
         while gpus <= _MOST_GPUS:

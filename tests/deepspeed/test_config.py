@@ -39,7 +39,7 @@ def test_the_defaults_are_deepspeeds():
         (b"[1]", "must hold an object"),
         (b'{"flops_profiler": {"enabled": true, "enabled": false}}', "'enabled' is given twice"),
         (b'{"flops_profiler": {"enabled": "yes"}}', r"flops_profiler\.enabled must be"),
-        (b'{\n"a": "\xfc"}', "line 2 is not UTF-8"),
+        (b'{\n"a": "\xfc"}', "'utf-8' codec can't decode byte 0xfc in position 8"),
     ],
 )
 def test_a_bad_file_is_named_with_the_cause(tmp_path, data, message):

@@ -17,7 +17,7 @@ def profile():
 
 
 def rows(profile, view):
-    return select(profile, view).rows
+    return select(profile, view)[0]
 
 
 def written(profile, path):

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import flopsx
+from flopsx import units
 from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.op_groups import like_ops
 from flopsx.reports.table.columns import COLUMNS
@@ -114,8 +115,19 @@ def test_phases_and_views_change_the_numbers(show, profile):
     assert labels(page)[0] == "aten::mm"
 
 
+def test_the_page_formats_numbers_as_python_does(show, profile):
+    page = show(profile)
+    for name, values in {
+        "count": [0, 999, 999.6, 1234, 99_960, 999_600, 124_439_808, 2.0**70],
+        "duration": [0, 4e-7, 1.234e-5, 0.01234, 0.9996, 999.6, 3000, 86400],
+        "percent": [0, 0.0004, 0.001, 0.1234, 1],
+    }.items():
+        shown = page.evaluate(f"(values) => values.map((value) => {name}(value))", values)
+        assert [each.replace("µ", "u") for each in shown] == list(map(getattr(units, name), values))
+
+
 def assert_rows_of_the_text(page, profile, view):
-    wanted, hidden = select(profile, view, hide_small=True, outline=True)
+    wanted, hidden = select(profile, view, compact=True)
     if hidden and view.by != "tree":
         assert page.text_content("#row-count").endswith(f" {hidden} small hidden"), view
     keys = page.evaluate("[...titles.children].slice(1).map((t) => t.firstChild.id.slice(5))")
@@ -426,7 +438,7 @@ def test_what_a_profile_lacks_is_left_out_and_explained(show, decoder):
     assert page.locator(".key:visible, svg:visible").count() == 0
     assert "so there is no plot" in page.text_content("#roofline-note")
 
-    page = show(replace(decoder, peaks=None))
+    page = show(replace(decoder, hardware=None))
     assert page.locator("#roofline-key .key").all_text_contents() == ["no bound found"]
     assert "No peak is known" in page.text_content("#roofline-note")
     assert "roof" not in page.text_content("#points").replace("q_proj", "")

@@ -11,12 +11,12 @@ from tests.cli.programs import python
 from tests.helpers import ROOT
 
 DECLARED = """
-        Metric("trial_peak", "tallest", "bytes", "measured", combines="max"),
+        Metric("trial_bytes", "spilled", "bytes", "measured"),
         Metric("trial_seconds", "a long heading", "seconds", "measured"),
         Metric("trial_clock", "ticking", "seconds", "measured"),
 """
 FIELDS = "".join(
-    f"    trial_{name}: float | None = None\n" for name in ("peak", "seconds", "clock")
+    f"    trial_{name}: float | None = None\n" for name in ("bytes", "seconds", "clock")
 )
 PROGRAM = """
 import flopsx
@@ -41,9 +41,9 @@ def profile(**metrics):
         for n in range(3)
     )
     model = node("", ops, tuple(node(op.module, ops) for op in ops))
-    return flopsx.Profile(node("total", ops, (model,)), (), ops, (), 1, 9.0, 0, ())
+    return flopsx.Profile(node("total", ops, (model,)), (), ops, (), 1, 9.0, 0)
 
-having = profile(trial_peak=[111, 777, 333], trial_seconds=[0.001, 0.002, 0.004])
+having = profile(trial_bytes=[111, 777, 333], trial_seconds=[0.001, 0.002, 0.004])
 clocked = profile(trial_clock=[7, 7, 7])
 for name, each in {"has": having, "lacks": profile(), "clock": clocked}.items():
     for suffix in files.REPORTS.keys() - {".trace.json"}:
@@ -52,7 +52,7 @@ for name, each in {"has": having, "lacks": profile(), "clock": clocked}.items():
         files.write(each, f"{name}.{by}.txt", View(by))
     open(f"{name}.diff.txt", "w", encoding="utf-8").write(str(flopsx.diff(each, each)))
 having.save("unfolded.html", fold=False)
-files.write(having, "sorted.csv", View("module", sort="trial_peak"))
+files.write(having, "sorted.csv", View("module", sort="trial_bytes"))
 """
 
 
@@ -80,30 +80,30 @@ def rows_named(name, path):
 
 def test_only_a_profile_that_has_it_shows_it(folder):
     for path in folder.glob("has.*"):
-        words = ["trial_peak", "trial_seconds"] if path.suffix == ".csv" else ["tallest", "a long"]
+        words = ["trial_bytes", "trial_seconds"] if path.suffix == ".csv" else ["spilled", "a long"]
         lacking = path.with_name(path.name.replace("has", "lacks")).read_text()
         assert all(word in path.read_text() and word not in lacking for word in words), path.name
 
 
-def test_text_fits_its_width_and_combines_by_the_declaration(folder):
+def test_text_fits_its_width_and_adds_it_up(folder):
     for path in folder.glob("*.txt"):
         assert max(map(len, path.read_text().splitlines())) <= 80
-    assert rows_named("forward  ", folder / "has.txt")[0][-2:] == ["777", "7.00ms"]
+    assert rows_named("forward  ", folder / "has.txt")[0][-2:] == ["1.22k", "7.00ms"]
     folded = [cell for row in rows_named("b0..b2 ×3", folder / "has.txt") for cell in row]
-    assert (folded.count("777"), folded.count("7.00ms")) == (2, 2)
-    assert rows_named("mm  ", folder / "has.op.txt")[0][-2:] == ["777", "7.00ms"]
+    assert (folded.count("1.22k"), folded.count("7.00ms")) == (2, 2)
+    assert rows_named("mm  ", folder / "has.op.txt")[0][-2:] == ["1.22k", "7.00ms"]
 
 
 def test_it_sorts_and_follows_the_documented_columns(folder):
     table = list(csv.DictReader((folder / "sorted.csv").read_text().splitlines()))
-    assert [row["trial_peak"] for row in table] == ["777", "333", "111", ""]
-    assert list(table[0])[-3:] == ["notes", "trial_peak", "trial_seconds"]
+    assert [row["trial_bytes"] for row in table] == ["1554", "666", "222", ""]  # of two phases
+    assert list(table[0])[-3:] == ["notes", "trial_bytes", "trial_seconds"]
 
 
 def test_it_has_a_flame_graph(folder):
     graphs = json.loads((folder / "has.speedscope.json").read_text())["profiles"]
-    (graph,) = (each for each in graphs if each["name"] == "tallest")
-    assert (graph["unit"], graph["weights"]) == ("bytes", [111, 777, 333])
+    (graph,) = (each for each in graphs if each["name"] == "spilled")
+    assert (graph["unit"], graph["weights"]) == ("bytes", [222, 1554, 666])
 
 
 def test_a_truer_clock_names_the_time_and_is_shown_once(folder):
@@ -114,10 +114,10 @@ def test_a_truer_clock_names_the_time_and_is_shown_once(folder):
 
 def test_the_page_draws_and_sorts_it(folder, show):
     page = show(SimpleNamespace(save=lambda path: shutil.copy(folder / "unfolded.html", path)))
-    page.click("#sort-trial_peak")
+    page.click("#sort-trial_bytes")
     assert page.locator("#rows .label").all_text_contents() == ["M", "b1", "b2", "b0"]
     cells = page.locator("#rows .row").first.get_by_role("cell")
-    assert cells.all_text_contents()[-2:] == ["777", "14.0ms"]
+    assert cells.all_text_contents()[-2:] == ["2.44k", "14.0ms"]
     assert cells.last.bounding_box()["y"] == cells.first.bounding_box()["y"]
-    page.select_option("#size", "trial_peak")
-    assert page.locator("#flame > div").first.text_content().split() == ["all", "777"]
+    page.select_option("#size", "trial_bytes")
+    assert page.locator("#flame > div").first.text_content().split() == ["all", "2.44k"]

@@ -1,3 +1,5 @@
+import io
+
 import pytest
 import torch
 from rich.cells import cell_len
@@ -5,7 +7,7 @@ from torch import nn
 
 import flopsx
 from flopsx import units
-from flopsx.reports.formats import terminal
+from flopsx.reports.formats import console, terminal
 from tests.helpers import batch, linear, observe, run_python, train
 from tests.result.samples import FORMAT_1
 
@@ -74,6 +76,12 @@ def test_units_keep_three_digits():
     assert {value: units.duration(value) for value in times} == times
 
 
+def test_a_stream_that_cannot_encode_a_character_gets_its_escape():
+    stream = io.TextIOWrapper(io.BytesIO(), "ascii")
+    console.show("0..2 ×3", stream)
+    assert stream.buffer.getvalue() == b"0..2 \\xd73\n"
+
+
 def test_results_and_reports_do_not_import_torch():
     run = run_python(
         "import sys, flopsx, flopsx.reports.formats.text; print('torch' in sys.modules)"
@@ -102,12 +110,11 @@ def test_no_report_touches_the_random_generator(tmp_path):
 def test_lines_break_at_spaces_and_count_wide_characters_twice():
     assert terminal.wrapped("one two three", 7) == ["one two", "three"]
     assert terminal.wrapped("a 層層層層層 b", 5) == ["a", "層層", "層層", "層 b"]
-    item = terminal.Numbered([f"In {'a' * 78}.{'b' * 70} and more, for long."])
-    assert list(item.lines()) == [
+    assert list(terminal.numbered([f"In {'a' * 78}.{'b' * 70} and more, for long."])) == [
         "1. In",
         f" {'a' * 78}.",
         f"   {'b' * 70} and",
         "   more, for long.",
     ]
-    table = terminal.Table([4, 3], [["層層層", "1"], ["e\u0301", "22"]])
-    assert list(table.lines()) == ["層層層", "      1", "e\u0301    22"]
+    assert list(terminal.row_lines(["層層層", "1"], [4, 3])) == ["層層層", "      1"]
+    assert list(terminal.row_lines(["e\u0301", "22"], [4, 3])) == ["e\u0301    22"]

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from flopsx.analysis.findings.evidence import Evidence, slowest
+from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
-from flopsx.analysis.findings.remedies import BATCHED_PRODUCTS, matrix_sizes
-from flopsx.analysis.op_groups import grouped, seconds_of
+from flopsx.analysis.op_groups import BATCHED_PRODUCTS, grouped, matrix_sizes, seconds_of, slowest
 from flopsx.result.op import Op
 
 _LEAST_SHARE = 0.2
@@ -53,13 +52,12 @@ def unfused(evidence: Evidence, ops: Sequence[Op]) -> Iterator[Finding]:
             "shapes rule them out."
         )
     module, places = evidence.places(ops)
-    main = slowest(ops, lambda op: op.name)
+    main = slowest(ops, lambda op: op.name)[0].name
     text = (
-        f"Unfused attention takes {evidence.time(seconds_of(ops))}, {places}, and {main[0].name} "
+        f"Unfused attention takes {evidence.time(seconds_of(ops))}, {places}, and {main} "
         f"has the largest part. {remedy}"
     )
-    share = min(1.0, seconds_of(ops) / evidence.wall)
-    yield Finding("attention", share, text, module, main[0].name, type=kind)
+    yield Finding("attention", evidence.share(seconds_of(ops)), text, module, main, type=kind)
 
 
 def _works_on_scores(op: Op) -> bool:

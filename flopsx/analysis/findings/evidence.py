@@ -1,20 +1,21 @@
 """What every search for a cause starts from."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
 
-from flopsx.analysis.op_groups import grouped, module_of, seconds_of
+from flopsx.analysis.op_groups import grouped, module_of, slowest_first, sum_by_key
 from flopsx.analysis.roofline import Roofline
 from flopsx.result.metrics import device_seconds_of
 from flopsx.result.op import Op
 from flopsx.result.profile import ProfileData
-from flopsx.units import block_pattern, where
+from flopsx.units import block_pattern, describe_seconds, where
 
 
 class Evidence:
-    """`wall` and `steps` are summed over the ranks, as a merged profile's times are.
+    """A profile, with the totals and indexes that the searches for findings share.
 
-    `wall` is 0 where nothing was timed.
+    `wall` and `steps` are summed over the ranks, as a merged profile's times are. `wall` is 0 if
+    nothing was timed. `ops` are those that ran on the main device, outside the optimizer. `ops_in`
+    has all ops by module, and `waits_in` the waits for other ranks by module and phase.
     """
 
     def __init__(self, profile: ProfileData, roofline: Roofline, wall: float | None) -> None:
@@ -24,43 +25,24 @@ class Evidence:
         self.wall = (wall or 0.0) * ranks
         self.steps = max(1, profile.steps) * ranks
         self.on_device = device_seconds_of(profile.total.all_phases) is not None
+        self.garbage_seconds = profile.garbage_seconds or 0.0
+        self.is_compiled = any(op.name.startswith("inductor::") for op in profile.ops)
+        self.types: dict[str | None, str] = {node.name: node.type for node in profile.modules}
+        self.ops_in = grouped(profile.ops, lambda op: op.module)
+        self.ops = [
+            op for op in profile.ops if op.phase != "optimizer" and roofline.is_on_device(op)
+        ]
+        self.waits_in = sum_by_key(
+            ((row.module, row.phase), row.wait_seconds or 0.0) for row in profile.collectives
+        )
 
-    @cached_property
-    def ops(self) -> list[Op]:
-        """Those whose time is the device's, other than the optimizer's."""
-        ops = (op for op in self.profile.ops if op.phase != "optimizer")
-        return list(filter(self.roofline.is_on_device, ops))
-
-    @cached_property
-    def ops_in(self) -> dict[str | None, list[Op]]:
-        return grouped(self.profile.ops, lambda op: op.module)
-
-    @cached_property
-    def types(self) -> dict[str | None, str]:
-        return {node.name: node.type for node in self.profile.modules}
-
-    @cached_property
-    def waits_in(self) -> dict[tuple[str | None, str], float]:
-        """The seconds of waiting for other ranks, by module and phase."""
-        waits: dict[tuple[str | None, str], float] = {}
-        for row in self.profile.collectives:
-            key = (row.module, row.phase)
-            waits[key] = waits.get(key, 0.0) + (row.wait_seconds or 0.0)
-        return waits
-
-    @cached_property
-    def is_compiled(self) -> bool:
-        return any(op.name.startswith("inductor::") for op in self.profile.ops)
-
-    @property
-    def garbage_seconds(self) -> float:
-        return self.profile.garbage_seconds or 0.0
+    def share(self, seconds: float) -> float:
+        return min(1.0, seconds / self.wall)
 
     def time(self, seconds: float) -> str:
-        """Such as "43% of the time (12.3 ms a step)"."""
-        share = min(1.0, seconds / self.wall)
-        unit = " a step" if self.profile.steps > 1 else ""
-        return f"{share:.0%} of the time ({describe_seconds(seconds / self.steps)}{unit})"
+        """Describes a part of the wall time, as in "43% of the time (12.3 ms a step)"."""
+        each = describe_seconds(seconds / self.steps) + " a step" * (self.profile.steps > 1)
+        return f"{self.share(seconds):.0%} of the time ({each})"
 
     def type_of(self, ops: Iterable[Op]) -> str | None:
         """The class of their modules, if that is one."""
@@ -69,24 +51,10 @@ class Evidence:
 
     def places(self, ops: Sequence[Op]) -> tuple[str | None, str]:
         """The module with most of their time, and a phrase that says where they all ran."""
-        by_place = grouped(ops, lambda op: block_pattern(op.module))
-        module = module_of(max(by_place.values(), key=seconds_of))
+        by_place = slowest_first(ops, lambda op: block_pattern(op.module))
+        module = module_of(by_place[0])
         kind, count = self.type_of(ops), len({op.module for op in ops} - {None})
         if len(by_place) == 1:
             return module, where(module) + (f" ({kind})" if kind else "")
         modules = f"{count:,} {f'{kind} ' if kind else ''}module{'s' * (count != 1)}"
         return module, f"spread over {modules}, most of all {where(module)}"
-
-
-def slowest(ops: Iterable[Op], key: Callable[[Op], Hashable]) -> list[Op]:
-    """The group with the most time, or an empty one."""
-    return max(grouped(ops, key).values(), key=seconds_of, default=[])
-
-
-def describe_seconds(seconds: float) -> str:
-    unit, size = ("s", 1) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("us", 1e-6)
-    return f"{seconds / size:,.{0 if seconds / size >= 100 else 1}f} {unit}"
-
-
-def percent(share: float) -> str:
-    return "under 0.1%" if share < 0.001 else f"{share:.1%}"

@@ -1,15 +1,15 @@
 """Time within the model in which no op does useful work: slow Python, or calls that are small."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from flopsx.analysis.findings.evidence import Evidence, describe_seconds
+from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.findings.remedies import NOT_COMPILED, for_small_calls
-from flopsx.analysis.op_groups import grouped, module_of
+from flopsx.analysis.op_groups import grouped, module_of, seconds_of
 from flopsx.result.cost import PHASES, by_phase
 from flopsx.result.node import Node
-from flopsx.units import block_pattern, where
+from flopsx.units import block_pattern, describe_seconds, where
 
 _LEAST_OVERHEAD = 0.4
 _LEAST_PYTHON = 0.2
@@ -31,7 +31,7 @@ def slow_python(evidence: Evidence) -> Iterator[Finding]:
     if evidence.profile.total.forward.flops is None:
         return
     least = _LEAST_PYTHON * evidence.wall
-    for kind, members in _by(evidence.profile.modules, lambda node: node.type).items():
+    for kind, members in grouped(evidence.profile.modules, lambda node: node.type).items():
         code = {node.name: _own_code(evidence, node) for node in members}
         nodes = [node for node in members if code[node.name].seconds > 0]
         # On a busy machine some modules are always interrupted, so one alone must be large.
@@ -46,15 +46,14 @@ def slow_python(evidence: Evidence) -> Iterator[Finding]:
         # A collection runs in whichever module happens to allocate.
         if seconds - evidence.garbage_seconds >= least:
             module = _worst(nodes, lost)
-            place = f"in {len(nodes):,} modules, most of all " * (len(nodes) > 1) + where(module)
-            if len({block_pattern(node.name) for node in nodes}) == 1:
-                place = where(module)
+            is_spread = len({block_pattern(node.name) for node in nodes}) > 1
+            place = f"in {len(nodes):,} modules, most of all " * is_spread + where(module)
             text = (
                 f"{kind}'s own code takes {evidence.time(seconds)} outside any op, {place}. "
                 "Look there and in its hooks for Python loops, NumPy, I/O and waits, or for a "
                 "kernel that bypasses the dispatcher."
             )
-            yield Finding("host", min(1.0, seconds / evidence.wall), text, module, type=kind)
+            yield Finding("host", evidence.share(seconds), text, module, type=kind)
 
 
 def is_from_compiling(evidence: Evidence, finding: Finding) -> bool:
@@ -70,7 +69,7 @@ def _own_code(evidence: Evidence, node: Node) -> _Code:
     ops = evidence.ops_in.get(node.name, ())
     seconds = sum(cost.host_seconds or 0.0 for cost in by_phase(node.own))
     seconds -= sum(op.host_seconds or 0.0 for op in ops)
-    seconds -= sum(evidence.waits_in.get((node.name, phase), 0.0) for phase in PHASES)
+    seconds -= sum(evidence.waits_in[node.name, phase] for phase in PHASES)
     calls = node.calls + sum(child.calls for child in node.children) + sum(op.calls for op in ops)
     return _Code(seconds, calls)
 
@@ -92,7 +91,7 @@ def small_calls(evidence: Evidence, slow: Iterable[Finding]) -> Iterator[Finding
     subject = "Waiting for the host takes" if evidence.on_device else "Python and dispatch take"
     text = f"{subject} {evidence.time(seconds)} within the model, most of all {where(module)}."
     if calls := sum(op.calls for op in ops):
-        each = describe_seconds(sum(op.seconds or 0.0 for op in ops) / calls)
+        each = describe_seconds(seconds_of(ops) / calls)
         unit = " a step" if evidence.profile.steps > 1 else ""
         text += f" It makes {calls / evidence.steps:,.0f} op calls{unit}, of {each} on average."
     reads = grouped((op for op in ops if op.name in _READS), lambda op: block_pattern(op.module))
@@ -106,19 +105,12 @@ def small_calls(evidence: Evidence, slow: Iterable[Finding]) -> Iterator[Finding
         text += " A recurrent layer makes these calls for each position: use larger batches."
     else:
         text += f" {for_small_calls(evidence)}"
-    yield Finding("host", min(1.0, seconds / evidence.wall), text, module)
-
-
-def _by(nodes: Iterable[Node], key: Callable[[Node], str]) -> dict[str, list[Node]]:
-    groups: dict[str, list[Node]] = {}
-    for node in nodes:
-        groups.setdefault(key(node), []).append(node)
-    return groups
+    yield Finding("host", evidence.share(seconds), text, module)
 
 
 def _worst(nodes: Iterable[Node], lost: dict[str, float]) -> str:
     """The module, or the pattern of numbered blocks, that loses the most."""
-    places = _by(nodes, lambda node: block_pattern(node.name) or "")
+    places = grouped(nodes, lambda node: block_pattern(node.name) or "")
     place = max(places, key=lambda each: sum(lost[node.name] for node in places[each]))
     most = max((node.name for node in places[place]), key=lost.__getitem__)
     return most if lost[most] >= 0.9 * sum(lost[node.name] for node in places[place]) else place

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from flopsx.analysis.findings.evidence import Evidence, percent, slowest
+from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.findings.remedies import for_other_ops
-from flopsx.analysis.op_groups import grouped, seconds_of
+from flopsx.analysis.op_groups import grouped, seconds_of, slowest, slowest_first
 from flopsx.result.op import Op
-from flopsx.units import block_pattern
+from flopsx.units import block_pattern, percent, plural
 
 _MOST = 3
 _LEAST_IN_ONE_PLACE = 0.1
@@ -38,7 +38,7 @@ def other_ops(evidence: Evidence, given: Sequence[Op]) -> Iterator[Finding]:
 
 def _finding(evidence: Evidence, ops: Sequence[Op]) -> Finding | None:
     seconds = seconds_of(ops)
-    by_name = sorted(grouped(ops, lambda op: op.name).values(), key=seconds_of, reverse=True)
+    by_name = slowest_first(ops, lambda op: op.name)
     name = by_name[0][0].name
     module, places = evidence.places(ops)
     in_one_place = len({block_pattern(op.module) for op in ops}) == 1
@@ -64,17 +64,17 @@ def _finding(evidence: Evidence, ops: Sequence[Op]) -> Finding | None:
 
 def classes_without_weights(evidence: Evidence) -> Iterator[Finding]:
     """All that can be said under detail="module", which has no ops."""
+    if evidence.profile.total.forward.flops is not None:
+        return
     leaves = [node for node in evidence.profile.modules if not node.params and not node.children]
-    by_type: dict[str, list[tuple[float, str]]] = {}
-    for node in leaves if evidence.profile.total.forward.flops is None else ():
-        by_type.setdefault(node.type, []).append((node.all_phases.seconds or 0.0, node.name))
-    for kind, times in by_type.items():
+    for kind, nodes in grouped(leaves, lambda node: node.type).items():
+        times = [(node.all_phases.seconds or 0.0, node.name) for node in nodes]
         seconds = sum(each for each, _ in times)
         if seconds >= _LEAST_BY_CLASS_ALONE * evidence.wall:
             text = (
                 f"{kind}, which has no parameters, takes {evidence.time(seconds)} in "
-                f'{len(times):,} module{"s" * (len(times) > 1)}. Profile with detail="op" to see '
-                "which ops those are."
+                f'{plural(len(times), "module")}. Profile with detail="op" to see which ops '
+                "those are."
             )
             name = "spread" if len(times) > 1 else "slowest"
-            yield Finding(name, min(1.0, seconds / evidence.wall), text, max(times)[1], type=kind)
+            yield Finding(name, evidence.share(seconds), text, max(times)[1], type=kind)

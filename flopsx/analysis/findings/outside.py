@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
+from flopsx.analysis.op_groups import seconds_of
 from flopsx.result.metrics import device_seconds_of
 
 _LEAST_OUTSIDE = 0.2
@@ -17,7 +18,7 @@ def garbage(evidence: Evidence) -> Iterator[Finding]:
             f"Python's garbage collection takes {evidence.time(seconds)}. Call gc.freeze() once "
             "the model and the data are set up, and gc.collect() less often."
         )
-        yield Finding("garbage collection", min(1.0, seconds / evidence.wall), text)
+        yield Finding("garbage collection", evidence.share(seconds), text)
 
 
 def outside(evidence: Evidence) -> Iterator[Finding]:
@@ -50,8 +51,7 @@ def outside(evidence: Evidence) -> Iterator[Finding]:
                 )
             yield Finding("outside", seconds / evidence.wall, text, region=name)
 
-    ops = (op for op in evidence.ops_in.get(None, ()) if op.phase != "optimizer")
-    left -= sum(op.seconds or 0.0 for op in ops)
+    left -= seconds_of(op for op in evidence.ops_in.get(None, ()) if op.phase != "optimizer")
     if left >= least:
         text = (
             f"{evidence.time(left)} passes outside the model and the optimizer, and its cause is "
@@ -67,4 +67,4 @@ def _seconds_outside(evidence: Evidence) -> float:
     # While the host waits outside the model for a busy device, nothing is lost.
     seconds = evidence.wall - max(inside.host_seconds or 0.0, device_seconds_of(inside) or 0.0)
     phases = ("forward", "backward", "recompute")
-    return seconds - sum(evidence.waits_in.get((None, phase), 0.0) for phase in phases)
+    return seconds - sum(evidence.waits_in[None, phase] for phase in phases)

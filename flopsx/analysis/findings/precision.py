@@ -1,11 +1,10 @@
 """Products in a dtype that is slower than they need."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
-from flopsx.analysis.op_groups import describe_ops, heaviest, module_of, seconds_of
+from flopsx.analysis.op_groups import describe_ops, heaviest, module_of, seconds_of, sum_by_key
 from flopsx.result.op import Op
 
 _LEAST_MACS = 0.02
@@ -15,14 +14,12 @@ _LEAST_GAIN = 0.2
 
 def precision(evidence: Evidence) -> Iterator[Finding]:
     products = [op for op in evidence.profile.ops if op.macs and op.phase != "optimizer"]
-    macs: Counter[str] = Counter()
-    for op in products:
-        macs[op.dtype or ""] += op.macs
+    macs = sum_by_key((op.dtype or "", op.macs) for op in products)
     narrow = sum(n for name, n in macs.items() if name.endswith("float16") or "float8" in name)
 
     def report(dtype: str, setting: str, remedy: str) -> Iterator[Finding]:
         wide = [op for op in products if op.dtype == dtype]
-        part = macs[dtype] / (macs.total() or 1)
+        part = macs[dtype] / (sum(macs.values()) or 1)
         share = seconds_of(wide) / evidence.wall if evidence.wall else part
         if wide and (part >= _LEAST_MACS or share >= _LEAST_TIME):
             time = f" and {evidence.time(seconds_of(wide))}" if evidence.wall else ""
@@ -32,7 +29,7 @@ def precision(evidence: Evidence) -> Iterator[Finding]:
     yield from report(
         "float64", "", "Unless that precision is needed, look for .double(), or arrays from NumPy."
     )
-    if narrow >= _LEAST_MACS * macs.total():
+    if narrow >= _LEAST_MACS * sum(macs.values()):
         remedy = "Look for .float(), or code outside autocast."
         slow = list(_slow_in_16_bits(evidence)) if evidence.wall else []
         yield from slow or report("float32", " in a mixed-precision run", remedy)
@@ -43,12 +40,12 @@ def precision(evidence: Evidence) -> Iterator[Finding]:
 def _no_mixed_precision(evidence: Evidence) -> Iterator[Finding]:
     """Only the time that arithmetic accounts for can be saved."""
     roofline = evidence.roofline
-    peaks = dict(roofline.peaks.flops) if roofline.peaks else {}
+    peaks = roofline.peak_flops
     dtype = "bfloat16" if "bfloat16" in peaks else "float16"
     if dtype not in peaks:
         return
     wide = [op for op in evidence.ops if op.macs and op.dtype == "float32"]
-    wide = [op for op in wide if roofline.bound(op) == "compute"]
+    wide = [op for op in wide if roofline.op_bound(op) == "compute"]
     gain = sum((roofline.product_seconds(op) or 0.0) - 2 * op.macs / peaks[dtype] for op in wide)
     if gain >= _LEAST_GAIN * evidence.wall:
         remedy = "Use torch.autocast"
@@ -61,7 +58,7 @@ def _no_mixed_precision(evidence: Evidence) -> Iterator[Finding]:
 def _slow_in_16_bits(evidence: Evidence) -> Iterator[Finding]:
     """As on a CPU that has no instructions for them."""
     roofline = evidence.roofline
-    if not roofline.peaks or not (peak := dict(roofline.peaks.flops).get("float32")):
+    if not (peak := roofline.peak_flops.get("float32")):
         return
     narrow = [op for op in evidence.ops if op.macs and (op.dtype or "").endswith("float16")]
     at_peak = sum(roofline.product_seconds(op) or 0.0 for op in narrow)

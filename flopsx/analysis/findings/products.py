@@ -2,12 +2,22 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from flopsx.analysis.findings.evidence import Evidence, percent, slowest
+from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
-from flopsx.analysis.findings.remedies import BATCHED_PRODUCTS, for_product, matrix_sizes
-from flopsx.analysis.op_groups import describe_ops, grouped, like_ops, module_of, seconds_of
+from flopsx.analysis.findings.remedies import for_product
+from flopsx.analysis.op_groups import (
+    BATCHED_PRODUCTS,
+    describe_ops,
+    grouped,
+    like_ops,
+    matrix_sizes,
+    module_of,
+    seconds_of,
+    slowest,
+    slowest_first,
+)
 from flopsx.result.op import Op
-from flopsx.units import block_pattern, where
+from flopsx.units import block_pattern, percent, where
 
 _MOST = 3
 _LEAST_LOSS = 0.05
@@ -46,7 +56,7 @@ def _few_rows(evidence: Evidence, ops: Sequence[Op]) -> Finding:
         "arithmetic: use a larger batch, or keep the weights in fewer bits."
     )
     name = slowest(ops, lambda op: op.name)[0].name
-    share = min(1.0, seconds_of(ops) / evidence.wall)
+    share = evidence.share(seconds_of(ops))
     return Finding("batch", share, text, module, name, type=evidence.type_of(ops))
 
 
@@ -113,7 +123,7 @@ def dominant(evidence: Evidence, found: Sequence[Finding]) -> Iterator[Finding]:
     """Attention, or one layer among several, that is most of the run for no reason yet found."""
     ops = [op for op in evidence.ops if op.macs]
     attention = [op for op in ops if op.family == "attention"]
-    layers = sorted(grouped(ops, lambda op: op.module).values(), key=seconds_of, reverse=True)
+    layers = slowest_first(ops, lambda op: op.module)
     stands_out = len(layers) > 2 and seconds_of(layers[0]) > 3 * seconds_of(layers[1])
     for group in (attention, layers[0] if stands_out else []):
         seconds = seconds_of(group)
@@ -135,6 +145,5 @@ def dominant(evidence: Evidence, found: Sequence[Finding]) -> Iterator[Finding]:
                     f"The products {where(module)} alone take {text}. Make that layer smaller, "
                     "or give it only the rows whose results are needed."
                 )
-            share = min(1.0, seconds / evidence.wall)
-            yield Finding("slowest", share, text, module, main.name, main.shapes)
+            yield Finding("slowest", evidence.share(seconds), text, module, main.name, main.shapes)
         return

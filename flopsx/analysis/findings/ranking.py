@@ -20,9 +20,7 @@ _SAVES_MEMORY = ("checkpoint", "logits", "optimizer state")
 
 def findings(profile: ProfileData, roofline: Roofline, wall: float | None) -> tuple[Finding, ...]:
     evidence = Evidence(profile, roofline, wall)
-    found = [*training.recompute(evidence), *precision(evidence)]
-    if again := recompiling(profile, evidence.wall):
-        found.append(Finding("recompile", *again))
+    found = [*training.recompute(evidence), *precision(evidence), *recompiling(evidence)]
     if evidence.wall:
         found += _about_time(evidence)
         found += products.dominant(evidence, tuple(found))
@@ -54,7 +52,7 @@ def _about_time(evidence: Evidence) -> Iterator[Finding]:
     ops = [op for op in evidence.ops if op.seconds]
     # On a device, the ops around slow code look host-bound for that reason alone.
     if small_calls or (slow_code and evidence.on_device):
-        ops = [op for op in ops if op.module is None or evidence.roofline.bound(op) != "host"]
+        ops = [op for op in ops if op.module is None or evidence.roofline.op_bound(op) != "host"]
     on_scores = attention.unfused_ops(evidence, ops)
     yield from attention.unfused(evidence, on_scores)
     named = set(map(id, on_scores))

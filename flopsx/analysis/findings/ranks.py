@@ -2,22 +2,20 @@
 
 from collections.abc import Iterator
 
-from flopsx.analysis.findings.evidence import Evidence, describe_seconds
+from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
-from flopsx.units import block_pattern, where
+from flopsx.analysis.op_groups import sum_by_key
+from flopsx.units import block_pattern, describe_seconds, where
 
 _LEAST_WAITING = 0.1
 
 
 def communication(evidence: Evidence) -> Iterator[Finding]:
-    profile = evidence.profile
-    waits: dict[tuple[str, str | None], float] = {}
-    for row in profile.collectives:
-        key = (row.name, block_pattern(row.module))
-        waits[key] = waits.get(key, 0.0) + (row.wait_seconds or 0.0)
-    for each in profile.transfers:  # the host did not wait for these, but the device did
-        key = (each.name, block_pattern(each.module))
-        waits[key] = waits.get(key, 0.0) + (each.busy_seconds or 0.0)
+    # `busy_seconds` is a wait of the device's, which the host did not share.
+    waits = sum_by_key(
+        ((row.name, block_pattern(row.module)), (row.wait_seconds or 0) + (row.busy_seconds or 0))
+        for row in evidence.profile.collectives
+    )
     seconds = sum(waits.values())
     if seconds >= _LEAST_WAITING * evidence.wall:
         name, module = max(waits, key=waits.__getitem__)
@@ -25,7 +23,7 @@ def communication(evidence: Evidence) -> Iterator[Finding]:
             f"{evidence.time(seconds)} is spent waiting for communication, most of all for {name} "
             f"{where(module)}. {_remedy(evidence, name)}"
         )
-        yield Finding("communication", min(1.0, seconds / evidence.wall), text, module, name)
+        yield Finding("communication", evidence.share(seconds), text, module, name)
 
 
 def _remedy(evidence: Evidence, name: str) -> str:

@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 
 from flopsx.analysis.findings.evidence import Evidence
-from flopsx.analysis.op_groups import grouped, seconds_of
+from flopsx.analysis.op_groups import matrix_sizes, seconds_of, slowest_first
 from flopsx.analysis.prediction.benchmarks import benchmark_of
 from flopsx.result.op import Op
 
 NOT_COMPILED = ("RNN", "GRU", "LSTM")  # torch.compile leaves them as they are
-BATCHED_PRODUCTS = ("aten::bmm", "aten::baddbmm")
-_MATRIX_PRODUCTS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", *BATCHED_PRODUCTS)
 
 _LOSS = (
     "A loss over many classes passes over the logits several times: fuse it with the head, or "
@@ -19,7 +17,6 @@ _JOINING = (
     "Each call copies all its inputs: join once, or write into a tensor that is allocated "
     "beforehand, as a static cache does."
 )
-_CUSTOM = "{it} is a custom op: tune its kernel, or call it less often."
 # By an op's name, or else by its family.
 _REMEDIES = {
     "aten::embedding_dense_backward": "{it} writes a gradient for the whole table: use "
@@ -29,7 +26,7 @@ _REMEDIES = {
     **dict.fromkeys(("aten::cat", "aten::stack"), _JOINING),
     "declared": "{it} is the cost that this region declares: tune that kernel, or call it less.",
     "fused": "{it} is a fused kernel already: give it less data, or a narrower dtype.",
-    "custom": _CUSTOM,
+    "custom": "{it} is a custom op: tune its kernel, or call it less often.",
     "dropout": "Dropout draws a mask for each call: use less of it, or set p=0. "
     "For inference, call eval().",
     "random": "Draw fewer random numbers, or reuse them.",
@@ -50,15 +47,6 @@ _ALIGNMENT = {"tf32": 4, "float16": 8, "bfloat16": 8, "float8": 16, "int8": 16}
 _TILE = 64
 
 
-def matrix_sizes(op: Op) -> tuple[int, int, int] | None:
-    """The rows, the inner size and the columns, if it is a product of matrices."""
-    operands = [shape for shape in op.shapes or () if len(shape) >= 2]
-    if op.name not in _MATRIX_PRODUCTS or len(operands) < 2:
-        return None
-    rows, inner = operands[-2][-2:]
-    return rows, inner, operands[-1][-1]
-
-
 def for_small_calls(evidence: Evidence) -> str:
     ways = ["larger batches"]
     if not evidence.is_compiled:
@@ -74,7 +62,7 @@ def for_other_ops(evidence: Evidence, ops: Sequence[Op]) -> str:
         return "A recurrent layer runs these for each position: use shorter sequences."
     if evidence.roofline.ops_bound(ops) == "host":
         return f"The calls are too small. {for_small_calls(evidence)}"
-    by_name = sorted(grouped(ops, lambda op: op.name).values(), key=seconds_of, reverse=True)
+    by_name = slowest_first(ops, lambda op: op.name)
     for main in by_name:
         name = main[0].name
         if seconds_of(main) < _LEAST_MAIN * seconds_of(ops):
@@ -93,7 +81,7 @@ def for_product(evidence: Evidence, op: Op) -> str:
     """For one that is slow for its size."""
     roofline, shapes = evidence.roofline, op.shapes or ()
     on_cpu = op.device == "cpu"
-    if roofline.bound(op) == "host":
+    if roofline.op_bound(op) == "host":
         return f"The calls are too small. {for_small_calls(evidence)}"
     if on_cpu and (op.dtype or "").endswith("float16"):
         return "Few CPUs have fast 16-bit products: try float32."

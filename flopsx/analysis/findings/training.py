@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from flopsx.analysis.findings.evidence import Evidence, percent, slowest
+from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
-from flopsx.analysis.op_groups import heaviest, is_backward_op, module_of, seconds_of
-from flopsx.units import where
+from flopsx.analysis.op_groups import heaviest, is_backward_op, module_of, seconds_of, slowest
+from flopsx.units import percent, where
 
 _LEAST_RECOMPUTED = 0.02
 _LEAST_OPTIMIZER = 0.25
@@ -49,8 +49,7 @@ def optimizer(evidence: Evidence) -> Iterator[Finding]:
         remedy += ", or pass fused=True if it has that option"
     text = f"The optimizer takes {evidence.time(seconds)}. {remedy}."
     module, name = (main.module, main.name) if main else (None, None)
-    share = min(1.0, seconds / evidence.wall)
-    yield Finding("optimizer", share, text, module, name, phase="optimizer")
+    yield Finding("optimizer", evidence.share(seconds), text, module, name, phase="optimizer")
 
 
 def unused(evidence: Evidence) -> Iterator[Finding]:

@@ -7,6 +7,8 @@ from flopsx.result.ranks import Collective
 LINK_SHARE = 0.7
 _NETWORK = 50e9  # one adapter of 400 Gbit/s, for a node of which nothing is listed
 _HOP_SECONDS = 5e-6
+# In these collectives each device keeps its own part of the data, and sends only the rest.
+_SPLIT = ("all_reduce", "all_gather", "reduce_scatter", "scatter", "all_to_all")
 
 
 def link_rate(hardware: Hardware, devices: int) -> float:
@@ -24,18 +26,14 @@ def collective_seconds(row: Collective, hardware: Hardware) -> float:
     devices = row.group_size or 2
     if devices < 2 or not row.bytes:
         return 0.0
-    name = row.name.replace("_", "")
-    rounds = 2 if "allreduce" in name else 1
-    is_split = any(part in name for part in ("allreduce", "allgather", "scatter", "alltoall"))
-    sent = row.bytes * ((devices - 1) / devices if is_split else 1)
+    rounds = 2 if row.name == "all_reduce" else 1
+    sent = row.bytes * ((devices - 1) / devices if row.name in _SPLIT else 1)
     hops = (devices - 1).bit_length()  # small messages go by a tree
     latency = row.calls * hops * _HOP_SECONDS
     return rounds * (latency + sent / (link_rate(hardware, devices) * LINK_SHARE))
 
 
 def can_overlap(row: Collective) -> bool:
-    """As those of DDP and FSDP do. Tensor parallelism waits for its own."""
-    name = row.name.replace("_", "")
-    if "allreduce" in name or "reducescatter" in name:
-        return row.phase == "backward"
-    return "allgather" in name
+    """Whether computation can hide the collective: in DDP and FSDP, not in tensor parallelism."""
+    is_reduction = row.name in ("all_reduce", "reduce_scatter")
+    return row.phase == "backward" if is_reduction else row.name == "all_gather"

@@ -4,6 +4,7 @@ import math
 from bisect import bisect
 from collections.abc import Sequence
 
+from flopsx.analysis.op_groups import MATRIX_PRODUCTS
 from flopsx.analysis.prediction.benchmarks import POINTWISE, PRODUCT, benchmark_of
 from flopsx.analysis.roofline import Roofline
 from flopsx.result.hardware import Hardware
@@ -16,6 +17,7 @@ _PRODUCT_SHARE = 0.8
 _ATTENTION_SHARE = 0.6
 _USUAL_SHAPE = 0.9  # a model's products, against those of the card's best shape
 _GROUPED = ("aten::_grouped_mm", "aten::_scaled_grouped_mm", "aten::_scaled_grouped_mm_v2")
+_TILED = (*MATRIX_PRODUCTS, *_GROUPED[:2], "aten::addbmm", "aten::_int_mm")
 _TILE = 64  # matrix units work on whole tiles of the result
 
 
@@ -28,7 +30,7 @@ class OpTimeModel:
         if not hardware.bandwidth:
             raise UnknownPeakError("bandwidth")
         self._roofline, self._is_meta = roofline, is_meta
-        self._flops, self._bandwidth = dict(hardware.flops), hardware.bandwidth
+        self._flops, self._bandwidth = roofline.peak_flops, hardware.bandwidth
         self._curves = {(each.benchmark, each.dtype): each.points for each in hardware.curves}
         self._latency = LATENCY_SECONDS if hardware.has_queue else 0.0
         self._tile = _TILE if hardware.has_queue else 1
@@ -64,8 +66,7 @@ class OpTimeModel:
         elif op.macs:
             arithmetic = self.peak_seconds(op) * _padding(op, self._tile) / self.product_share
         else:
-            plain = self._flops.get("float64" if op.dtype == "float64" else "float32")
-            arithmetic = op.flops / plain if plain else 0.0
+            arithmetic = self._roofline.plain_seconds(op, op.flops)
         traffic = moved / (self._bandwidth * BANDWIDTH_SHARE)
         # Near the ridge, neither hides all of the other.
         return op.calls * self._latency + math.hypot(arithmetic, traffic)
@@ -98,7 +99,7 @@ def _rate_at(points: Sequence[tuple[float, float]], size: float) -> float:
 
 def _padding(op: Op, tile: int) -> float:
     """Few rows go to kernels of their own, which wait for memory."""
-    if not op.name.endswith("mm") or len(op.shapes or ()) < 2:
+    if op.name not in _TILED or len(op.shapes or ()) < 2:
         return 1.0
     left, right = (op.shapes or ())[-2:]
     sides = [side for side in (*left[-2:-1], *right[-1:]) if side > tile]

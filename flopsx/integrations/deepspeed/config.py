@@ -3,7 +3,7 @@
 import difflib
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -31,36 +31,25 @@ class Config:
     unused_parameters: Policy = "report"
 
 
-def _is_flag(value: object) -> bool:
-    return isinstance(value, bool)
-
-
-def _at_least(least: int, kind: type = Integral) -> Callable[[Any], bool]:
-    def accepts(value: Any) -> bool:
-        return least <= value < math.inf if _is_number(value, kind) else False
-
-    return accepts
-
-
-def _is_number(value: object, kind: type) -> bool:
-    return isinstance(value, kind) and not _is_flag(value)
-
-
-_RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "enabled": ("true or false", _is_flag),
-    "profile_step": ("a whole number, 0 or more", _at_least(0)),
-    "module_depth": ("a whole number, or -1 for all depths", _at_least(-1)),
-    "top_modules": ("a whole number, 0 or more", _at_least(0)),
-    "detailed": ("true or false", _is_flag),
-    "output_file": ("a path or null", lambda value: isinstance(value, str | os.PathLike | None)),
-    "recompute_fwd_factor": ("a number, 0 or more", _at_least(0, Real)),
+# For each key: what an error message asks for, the accepted type, and a number's least value.
+_RULES: dict[str, tuple[str, Any, int | None]] = {
+    "enabled": ("true or false", bool, None),
+    "profile_step": ("a whole number, 0 or more", Integral, 0),
+    "module_depth": ("a whole number, or -1 for all depths", Integral, -1),
+    "top_modules": ("a whole number, 0 or more", Integral, 0),
+    "detailed": ("true or false", bool, None),
+    "output_file": ("a path or null", str | os.PathLike | None, None),
+    "recompute_fwd_factor": ("a number, 0 or more", Real, 0),
 }
 
 
-def check_settings(prefix: str = "", /, **settings: object) -> None:
+def check_settings(prefix: str = "", /, **settings: Any) -> None:
     for key, value in settings.items():
-        wanted, accepts = _RULES[key]
-        if not accepts(value):
+        wanted, kind, least = _RULES[key]
+        is_valid = isinstance(value, kind)
+        if is_valid and least is not None:
+            is_valid = not isinstance(value, bool) and least <= value < math.inf
+        if not is_valid:
             raise ValueError(f"{prefix}{key} must be {wanted}, not {value!r:.60}")
 
 
@@ -106,7 +95,7 @@ def _policy(config: Mapping[str, Any]) -> Policy:
     zero = _section(config, "zero_optimization")
     given = {key: zero[key] for key in _POLICY_KEYS if zero.get(key, "auto") != "auto"}
     for key, value in given.items():
-        if not _is_flag(value):
+        if not isinstance(value, bool):
             raise ValueError(f"zero_optimization.{key} must be true or false, not {value!r:.60}")
     if len(set(given.values())) > 1:
         raise ValueError(

@@ -20,30 +20,17 @@ def load_config_file(path: str | os.PathLike[str]) -> dict[str, Any]:
         )
     hjson = import_module("hjson")
     try:
-        text = _decode(data).replace("\r\n", "\n").replace("\r", "\n")
+        text = data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
         if not text.strip():
             raise ValueError("the file is empty")
         config = hjson.loads(text, object_pairs_hook=_without_duplicates)
+        if not isinstance(config, dict):
+            raise ValueError(f"it must hold an object in braces, not {config!r:.60}")
     except (ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"{path} is not a valid DeepSpeed config: {error}") from None
     except IndexError:  # how hjson meets the end of the text in a comment or a ''' string
         raise ValueError(f"{path} is not a valid DeepSpeed config: it ends too early") from None
-    if not isinstance(config, dict):
-        raise ValueError(
-            f"{path} is not a valid DeepSpeed config: it must hold an object in braces, not "
-            f"{config!r:.60}"
-        )
     return config
-
-
-def _decode(data: bytes) -> str:
-    try:
-        return data.decode(json.detect_encoding(data)).lstrip("\ufeff")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(
-            f"line {line} is not {error.encoding.upper()} text. Save the file as UTF-8"
-        ) from None
 
 
 def _without_duplicates(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

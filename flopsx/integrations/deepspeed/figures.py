@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
 from flopsx.facade import Profile
-from flopsx.result.cost import Cost, total_cost
+from flopsx.result.cost import Cost
 from flopsx.result.metrics import clock_of
 from flopsx.result.node import Node
 
@@ -21,7 +22,6 @@ class Figures:
     type: str
     module: nn.Module | None
     params: int
-    cost: Cost
     macs: int
     flops: int
     seconds: float
@@ -39,14 +39,11 @@ def check_ignored(name: str, ignored: Iterable[object] | None) -> Ignored:
         return ()
     if isinstance(ignored, str) or not isinstance(ignored, Iterable):
         raise TypeError(f"{name} must be a list, such as [nn.Dropout], not {ignored!r}")
-    checked = []
-    for each in ignored:
-        if not (
-            isinstance(each, nn.Module) or (isinstance(each, type) and issubclass(each, nn.Module))
-        ):
+    checked: tuple[Any, ...] = tuple(ignored)
+    for each in checked:
+        if not issubclass(each if isinstance(each, type) else type(each), nn.Module):
             raise TypeError(f"{name} must hold module classes or modules, not {each!r}")
-        checked.append(each)
-    return tuple(checked)
+    return checked
 
 
 def figures_of(
@@ -66,9 +63,11 @@ def figures_of(
             convert(child, child.own.forward, child.name.removeprefix(f"{node.name}."), left_out)
             for child in node.children
         )
-        cost = total_cost([Cost() if left_out else own, *(child.cost for child in children)])
-        counts = (node.params, cost, cost.macs or 0, cost.flops or 0)
-        return Figures(label, node.type, module, *counts, getattr(cost, clock) or 0.0, children)
+        own = Cost() if left_out else own
+        macs = sum((child.macs for child in children), own.macs or 0)
+        flops = sum((child.flops for child in children), own.flops or 0)
+        seconds = sum((child.seconds for child in children), getattr(own, clock) or 0.0)
+        return Figures(label, node.type, module, node.params, macs, flops, seconds, children)
 
     root = profile[""]
     own = root.own.forward
@@ -76,8 +75,6 @@ def figures_of(
     if all_work or not root.calls:
         own += profile.total.own.forward
     if all_work:
-        own = total_cost(
-            [own, *(each.forward for each in profile.total.children if each is not root)]
-        )
+        own = sum((each.forward for each in profile.total.children if each is not root), own)
     clock = clock_of(root.forward + own)  # one for all modules, so that their shares add up
     return convert(root, own, "", False)

@@ -75,7 +75,7 @@ def _parameters(root: Figures, engine: Any) -> _Lines:
                 here += logical_count(parameter)
                 everywhere += logical_count(parameter) * int(group[1])
         everywhere *= _expert_slices(engine)
-    shared = (root.params - here) * _model_parallel_size(engine)
+    shared = (root.params - here) * (1 if engine is None else engine.mp_world_size)
     if everywhere:
         yield "params of model", params_to_string(shared + everywhere)
         yield "   non-expert params of model", params_to_string(shared)
@@ -84,13 +84,9 @@ def _parameters(root: Figures, engine: Any) -> _Lines:
         yield "params of model = params per GPU * mp_size", params_to_string(shared)
 
 
-def _model_parallel_size(engine: Any) -> int:
-    return 1 if engine is None else engine.mp_world_size
-
-
 def _forward(root: Figures, engine: Any, times: StepTimes) -> _Lines:
     seconds = times.forward or root.seconds
-    whole = root.flops * _model_parallel_size(engine)
+    whole = root.flops * (1 if engine is None else engine.mp_world_size)
     yield "fwd MACs per GPU", macs_to_string(root.macs)
     if times.micro_batches > 1:
         yield "fwd MACs per micro-batch", macs_to_string(root.macs / times.micro_batches)

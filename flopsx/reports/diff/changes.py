@@ -2,47 +2,35 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import Any
 
 from flopsx import units
 from flopsx.analysis.summary import Analyzed
 from flopsx.combine.diff import METRICS, Change, DiffData, count_of
 from flopsx.reports.diff.folded_changes import folded_modules, folded_ops, notable
 from flopsx.reports.formats import terminal
-from flopsx.reports.formats.terminal import Part, Table
 from flopsx.reports.formats.text_tables import SHARED
 from flopsx.reports.table.columns import COLUMNS
 from flopsx.reports.table.rows import label_of
-from flopsx.units import excerpt
-
-_Profile = TypeVar("_Profile", bound=Analyzed)
 
 _SAME = "="
 # The means may differ this much from the usual steps without a word about it.
 _NOTABLE_GAP = 0.05
 
 
-def render(diff: DiffData[_Profile], top: int = 15) -> str:
+def render(diff: DiffData[Any], top: int = 15) -> str:
     modules = folded_modules(diff.modules, diff.profiles, diff.by)
-    parts: list[Part] = [*_answer(diff), _extent(diff), "", _totals(diff)]
+    lines = [*terminal.prose([*_answer(diff), _extent(diff), ""]), *_totals(diff)]
     for title, changes in (("module", modules), ("op", folded_ops(diff.ops, diff.by))):
         beside = "flops" if diff.by != "flops" else "params" if title == "module" else "bytes"
         shown = notable(changes, (diff.by, beside))[:top]
         if shown:
-            parts += ["", _table(title, shown, diff.by, beside)]
+            lines += ["", *_table(title, shown, diff.by, beside)]
         if 0 < len(shown) < len(changes):
-            parts.append(f"and {len(changes) - len(shown):,} more")
+            lines.append(f"and {len(changes) - len(shown):,} more")
     if not diff.modules and not diff.ops:
-        parts += ["", "No module or op changed."]
-    return terminal.lay_out([*parts, "", *_remarks(diff)])
-
-
-def percent(growth: float | None) -> str:
-    if not growth:
-        return ""
-    if math.isinf(growth):
-        return "new"
-    return f"{growth:+.1%}" if growth < 9 else f"×{units.count(1 + growth)}"
+        lines += ["", "No module or op changed."]
+    return "\n".join([*lines, "", *terminal.prose(_remarks(diff))])
 
 
 def name_of(metric: str, per: str, title: str | None = None) -> str:
@@ -51,13 +39,15 @@ def name_of(metric: str, per: str, title: str | None = None) -> str:
     return (title or metric) + f" per {per}" * (metric != "params")
 
 
-def _time_sentence(diff: DiffData[_Profile]) -> str:
+def _time_sentence(diff: DiffData[Any]) -> str:
     """Without its full stop."""
     what, found = f"time per {diff.per}", diff.interval
     if found is None:
-        mean = percent(diff.total.growth("time"))
+        mean = units.growth(diff.total.growth("time"))
         return f"{what} {mean}, which may be noise" if mean else f"{what} is the same"
-    growth, low, high = (percent(each) or "0%" for each in (found.growth, found.low, found.high))
+    growth, low, high = (
+        units.growth(each) or "0%" for each in (found.growth, found.low, found.high)
+    )
     if found.is_noise:
         return f"{what} is within the noise: {growth} ({low} to {high})"
     times = max(1 + found.growth, 1 / (1 + found.growth))
@@ -65,12 +55,12 @@ def _time_sentence(diff: DiffData[_Profile]) -> str:
     return f"{verdict}: {what} {growth} ({low} to {high})"
 
 
-def _answer(diff: DiffData[_Profile]) -> Iterator[str]:
+def _answer(diff: DiffData[Any]) -> Iterator[str]:
     def sentence(metric: str) -> str:
         if metric == "time":
             return _time_sentence(diff)
         what = name_of(metric, diff.per, COLUMNS[metric].title)
-        return f"{what} {percent(diff.total.growth(metric)) or 'did not change'}"
+        return f"{what} {units.growth(diff.total.growth(metric)) or 'did not change'}"
 
     yield f"flopsx: {sentence(diff.by)}"
     other = "flops" if diff.by == "time" else "time"
@@ -79,8 +69,8 @@ def _answer(diff: DiffData[_Profile]) -> Iterator[str]:
         yield f"{text[0].upper()}{text[1:]}."
 
 
-def _extent(diff: DiffData[_Profile]) -> str:
-    def steps(profile: _Profile) -> str:
+def _extent(diff: DiffData[Any]) -> str:
+    def steps(profile: Analyzed) -> str:
         work = [
             f"{units.count(count / profile.steps)} {unit}{'s' * (count != profile.steps)}"
             for unit in ("sample", "token")
@@ -92,7 +82,7 @@ def _extent(diff: DiffData[_Profile]) -> str:
     return f"Each profile has {before}." if before == after else f"{before} before, {after} after."
 
 
-def _totals(diff: DiffData[_Profile]) -> Table:
+def _totals(diff: DiffData[Any]) -> list[str]:
     rows = [
         [COLUMNS[metric].title, *_cells(diff.total, metric)]
         for metric in METRICS
@@ -101,7 +91,7 @@ def _totals(diff: DiffData[_Profile]) -> Table:
     return _table_of([[f"per {diff.per}", "before", "after", "change", ""]], rows)
 
 
-def _table(title: str, changes: Sequence[Change], by: str, beside: str) -> Table:
+def _table(title: str, changes: Sequence[Change], by: str, beside: str) -> list[str]:
     rows = [[label_of(each.name), *_cells(each, by), _signed(each, beside)] for each in changes]
     sides = [(each.before, each.after) for each in changes]
     for column, figures in enumerate(zip(*sides, strict=True), 1):
@@ -117,21 +107,21 @@ def _table(title: str, changes: Sequence[Change], by: str, beside: str) -> Table
     return _table_of(headings, rows)
 
 
-def _table_of(headings: list[list[str]], rows: list[list[str]]) -> Table:
+def _table_of(headings: list[list[str]], rows: list[list[str]]) -> list[str]:
     """Past the names and the two figures, a column that says nothing is left out."""
     telling = [
         index
         for index, cells in enumerate(zip(*rows, strict=True))
         if index < 3 or set(cells) - {"", _SAME}
     ]
-    return terminal.fitted([[row[index] for index in telling] for row in (*headings, *rows)])
+    return terminal.table([[row[index] for index in telling] for row in (*headings, *rows)])
 
 
 def _cells(change: Change, metric: str) -> list[str]:
     return [
         *map(COLUMNS[metric].show, change.values(metric)),
         _signed(change, metric),
-        "removed" if change.after is None else percent(change.growth(metric)),
+        "removed" if change.after is None else units.growth(change.growth(metric)),
     ]
 
 
@@ -141,7 +131,7 @@ def _signed(change: Change, metric: str) -> str:
     return ("+" if delta > 0 else "-") + COLUMNS[metric].show(abs(delta))
 
 
-def _remarks(diff: DiffData[_Profile]) -> Iterator[str]:
+def _remarks(diff: DiffData[Any]) -> Iterator[str]:
     found, mean = diff.interval, diff.total.growth("time")
     if found is None and mean:
         yield (
@@ -168,7 +158,7 @@ def _remarks(diff: DiffData[_Profile]) -> Iterator[str]:
 def _caveats(profile: Analyzed) -> Iterator[str]:
     """Only what could make the two profiles look more or less alike than they are."""
     if profile.uncounted:
-        names = excerpt(profile.uncounted, lambda op: op.name, "uncounted")
+        names = units.excerpt(profile.uncounted, lambda op: op.name, "uncounted")
         yield f"Uncounted, for want of a formula: {', '.join(names)}."
     if profile.dropped_timings:
         dropped = units.plural(profile.dropped_timings, "device timing")

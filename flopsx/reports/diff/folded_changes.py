@@ -1,10 +1,10 @@
 """The rows of a diff's tables: numbered blocks folded, and then the smallest changes cut."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
+from flopsx.analysis.op_groups import grouped
 from flopsx.combine.diff import Change, Figures
 from flopsx.reports.table import folding
 from flopsx.result.metrics import add_up
@@ -33,11 +33,8 @@ def folded_ops(changes: Sequence[Change], by: str) -> list[Change]:
 
 def _folded(changes: Sequence[Change], kind: Callable[[Change], Hashable], by: str) -> list[Change]:
     """One that stands out from those of its kind keeps a row of its own."""
-    alike: dict[Hashable, list[Change]] = defaultdict(list)
-    for change in changes:
-        alike[kind(change)].append(change)
     rows = []
-    for group in alike.values():  # largest first
+    for group in grouped(changes, kind).values():  # each group has its largest change first
         sizes = [size_of(change, by) for change in group]
         usual, whole = sizes[len(sizes) // 2], sum(sizes)
         apart = sum(size > 4 * usual and size > whole / 5 for size in sizes)

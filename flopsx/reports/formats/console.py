@@ -1,5 +1,6 @@
-"""What the verbs print."""
+"""Prints reports and messages for the command line."""
 
+import io
 import sys
 from typing import TextIO
 
@@ -7,21 +8,16 @@ from flopsx import units
 
 REFUSED = 2
 
-# For a stream that cannot encode these, such as a log under the C locale.
-_PLAIN = str.maketrans("×│├└…", "x|+`~")
-
 
 def show(text: str, stream: TextIO | None = None) -> None:
     stream = stream or sys.stdout
-    try:
-        print(text, file=stream, flush=True)
-    except UnicodeEncodeError:
-        plain = text.translate(_PLAIN).encode("ascii", "backslashreplace").decode()
-        print(plain, file=stream, flush=True)
+    if isinstance(stream, io.TextIOWrapper):  # its encoding may lack a character of the report
+        stream.reconfigure(errors="backslashreplace")
+    print(text, file=stream, flush=True)
 
 
 def tell(message: str) -> None:
-    show(f"flopsx: {units.printable(message)}", sys.stderr)
+    print(f"flopsx: {units.printable(message)}", file=sys.stderr, flush=True)
 
 
 def complain(error: Exception) -> int:

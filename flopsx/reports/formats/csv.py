@@ -22,7 +22,7 @@ _KEYS = (
 
 def render(profile: Analyzed, view: View) -> str:
     columns = asked_for(view.columns) if view.columns else layout(profile, *_KEYS)
-    table = [[each.value(row) for each in columns] for row in select(profile, view).rows]
+    table = [[each.value(row) for each in columns] for row in select(profile, view)[0]]
     notes = [f"{headline(profile)}.", f"Phases: {', '.join(view.summed_phases)}."]
     notes += [*achieved(profile), *remarks(profile)]
     if view.columns and not (profile.analysis.is_lower_bound or profile.dropped_timings):

@@ -29,10 +29,14 @@ SIDE_BY_SIDE: dict[str, Callable[[Comparison], str]] = {
 }
 
 
-def renderer_for(path: PathLike) -> Renderer | None:
-    """None for a name that is not a report's, and so gets the saved format."""
+def _suffix_of(path: PathLike) -> str:
     name = "." + os.path.basename(path).lower()
-    return next((render for suffix, render in REPORTS.items() if name.endswith(suffix)), None)
+    return next((suffix for suffix in REPORTS if name.endswith(suffix)), ".json")
+
+
+def renderer_for(path: PathLike) -> Renderer | None:
+    """Returns the renderer for a report's file name, or None for a saved profile's."""
+    return REPORTS.get(_suffix_of(path))
 
 
 def is_trace(path: PathLike) -> bool:
@@ -42,8 +46,7 @@ def is_trace(path: PathLike) -> bool:
 def path_of_rank(path: str, rank: int) -> str:
     """p.json becomes p.rank3.json, and p.speedscope.json becomes p.rank3.speedscope.json."""
     folder, name = os.path.split(path)
-    suffix = next((each for each in REPORTS if f".{name}".lower().endswith(each)), ".json")
-    cut = len(name) + 1 - len(suffix)  # just after the dot
+    cut = len(name) + 1 - len(_suffix_of(name))  # just after the dot
     return os.path.join(folder, f"{name[:cut]}rank{rank}.{name[cut:]}")
 
 
@@ -53,5 +56,5 @@ def write(profile: Analyzed, path: PathLike, view: View | None = None) -> None:
 
 
 def write_several(profiles: Mapping[str, Analyzed], path: str, view: View) -> None:
-    suffix = "." + path.rpartition(".")[2].lower()
+    suffix = _suffix_of(path)
     write_atomically(path, SIDE_BY_SIDE[suffix](compare(profiles, view, whole=suffix == ".csv")))

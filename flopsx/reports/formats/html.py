@@ -13,29 +13,29 @@ from flopsx import units
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.formats.page_data import SHARED, pack
 from flopsx.reports.formats.page_links import Target, module_target, target_of
-from flopsx.reports.formats.speedscope import is_predicted
 from flopsx.reports.summary.explanations import explanations
 from flopsx.reports.summary.overview import achieved, headline
 from flopsx.reports.summary.ranks import Listing, listings
 from flopsx.reports.summary.remarks import remarks
 from flopsx.reports.summary.steps import describe_slow_step
-from flopsx.reports.table.columns import device_clock
+from flopsx.reports.table.columns import device_clock, is_predicted
 from flopsx.reports.table.view import View
 
 # Each uses those before it.
-_SCRIPTS = ("drawing", "profile", "state", "details", "rows", "table", "flame", "roofline", "steps")
+_SCRIPTS = "drawing units profile state details rows table flame roofline steps"
 _OF_STEPS = ("stall", "drift")
 
 
 def render(profile: Analyzed, view: View) -> str:
-    script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
+    script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS.split())
     targets = [target_of(profile, each) for each in profile.analysis.findings]
-    data = pack(profile, view) | {"findings": targets, "steps": _steps(profile)}
+    steps = _steps(profile)
+    data = pack(profile, view) | {"findings": targets, "steps": steps}
     packed = json.dumps(data, separators=(",", ":"))
     return Template(_asset("page.html")).substitute(
         headline=_text(headline(profile).removeprefix("flopsx: ")),
         achieved=_each("p", achieved(profile)),
-        findings=_findings(profile, targets),
+        findings=_findings(profile, targets, has_chart=bool(steps)),
         legend=_each("p", _legend(profile)),
         listings="".join(map(_listing, listings(profile))),
         remarks=_each("li", remarks(profile)),
@@ -74,21 +74,19 @@ def _each(tag: str, texts: Iterable[str]) -> str:
 
 
 def _listing(listing: Listing) -> str:
-    def row(tag: str, cells: tuple[str, ...]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{_text(cell)}</{tag}>' for cell in cells)}</tr>"
-
-    body = row("th", listing.titles) + "".join(row("td", cells) for cells in listing.rows)
+    rows = [_each("th", listing.titles), *(_each("td", cells) for cells in listing.rows)]
+    body = "".join(f"<tr>{row}</tr>" for row in rows)
     return (
         f"<section><h2>{_text(listing.heading)}</h2>"
         f'<div class="listing" tabindex="0"><table>{body}</table></div></section>'
     )
 
 
-def _findings(profile: Analyzed, targets: list[Target | None]) -> str:
+def _findings(profile: Analyzed, targets: list[Target | None], has_chart: bool) -> str:
     items = []
     for number, finding in enumerate(profile.analysis.findings):
         text = _text(finding.text)
-        if finding.kind in _OF_STEPS and _has_chart(profile):
+        if finding.kind in _OF_STEPS and has_chart:
             items.append(f'<li><a href="#step-chart" data-jump>{text}</a></li>')
         elif targets[number]:
             items.append(f'<li><a href="#table" data-finding="{number}">{text}</a></li>')
@@ -115,12 +113,9 @@ def _legend(profile: Analyzed) -> Iterator[str]:
         )
 
 
-def _has_chart(profile: Analyzed) -> bool:
-    return bool(profile.step_times and len(profile.step_times.series) > 1)
-
-
 def _steps(profile: Analyzed) -> dict[str, Any] | None:
-    if not (profile.step_times and _has_chart(profile)):
+    times = profile.step_times
+    if times is None or len(times.series) < 2:
         return None
     slowest = [
         {
@@ -131,5 +126,4 @@ def _steps(profile: Analyzed) -> dict[str, Any] | None:
         }
         for step in profile.slowest_steps
     ]
-    times = profile.step_times
     return {"series": times.series, "median": times.median, "slowest": slowest}

@@ -9,7 +9,7 @@ from flopsx import units
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary.overview import achieved, headline
 from flopsx.reports.summary.remarks import remarks
-from flopsx.reports.table.grid import Grid, full_name, grid_of, missing
+from flopsx.reports.table.grid import Grid, grid_of, missing
 from flopsx.reports.table.rows import Row
 from flopsx.reports.table.selection import select
 from flopsx.reports.table.side_by_side import Comparison
@@ -39,7 +39,7 @@ _DEEPEST_INDENT = 16
 
 
 def render(profile: Analyzed, view: View) -> str:
-    shown, hidden = select(profile, view, hide_small=True, outline=True)
+    shown, hidden = select(profile, view, compact=True)
     grid = grid_of(profile, view, shown, *_KEYS)
     if view.by == "tree":
         # The work outside the model gets no row of zeros.
@@ -89,7 +89,7 @@ def _name(row: Row, view: View) -> str:
     if row.is_region:
         return _text(f"region {row.name}")
     if not row.depth:
-        return _text(full_name(row))
+        return _text(row.full_name)
     return rf"\hspace*{{{min(row.depth, _DEEPEST_INDENT)}em}}" + _text(row.label)
 
 

@@ -9,7 +9,7 @@ from flopsx.reports.summary.explanations import explanations
 from flopsx.reports.summary.overview import achieved, headline
 from flopsx.reports.summary.ranks import listings
 from flopsx.reports.summary.remarks import remarks
-from flopsx.reports.table.grid import Grid, full_name, grid_of, missing
+from flopsx.reports.table.grid import Grid, grid_of, missing
 from flopsx.reports.table.selection import select
 from flopsx.reports.table.side_by_side import Comparison
 from flopsx.reports.table.view import View
@@ -25,7 +25,7 @@ def render(profile: Analyzed, view: View) -> str:
     if findings := profile.analysis.findings:
         lines += [f"{rank}. {_prose(each.text)}" for rank, each in enumerate(findings, 1)] + [""]
 
-    shown, hidden = select(profile, view, hide_small=True, outline=True)
+    shown, hidden = select(profile, view, compact=True)
     grid = grid_of(profile, view, shown, *_KEYS)
     lines += _grid(grid)
     for heading, titles, rows in listings(profile):
@@ -44,16 +44,14 @@ def render_several(comparison: Comparison) -> str:
 
 
 def _head(lines: Sequence[str]) -> list[str]:
-    return [
-        f"## {_text(lines[0])}",
-        "",
-        *(part for each in lines[1:] for part in (_prose(each), "")),
-    ]
+    return [f"## {_text(lines[0])}\n", *(f"{_prose(each)}\n" for each in lines[1:])]
 
 
 def _grid(grid: Grid) -> list[str]:
     titles = [f"{each.column.title} ({each.tag})".removesuffix(" ()") for each in grid.series]
-    rows = zip(map(full_name, grid.rows), *(each.texts for each in grid.series), strict=True)
+    rows = zip(
+        (row.full_name for row in grid.rows), *(each.texts for each in grid.series), strict=True
+    )
     is_text = [True, *(each.is_text for each in grid.series)]
     return _table(["name", *titles], is_text, rows) if grid.rows else []
 

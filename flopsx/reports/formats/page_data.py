@@ -1,40 +1,28 @@
 """Packs a profile for the page, whose scripts add up the rows of any view from its parts."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from flopsx import units
 from flopsx.analysis.op_groups import describe_ops, like_ops
 from flopsx.analysis.roofline import BOUNDS
 from flopsx.analysis.summary import Analyzed
-from flopsx.reports.formats.speedscope import graph_name, is_predicted
 from flopsx.reports.summary.remarks import peaks_used
-from flopsx.reports.table.columns import (
-    COLUMNS,
-    Column,
-    asked_for,
-    graphs,
-    has_work,
-    layout,
-    named_by_clock,
-    time_source,
-)
+from flopsx.reports.table import columns
+from flopsx.reports.table.columns import COLUMNS, Column, has_work, layout
 from flopsx.reports.table.folding import child_groups, number_builds, short_name
-from flopsx.reports.table.rows import OUTSIDE, Row, row_of
+from flopsx.reports.table.rows import OUTSIDE, Row, cost_of, inputs_of, row_of
 from flopsx.reports.table.view import View
-from flopsx.result.cost import COST_METRICS, PHASES, Cost
+from flopsx.result.cost import PHASES, Cost
+from flopsx.result.metrics import CLOCKS
 from flopsx.result.node import Node
 from flopsx.result.op import Op
-from flopsx.units import describe_shapes
 
 ALL_PHASES = "all phases"
 SHARED = "~"
 
 _KEYS = ("name", "params", "calls", "macs", "flops", "bytes", "time", "rate", "bound")
 _DERIVED = ("name", "detail", "depth", "time", "rate", "byte_rate", "bound")  # in profile.js
-_COUNTED = [each.name for each in COST_METRICS if each.known == "counted"]
-_NO_SPLIT = [0.0] * len(BOUNDS)
 
 
 class _Numbering(dict[Any, int]):
@@ -57,14 +45,14 @@ def _phase_choices(profile: Analyzed, view: View) -> dict[str, tuple[str, ...]]:
 
 
 def pack(profile: Analyzed, view: View) -> dict[str, Any]:
-    whole = row_of("", "", [profile.total], PHASES)
+    whole = row_of([profile.total])
     shown = _shown_columns(profile, view, whole)
-    sizes = [each for each in graphs(profile) if each.value(whole)] or [COLUMNS["time"]]
-    sort = "time" if view.sort == time_source(whole.cost) else view.sort
+    sizes = [each for each in columns.graphs(profile) if each.value(whole)] or [COLUMNS["time"]]
+    sort = "time" if view.sort == columns.time_source(whole.cost) else view.sort
     needed = [*layout(profile, *_KEYS), *shown, COLUMNS[sort or "time"]]
-    columns = list({each.key: each for each in [*shown, *needed]}.values())
-    packer = _Packer(profile, [each for each in columns if each.key not in _DERIVED])
-    nodes, ops = packer.nodes(), packer.ops()
+    packed = list({each.key: each for each in [*shown, *needed]}.values())
+    packer = _Packer(profile, [each for each in packed if each.key not in _DERIVED])
+    nodes, ops = list(packer.nodes()), list(packer.ops())
     deepest = max((each.name.count(".") + 1 for each in profile.modules), default=0)
     peaks = profile.analysis.peaks
     return {
@@ -88,21 +76,19 @@ def pack(profile: Analyzed, view: View) -> dict[str, Any]:
         "columns": [
             {
                 "key": each.key,
-                "title": named_by_clock(each, profile).title,
+                "title": columns.named_by_clock(each, profile).title,
                 "unit": each.unit,
                 "perPhase": each.per_phase,
                 "isShown": each in shown,
             }
-            for each in columns
+            for each in packed
         ],
-        "graphs": [{"key": each.key, "title": graph_name(each, profile)} for each in sizes],
+        "graphs": [{"key": each.key, "title": each.graph} for each in sizes],
         "work": ["flops", "bytes", "time", *(each.key for each in packer.costs if each.listed)],
-        "isPredicted": is_predicted(profile),
+        "isPredicted": columns.is_predicted(profile),
         "clocks": packer.clocks,
-        "costs": [(each.key, "sum") for each in packer.costs],
-        "figures": [
-            (each.key, "same" if each.unit == "text" else "sum") for each in packer.figures
-        ],
+        "costs": [each.key for each in packer.costs],
+        "figures": [each.key for each in packer.figures],
         "bounds": BOUNDS,
         "sharedMark": SHARED,
         "nodes": nodes,
@@ -126,10 +112,12 @@ def _phase_choice(view: View) -> str:
 def _shown_columns(profile: Analyzed, view: View, whole: Row) -> list[Column]:
     """Unless they were asked for, none that would be empty. A name's cell has its class."""
     if view.columns:
-        return [each for each in asked_for(view.columns) if each.key not in ("detail", "depth")]
+        return [
+            each for each in columns.asked_for(view.columns) if each.key not in ("detail", "depth")
+        ]
     roofline = profile.analysis.roofline
-    names = [None, *(node.name for node in profile.modules)]
-    is_bound = any(any(roofline.own_split(name, phase)[1:]) for name in names for phase in PHASES)
+    nodes = (profile.total, *profile.modules)
+    is_bound = any(any(roofline.split(node, phase, True)[1:]) for node in nodes for phase in PHASES)
     known = whole._replace(bound="any" if is_bound else None)
     return [
         each
@@ -141,44 +129,39 @@ def _shown_columns(profile: Analyzed, view: View, whole: Row) -> list[Column]:
 class _Packer:
     """A vector has the `costs` of one phase and then the seconds of each bound, or `figures`."""
 
-    def __init__(self, profile: Analyzed, columns: Sequence[Column]) -> None:
+    def __init__(self, profile: Analyzed, wanted: Sequence[Column]) -> None:
         self._profile = profile
         self._roofline = profile.analysis.roofline
         self._numbers = {id(node): number for number, node in enumerate(nodes_of(profile))}
         self.strings, self.vectors, self.kinds = _Numbering(), _Numbering(), _Numbering()
-        self.clocks = list(_clocks(profile.total.all_phases))
-        per_phase = [*(each for each in columns if each.per_phase), *map(COLUMNS.get, self.clocks)]
+        whole = profile.total.all_phases
+        self.clocks = [
+            name for name in (*CLOCKS, "predicted_seconds") if getattr(whole, name) is not None
+        ]
+        per_phase = [*(each for each in wanted if each.per_phase), *map(COLUMNS.get, self.clocks)]
         self.costs = list({each.key: each for each in per_phase if each}.values())
-        self.figures = [each for each in columns if not each.per_phase]
+        self.figures = [each for each in wanted if not each.per_phase]
         self._known_costs: dict[tuple[Cost, tuple[float, ...]], int] = {}
 
-    def nodes(self) -> list[list[Any]]:
-        """Each has its parent, name, type and label, and then vectors in pairs: whole, and own."""
+    def nodes(self) -> Iterator[list[Any]]:
+        """Yields each node's parent, name, type and label, then its whole and own vectors."""
         profile, total = self._profile, self._profile.total
         parents = {id(child): node for node in (total, *profile.modules) for child in node.children}
-        splits: dict[tuple[int, str], list[float]] = {}
-        packed = []
-        for node in reversed(nodes_of(profile)):
+        for node in nodes_of(profile):
             parent = parents.get(id(node))
             is_region = parent is None and node is not total
             vectors = [self._figures(node, is_own, is_region) for is_own in (False, True)]
-            for phase in PHASES:
-                name = None if node is total else node.name
-                own = _NO_SPLIT if is_region else self._roofline.own_split(name, phase)
-                below = [splits.pop((id(child), phase)) for child in node.children]
-                whole = [sum(each) for each in zip(own, *below, strict=True)] if below else own
-                splits[id(node), phase] = whole
-                vectors += [
-                    self._costs(getattr(node, phase), whole),
-                    self._costs(getattr(node.own, phase), own),
-                ]
+            vectors += [
+                self._costs(getattr(part, phase), self._roofline.split(node, phase, is_own))
+                for phase in PHASES
+                for part, is_own in ((node, False), (node.own, True))
+            ]
             label = short_name(node, parent) if parent and parent is not total else node.name
             names = (OUTSIDE, "", "") if node is total else (node.name, node.type, label)
             number = self._numbers[id(parent)] if parent else None
-            packed.append([number, *(self.strings[each] for each in names), *vectors])
-        return packed[::-1]
+            yield [number, *(self.strings[each] for each in names), *vectors]
 
-    def ops(self) -> list[list[Any]]:
+    def ops(self) -> Iterator[list[Any]]:
         """Each has its node, kind, roofline point, calls, costs, and seconds at the roofline."""
         profile, roofline = self._profile, self._roofline
         numbers = {None: 0} | {node.name: self._numbers[id(node)] for node in profile.modules}
@@ -187,19 +170,14 @@ class _Packer:
             points |= dict.fromkeys(map(id, ops), self.strings[describe_ops(ops)])
         kept = {"name", "phase", "dtype", "device", "shapes", "accuracy"}
         blank: dict[str, Any] = dict.fromkeys(set(Op._fields) - kept)
-        packed = []
         for op in profile.ops:
-            cost = op.cost
-            if op.accuracy == "uncounted":
-                cost = replace(cost, **dict.fromkeys(_COUNTED))  # type: ignore[arg-type]
             kind = self.kinds[op._replace(**blank)]
-            costs = self._costs(cost, roofline.op_split(op))
+            costs = self._costs(cost_of(op), roofline.op_split(op))
             least = _short(roofline.least_seconds(op) or 0)
-            packed.append([numbers[op.module], kind, points[id(op)], op.calls, costs, least])
-        return packed
+            yield [numbers[op.module], kind, points[id(op)], op.calls, costs, least]
 
     def _figures(self, node: Node, is_own: bool, is_region: bool) -> int:
-        row = row_of("", "", [node], PHASES[:1], is_own)
+        row = row_of([node], PHASES[:1], is_own)
         if is_region:
             row = row._replace(params=None)
         elif is_own and node is self._profile.total:
@@ -222,13 +200,6 @@ def _short(value: Any) -> Any:
     return (float(f"{value:.7g}") or 0) if isinstance(value, float) else value
 
 
-def _clocks(cost: Cost) -> Iterator[str]:
-    """Those that it has, the truest first."""
-    while getattr(cost, clock := time_source(cost)) is not None:
-        yield clock
-        cost = replace(cost, **dict.fromkeys([clock]))  # type: ignore[arg-type]
-
-
 def _folds(profile: Analyzed) -> Iterator[tuple[int, list[tuple[str, list[int]]]]]:
     """For a module with children that fold: each row's label, and its children's places."""
     builds = number_builds(profile.total)
@@ -241,7 +212,7 @@ def _folds(profile: Analyzed) -> Iterator[tuple[int, list[tuple[str, list[int]]]
 
 def _describe_kind(profile: Analyzed, op: Op) -> dict[str, Any]:
     is_on_device = profile.analysis.roofline.is_on_device(op)
-    shape = " ".join(filter(None, [describe_shapes(op.shapes or ()), op.dtype]))
+    shape = inputs_of(op)
     details = [
         shape,
         op.phase,

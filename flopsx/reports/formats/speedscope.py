@@ -16,8 +16,6 @@ from flopsx.result.node import Node
 
 _Path = tuple[str, ...]
 
-_UNITS = {"seconds": "seconds", "bytes": "bytes"}
-
 
 def render(profile: Analyzed, view: View) -> str:
     frames: dict[str, int] = {}
@@ -33,8 +31,8 @@ def render(profile: Analyzed, view: View) -> str:
             graphs.append(
                 {
                     "type": "sampled",
-                    "name": graph_name(column, profile),
-                    "unit": _UNITS.get(column.unit, "none"),
+                    "name": column.graph,
+                    "unit": column.unit if column.unit in ("seconds", "bytes") else "none",
                     "startValue": 0,
                     "endValue": sum(weight for _, weight in samples),
                     "samples": [stack for stack, _ in samples],
@@ -52,19 +50,11 @@ def render(profile: Analyzed, view: View) -> str:
     return json.dumps(document, separators=(",", ":")) + "\n"
 
 
-def is_predicted(profile: Analyzed) -> bool:
-    return columns.time_source(profile.total.all_phases) == "predicted_seconds"
-
-
-def graph_name(column: columns.Column, profile: Analyzed) -> str | None:
-    return "predicted time" if column.key == "time" and is_predicted(profile) else column.graph
-
-
 def _held_once(total: Node, column: columns.Column) -> Callable[[Row], int]:
     """Own amounts that add up to the whole. Where weights are tied, the larger holder has them."""
 
     def amount(node: Node) -> int:
-        return column.value(row_of("", "", [node], PHASES[:1])) or 0
+        return column.value(row_of([node], PHASES[:1])) or 0
 
     room = {id(total): amount(total)}
     for node in (total, *total.descendants()):
@@ -81,6 +71,6 @@ def _paths(profile: Analyzed, view: View) -> Iterator[tuple[Row, _Path]]:
         (node,) = row.nodes
         if view.depth is None or row.depth <= view.depth:
             path = (*path[: row.depth], f"{node.name} ({node.type})" if node.name else node.type)
-        yield row_of(row.name, row.detail, row.nodes, view.summed_phases, is_own=True), path
+        yield row_of(row.nodes, view.summed_phases, is_own=True), path
     for row in selection.outside(profile.total, view):
         yield row, (row.name,)

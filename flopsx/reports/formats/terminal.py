@@ -6,7 +6,6 @@ This runs in the user's program, so it does without rich, whose import draws fro
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 from flopsx import units
 
@@ -17,27 +16,29 @@ _GUIDES = re.compile(r"(?:\+\d+ )?[│ ]*[├└] ")
 _CONTINUED = str.maketrans("├└+0123456789", "│" + " " * 12)
 
 
-@dataclass(frozen=True)
-class Table:
-    """A column of names, then columns of numbers. A long name gets a line of its own."""
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lays out a column of names and columns of numbers, two spaces apart if there is room."""
+    names, *widths = (widest(column) for column in zip(*rows, strict=True))
+    gap = 2 if names + sum(widths) + 2 * len(widths) <= WIDTH else 1
+    widths = [gap + width for width in widths]
+    widths.insert(0, min(names, max(1, WIDTH - sum(widths))))
+    return [line.rstrip() for row in rows for line in row_lines(row, widths)]
 
-    widths: Sequence[int]
-    rows: Sequence[Sequence[str]]
 
-    def lines(self) -> Iterator[str]:
-        for row in self.rows:
-            name, *cells = map(units.printable, row)
-            pairs = zip(cells, self.widths[1:], strict=True)
-            figures = "".join(" " * max(1, width - width_of(cell)) + cell for cell, width in pairs)
-            start = self.widths[0] + len(figures) - len(figures.lstrip())
-            guides = found[0] if (found := _GUIDES.match(name)) else ""
-            *above, name = _name_lines(guides, name[len(guides) :])
-            yield from above
-            if figures.strip() and width_of(name) >= start:
-                yield name
-                name = guides.translate(_CONTINUED)[: start - 1]
-            line = name + " " * (start - width_of(name)) + figures.strip()
-            yield from [line] if width_of(line.rstrip()) <= WIDTH else wrapped(line, WIDTH)
+def row_lines(row: Sequence[str], widths: Sequence[int]) -> Iterator[str]:
+    """Yields the lines of one row. A long name gets a line of its own."""
+    name, *cells = map(units.printable, row)
+    pairs = zip(cells, widths[1:], strict=True)
+    figures = "".join(" " * max(1, width - width_of(cell)) + cell for cell, width in pairs)
+    start = widths[0] + len(figures) - len(figures.lstrip())
+    guides = found[0] if (found := _GUIDES.match(name)) else ""
+    *above, name = _name_lines(guides, name[len(guides) :])
+    yield from above
+    if figures.strip() and width_of(name) >= start:
+        yield name
+        name = guides.translate(_CONTINUED)[: start - 1]
+    line = name + " " * (start - width_of(name)) + figures.strip()
+    yield from [line] if width_of(line.rstrip()) <= WIDTH else wrapped(line, WIDTH)
 
 
 def _name_lines(guides: str, name: str) -> list[str]:
@@ -49,37 +50,19 @@ def _name_lines(guides: str, name: str) -> list[str]:
     return [guides + first, *(guides.translate(_CONTINUED) + line for line in more)]
 
 
-def fitted(rows: Sequence[Sequence[str]]) -> Table:
-    """Each column is as wide as its cells, and two spaces from the last if there is room."""
-    names, *widths = (widest(column) for column in zip(*rows, strict=True))
-    gap = 2 if names + sum(widths) + 2 * len(widths) <= WIDTH else 1
-    widths = [gap + width for width in widths]
-    return Table([min(names, max(1, WIDTH - sum(widths))), *widths], rows)
-
-
 def widest(texts: Iterable[str]) -> int:
     return max((width_of(units.printable(text)) for text in texts), default=0)
 
 
-@dataclass(frozen=True)
-class Numbered:
-    items: Sequence[str]
-
-    def lines(self) -> Iterator[str]:
-        for number, item in enumerate(self.items, 1):
-            first, *more = wrapped(f"{number}. {units.printable(item)}", WIDTH, indent=3)
-            yield first
-            yield from (" " * min(3, WIDTH - width_of(line)) + line for line in more)
+def numbered(items: Iterable[str]) -> Iterator[str]:
+    for number, item in enumerate(items, 1):
+        first, *more = wrapped(f"{number}. {units.printable(item)}", WIDTH, indent=3)
+        yield first
+        yield from (" " * min(3, WIDTH - width_of(line)) + line for line in more)
 
 
-Part = str | Table | Numbered
-
-
-def lay_out(parts: Iterable[Part]) -> str:
-    lines: list[str] = []
-    for part in parts:
-        lines += wrapped(units.printable(part), WIDTH) if isinstance(part, str) else part.lines()
-    return "\n".join(line.rstrip() for line in lines)
+def prose(paragraphs: Iterable[str]) -> list[str]:
+    return [line for each in paragraphs for line in wrapped(units.printable(each), WIDTH)]
 
 
 def width_of(text: str) -> int:

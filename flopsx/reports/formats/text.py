@@ -5,16 +5,7 @@ from collections.abc import Iterator
 from flopsx import units
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.formats import terminal
-from flopsx.reports.formats.terminal import Numbered, Part
-from flopsx.reports.formats.text_tables import (
-    SHARED,
-    TAGS,
-    WAITING,
-    flat_grid,
-    phase_table,
-    tables,
-    tree_grid,
-)
+from flopsx.reports.formats.text_tables import SHARED, TAGS, WAITING, cost_grid, phase_table, tables
 from flopsx.reports.summary.explanations import explanations
 from flopsx.reports.summary.overview import opening
 from flopsx.reports.summary.ranks import listings
@@ -39,21 +30,14 @@ _MARKS = {
 
 
 def render(profile: Analyzed, view: View) -> str:
-    rows, hidden = select(profile, view, hide_small=True, outline=True)
-    grid = (tree_grid if view.by == "tree" else flat_grid)(profile, rows, view)
-    return terminal.lay_out(
-        [
-            *opening(profile),
-            "",
-            *_findings(profile),
-            *phase_table(profile),
-            *tables(grid, view),
-            *_listings(profile, view),
-            *explanations(profile),
-            *_legend(profile, view, grid, hidden),
-            *remarks(profile),
-        ]
-    )
+    rows, hidden = select(profile, view, compact=True)
+    grid = cost_grid(profile, rows, view)
+    lines = [*terminal.prose(opening(profile)), ""]
+    if findings := profile.analysis.findings:
+        lines += ["Findings", *terminal.numbered(each.text for each in findings), ""]
+    lines += [*phase_table(profile), *tables(grid, view), *_listings(profile, view)]
+    notes = [*explanations(profile), *_legend(profile, view, grid, hidden), *remarks(profile)]
+    return "\n".join(lines + terminal.prose(notes))
 
 
 def render_several(comparison: Comparison) -> str:
@@ -63,7 +47,7 @@ def render_several(comparison: Comparison) -> str:
         numbers = {label: f"#{number}" for number, label in enumerate(labels, 1)}
         head = [*head, ", ".join(f"{number} is {label}" for label, number in numbers.items()) + "."]
         grid = grid._replace(series=[each._replace(tag=numbers[each.tag]) for each in grid.series])
-    return terminal.lay_out([*head, "", *tables(grid, view), *notes])
+    return "\n".join([*terminal.prose(head), "", *tables(grid, view), *terminal.prose(notes)])
 
 
 def _legend(profile: Analyzed, view: View, grid: Grid, hidden: int) -> Iterator[str]:
@@ -95,15 +79,8 @@ def _legend(profile: Analyzed, view: View, grid: Grid, hidden: int) -> Iterator[
     yield from (f"{mark} marks {meaning}." for mark, meaning in _MARKS.items() if mark in times)
 
 
-def _listings(profile: Analyzed, view: View) -> list[Part]:
-    parts: list[Part] = []
+def _listings(profile: Analyzed, view: View) -> Iterator[str]:
     for heading, titles, rows in listings(profile):
         shown = rows if view.min_share == 0 else rows[:_MOST_LISTED]
         more = f" (the first {len(shown)} of {len(rows):,}: see --all)" * (len(shown) < len(rows))
-        parts += [heading + more, terminal.fitted([titles, *shown]), ""]
-    return parts
-
-
-def _findings(profile: Analyzed) -> list[Part]:
-    texts = [finding.text for finding in profile.analysis.findings]
-    return ["Findings", Numbered(texts), ""] if texts else []
+        yield from (*terminal.prose([heading + more]), *terminal.table([titles, *shown]), "")

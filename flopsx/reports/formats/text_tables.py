@@ -6,17 +6,9 @@ from itertools import groupby
 from flopsx import units
 from flopsx.analysis.roofline import is_waiting
 from flopsx.analysis.summary import Analyzed
-from flopsx.reports.formats.terminal import LEAST_NAME_WIDTH, WIDTH, Part, fitted, widest, width_of
+from flopsx.reports.formats.terminal import LEAST_NAME_WIDTH, WIDTH, table, widest, width_of
 from flopsx.reports.table.columns import MEMORY, Column, device_clock, has_work
-from flopsx.reports.table.grid import (
-    Grid,
-    Series,
-    columns_for,
-    filled,
-    full_name,
-    series_of,
-    title_of,
-)
+from flopsx.reports.table.grid import Grid, Series, columns_for, filled, grid_of, series_of
 from flopsx.reports.table.rows import Row, row_of
 from flopsx.reports.table.view import View
 from flopsx.result.cost import PHASES
@@ -31,27 +23,38 @@ _MOST_WIDE_LEVELS = 16  # a deeper tree indents by one space a level
 _LEVELS_A_LINE = 48
 
 
-def phase_table(profile: Analyzed) -> list[Part]:
-    rows = [row_of(phase, "", [profile.total], [phase]) for phase in PHASES]
+def phase_table(profile: Analyzed) -> list[str]:
+    rows = [row_of([profile.total], [phase])._replace(name=phase) for phase in PHASES]
     rows = [row for row in rows if has_work(row.cost)]
     keys = [*_WORK, "bytes"]
     if clock := device_clock(profile.total.all_phases):
         times = ("device_seconds", "host_seconds", "device_wait_seconds")
         keys += [key for key in times if key != clock.name]
-    view = View()
-    columns = [each for each in columns_for(profile, view, *keys) if each.per_phase]
-    series = filled((series_of(each, rows) for each in columns), view)
+    series = [
+        each for each in grid_of(profile, View(), rows, *keys).series if each.column.per_phase
+    ]
     return _tables("phase", [row.name for row in rows], series) if series else []
 
 
-def flat_grid(profile: Analyzed, rows: Sequence[Row], view: View) -> Grid:
-    columns = _columns(profile, view, "params", "calls", *_WORK, "byte_rate", "bound")
-    series = filled((_marked(each, rows) for each in columns), view)
-    return _with_room(Grid(view.by, rows, series), view, "byte_rate", "macs")
+def cost_grid(profile: Analyzed, rows: Sequence[Row], view: View) -> Grid:
+    """Chooses the columns of the main table, and fills them."""
+    if view.by == "tree":
+        series, spare = _tree_series(profile, rows, view), ["macs"]
+    else:
+        columns = _columns(profile, view, "params", "calls", *_WORK, "byte_rate", "bound")
+        series, spare = [_marked(each, rows) for each in columns], ["byte_rate", "macs"]
+    series, room = filled(series, view), WIDTH - widest(_names(rows, view))
+    # The spare columns give way to long names, one after the other.
+    for key in () if view.columns else spare:
+        if key != view.sort and _width([each for each in series if not each.column.listed]) > room:
+            series = [each for each in series if each.column.key != key]
+    return Grid(view.title, rows, series)
 
 
-def tree_grid(profile: Analyzed, rows: Sequence[Row], view: View) -> Grid:
-    phases = _choose_phases(profile, view.phases)
+def _tree_series(profile: Analyzed, rows: Sequence[Row], view: View) -> list[Series]:
+    phases = view.phases or (PHASES[:2] if has_work(profile.total.backward) else PHASES[:1])
+    if len(phases) > 2:
+        raise ValueError(f"the tree has room for one or two of {PHASES}, not {phases!r}")
     columns = _columns(profile, view, "params", *["calls"] * (len(phases) == 1), *_WORK)
     of_phase = {phase: [row.in_phases([phase]) for row in rows] for phase in phases}
     found: list[tuple[tuple[int, int], Series]] = []
@@ -66,25 +69,24 @@ def tree_grid(profile: Analyzed, rows: Sequence[Row], view: View) -> Grid:
             found.append(((group, -1), series_of(column, rows)))
     if not view.columns:
         found.sort(key=lambda pair: pair[0])
-    series = filled((each for _, each in found), view)
-    return _with_room(Grid(title_of(view), rows, series), view, "macs")
+    return [each for _, each in found]
 
 
-def tables(grid: Grid, view: View) -> list[Part]:
+def tables(grid: Grid, view: View) -> list[str]:
     """Memory that does not fit beside the rest has its own table, first if it is the order."""
     held = [each for each in grid.series if each.column.key in _MEMORY]
     rest = [each for each in grid.series if each.column.key not in _MEMORY]
     groups = [grid.series]
     if held and rest and _width(grid.series) > WIDTH - widest(_names(grid.rows, view)):
         groups = [held, rest] if view.sort in _MEMORY else [rest, held]
-    parts: list[Part] = []
+    lines: list[str] = []
     for group in groups:
         kept = [i for i, row in enumerate(grid.rows) if _says_something(row, i, group, view)]
         rows = [grid.rows[index] for index in kept]
         series = [each._replace(texts=[each.texts[index] for index in kept]) for each in group]
         names = _names(rows, view, room=WIDTH - _width(series))
-        parts += _tables(grid.title, names, series) if rows else []
-    return parts
+        lines += _tables(grid.title, names, series) if rows else []
+    return lines
 
 
 def _says_something(row: Row, index: int, series: Sequence[Series], view: View) -> bool:
@@ -112,23 +114,6 @@ def _marked(column: Column, rows: Sequence[Row], tag: str = "") -> Series:
     return series._replace(texts=texts)
 
 
-def _choose_phases(profile: Analyzed, phases: Sequence[str] | None) -> Sequence[str]:
-    if phases is None:
-        return PHASES[:2] if has_work(profile.total.backward) else PHASES[:1]
-    if len(phases) > 2:
-        raise ValueError(f"the tree has room for one or two of {PHASES}, not {phases!r}")
-    return phases
-
-
-def _with_room(grid: Grid, view: View, *spare: str) -> Grid:
-    """The spare columns give way to long names, one after the other."""
-    room, series = WIDTH - widest(_names(grid.rows, view)), grid.series
-    for key in () if view.columns else spare:
-        if key != view.sort and _width([each for each in series if not each.column.listed]) > room:
-            series = [each for each in series if each.column.key != key]
-    return grid._replace(series=series)
-
-
 def _width(series: Sequence[Series]) -> int:
     return sum(1 + widest(_cells(each)) for each in series)
 
@@ -148,7 +133,7 @@ def _fewer_shapes(text: str) -> str:
     return text[: max(text.find("] ["), text.rfind("] [", 0, _WIDEST_TEXT)) + 1] + " …"
 
 
-def _tables(title: str, names: Sequence[str], series: Sequence[Series]) -> list[Part]:
+def _tables(title: str, names: Sequence[str], series: Sequence[Series]) -> list[str]:
     """Columns that would crowd out the names go on in another table below."""
     room = WIDTH - min(LEAST_NAME_WIDTH, widest([title, *names]))
     groups: list[list[Series]] = [[]]
@@ -158,11 +143,11 @@ def _tables(title: str, names: Sequence[str], series: Sequence[Series]) -> list[
             if groups[-1] and _width([*groups[-1], *part]) > room:
                 groups.append([])
             groups[-1] += part
-    parts: list[Part] = []
+    lines: list[str] = []
     for group in groups:
         tags, *rows = zip(["", title, *names], *map(_cells, group), strict=True)
-        parts += [fitted([tags, *rows] if "".join(tags).strip() else rows), ""]
-    return parts
+        lines += [*table([tags, *rows] if "".join(tags).strip() else rows), ""]
+    return lines
 
 
 def _names(rows: Sequence[Row], view: View, room: int = 0) -> list[str]:
@@ -172,7 +157,7 @@ def _names(rows: Sequence[Row], view: View, room: int = 0) -> list[str]:
     if view.by not in ("tree", "module"):
         return [f"{row.name} {row.detail}".rstrip() for row in rows]
     if view.by == "module":
-        return [_with_class(full_name(row), row.detail, room) for row in rows]
+        return [_with_class(row.full_name, row.detail, room) for row in rows]
     return [
         f"region {row.label}"
         if row.is_region

@@ -81,11 +81,8 @@ def _what(name: str, kind: str, arguments: dict[str, Any]) -> str:
 
 
 def _of_label(label: Label) -> dict[str, Any]:
-    return {
-        "module": label.module,
-        "phase": label.phase,
-        _DETAILS.get(label.kind, "detail"): label.detail,
-    }
+    detail = _DETAILS.get(label.kind, "detail")
+    return {"module": label.module, "phase": label.phase, detail: label.detail}
 
 
 def _of_step(profile: ProfileData, step: KeptStep, rank: int | None) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from flopsx import units
-from flopsx.analysis.op_groups import is_backward_op
+from flopsx.analysis.op_groups import grouped, is_backward_op, sum_by_key
 from flopsx.analysis.summary import Analyzed
 from flopsx.result.cost import Cost
 from flopsx.result.node import Node
@@ -20,10 +20,7 @@ def explanations(profile: Analyzed) -> list[str]:
 
 def _own_work(profile: Analyzed) -> Iterator[str]:
     """A tree has no row for what a model does between the calls of its children."""
-    ops: dict[str | None, list[Op]] = {}
-    for op in profile.ops:
-        if op.phase != "optimizer":
-            ops.setdefault(op.module, []).append(op)
+    ops = grouped((op for op in profile.ops if op.phase != "optimizer"), lambda op: op.module)
     whole = profile.total.all_phases
     # Shares are of the wall time, as those of findings are. Ranks' times add up to more.
     every = max(_size(whole, whole), (whole.seconds and profile.analysis.usage.seconds) or 0)
@@ -56,10 +53,9 @@ def _describe(node: Node, ops: Sequence[Op], whole: Cost, every: float) -> Itera
 
 def _parts(ops: Sequence[Op], own: Cost, whole: Cost) -> str:
     loss = _loss_of(ops)
-    sizes: dict[str, float] = {}
-    for op in ops:
-        name = "the loss" if op.name in loss else op.name
-        sizes[name] = sizes.get(name, 0.0) + _size(op.cost, whole)
+    sizes = sum_by_key(
+        ("the loss" if op.name in loss else op.name, _size(op.cost, whole)) for op in ops
+    )
     rest = _size(own, whole) - sum(sizes.values())
     largest = sorted(sizes, key=lambda name: (name != "the loss", -sizes[name]))[:2]
     parts = {name: sizes.pop(name) for name in largest}

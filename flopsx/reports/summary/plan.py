@@ -128,12 +128,16 @@ def _speed(profile: Analyzed) -> Iterator[str]:
         parts = [f"{_with_range(prediction.prompt)} for the prompt"]
         if prediction.token and samples:
             parts.insert(0, f"{_with_range(prediction.token)} a token")
-            parts.insert(1, f"{_rate(samples / prediction.token.seconds)} tokens a second")
+            parts.insert(
+                1, f"{units.full_rate(samples / prediction.token.seconds)} tokens a second"
+            )
             parts.append(f"{units.duration(step.seconds)} in all")
     elif (work := tokens or samples) and step.seconds:
-        rate = f"{_rate(work / step.seconds)} {'tokens' if tokens else 'samples'} a second"
+        rate = (
+            f"{units.full_rate(work / step.seconds)} {'tokens' if tokens else 'samples'} a second"
+        )
         if plan and plan.gpus > 1:
-            rate += f" on each GPU ({_rate(plan.gpus * work / step.seconds)} in all)"
+            rate += f" on each GPU ({units.full_rate(plan.gpus * work / step.seconds)} in all)"
         parts.append(rate)
     if prediction.peak_seconds and step.seconds:
         parts.append(f"MFU {prediction.peak_seconds / step.seconds:.1%}")
@@ -155,10 +159,6 @@ def _waits(prediction: Prediction) -> Iterator[str]:
 
 def _a_step(work: int | None, profile: Analyzed) -> float | None:
     return work and work / max(1, profile.steps)
-
-
-def _rate(value: float) -> str:
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}"
 
 
 def _with_range(estimate: Estimate) -> str:

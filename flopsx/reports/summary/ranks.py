@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from flopsx import units
+from flopsx.analysis.op_groups import grouped
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.table.rows import label_of
 from flopsx.result.ranks import Collective, PartlyUsed, RankTime, Spread, describe_ranks
@@ -19,18 +20,14 @@ class Listing(NamedTuple):
     rows: list[tuple[str, ...]]
 
 
-def listings(profile: Analyzed) -> list[Listing]:
-    return [
-        _without_unknown_columns(each)
-        for each in (_communication(profile), _transfers(profile), _spreads(profile))
-        if each.rows
-    ]
-
-
-def _without_unknown_columns(listing: Listing) -> Listing:
-    columns = zip(listing.titles, *listing.rows, strict=True)
-    titles, *rows = zip(*(each for each in columns if set(each[1:]) != {"n/a"}), strict=True)
-    return Listing(listing.heading, titles, rows)
+def listings(profile: Analyzed) -> Iterator[Listing]:
+    """Yields the tables that have rows, without the columns in which nothing is known."""
+    for each in (_communication(profile), _transfers(profile), _spreads(profile)):
+        if each.rows:
+            columns = zip(each.titles, *each.rows, strict=True)
+            known = (cells for cells in columns if set(cells[1:]) != {"n/a"})
+            titles, *rows = zip(*known, strict=True)
+            yield Listing(each.heading, titles, rows)
 
 
 def whose(profile: Analyzed) -> str:
@@ -69,10 +66,10 @@ def _partly_used(each: PartlyUsed) -> str:
 
 
 def _communication(profile: Analyzed) -> Listing:
-    groups: dict[object, list[Collective]] = {}
-    for row in profile.collectives:
-        key = (row.name, block_pattern(row.module), row.phase, row.group_size)
-        groups.setdefault(key, []).append(row)
+    groups = grouped(
+        profile.collectives,
+        lambda row: (row.name, block_pattern(row.module), row.phase, row.group_size),
+    )
     ranked = []
     for rows in groups.values():
         first = rows[0]

@@ -53,14 +53,10 @@ def remarks(profile: Analyzed, peaks: bool = True) -> list[str]:
 
 
 def peaks_used(profile: Analyzed) -> dict[str, float]:
-    """The peaks of the precisions that products ran in, or else that of plain arithmetic."""
+    """Returns the peaks of the precisions that ops with MACs ran in, or else that of float32."""
     roofline = profile.analysis.roofline
     used = {roofline.precision(op) for op in profile.ops if op.macs} or {"float32"}
-    return (
-        {name: rate for name, rate in roofline.peaks.flops if name in used}
-        if roofline.peaks
-        else {}
-    )
+    return {name: rate for name, rate in roofline.peak_flops.items() if name in used}
 
 
 def _peaks(profile: Analyzed) -> list[str]:

@@ -33,15 +33,11 @@ def describe_slow_step(step: SlowStep) -> str:
 
 def _one_step(times: StepTimes, padding: float | None) -> Iterator[str]:
     parts = [f"One step: {_spread(times)}"] if times.count > 1 else []
-    rates = {"samples": times.samples_per_second, "tokens": times.tokens_per_second}
-    if known := [f"{_rate(rate)} {unit}/s" for unit, rate in rates.items() if rate is not None]:
+    rates = {"samples/s": times.samples_per_second, "tokens/s": times.tokens_per_second}
+    if known := [f"{units.short_rate(n)} {unit}" for unit, n in rates.items() if n is not None]:
         parts.append(", ".join(known) + (f" ({padding:.0%} padding)" if padding else ""))
     if parts:
         yield "; ".join(parts) + "."
-
-
-def _rate(rate: float) -> str:
-    return f"{rate:.3g}" if rate < 100 else units.count(rate)
 
 
 def _spread(times: StepTimes) -> str:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from flopsx import units
 from flopsx.reports.table.rows import Row, row_of
-from flopsx.result.cost import COST_METRICS, PHASES, Cost
+from flopsx.result.cost import COST_METRICS, Cost
 from flopsx.result.metrics import METRICS, Metric, Unit, clock_of
 from flopsx.result.node import own_memory
 from flopsx.result.profile import ProfileData
@@ -40,11 +40,6 @@ class Column:
             return "n/a" if value is None else str(value)
         return units.duration(value) if self.unit == "seconds" else units.count(value)
 
-    def cell(self, row: Row) -> str:
-        """Blank where the column says nothing of such a row, as of an op's parameters."""
-        value = self.value(row)
-        return "" if value is None and not self.per_phase else self.show(value)
-
 
 def _of_metric(metric: Metric) -> Column:
     return Column(
@@ -64,8 +59,12 @@ def _time(row: Row) -> float | None:
 
 
 def time_source(cost: Cost) -> str:
-    is_predicted = cost.seconds is None and cost.predicted_seconds is not None
-    return "predicted_seconds" if is_predicted else clock_of(cost)
+    is_untimed = cost.seconds is None and cost.predicted_seconds is not None
+    return "predicted_seconds" if is_untimed else clock_of(cost)
+
+
+def is_predicted(profile: ProfileData) -> bool:
+    return time_source(profile.total.all_phases) == "predicted_seconds"
 
 
 def _bytes_per_second(row: Row) -> float | None:
@@ -130,11 +129,10 @@ COLUMNS = {
         _of_size("param_bytes", "weights", "bytes"),
     )
 }
-_LISTED = [column for column in COLUMNS.values() if column.listed]
-_LISTED_COSTS = [metric.name for metric in COST_METRICS if metric.listed]
+_WORK = ("flops", "bytes", "seconds", *(metric.name for metric in COST_METRICS if metric.listed))
 SORT_KEYS = (
     *("time", "flops", "macs", "bytes", "params", "calls", "name"),
-    *(column.key for column in _LISTED),
+    *(column.key for column in COLUMNS.values() if column.listed),
 )
 
 
@@ -167,7 +165,7 @@ def asked_for(keys: Iterable[str]) -> list[Column]:
 
 def layout(profile: ProfileData, *keys: str) -> list[Column]:
     """These columns, and then the listed ones. The clock is there once, as "time" or as itself."""
-    whole = row_of("", "", [profile.total], PHASES)
+    whole = row_of([profile.total])
     clock = time_source(whole.cost)
     named = {*keys, clock} if "time" in keys else set(keys)
     more = [each for each in COLUMNS.values() if each.listed or each.key == clock]
@@ -177,8 +175,9 @@ def layout(profile: ProfileData, *keys: str) -> list[Column]:
 
 
 def graphs(profile: ProfileData) -> list[Column]:
-    """What a flame graph's widths can stand for."""
-    return [each for each in layout(profile, "time", "flops", "params") if each.graph]
+    """Returns the columns that a flame graph's widths can stand for."""
+    time, *others = [each for each in layout(profile, "time", "flops", "params") if each.graph]
+    return [replace(time, graph="predicted time") if is_predicted(profile) else time, *others]
 
 
 def device_clock(cost: Cost) -> Metric | None:
@@ -194,6 +193,4 @@ def named_by_clock(column: Column, profile: ProfileData) -> Column:
 
 
 def has_work(cost: Cost) -> bool:
-    return bool(cost.flops or cost.bytes or cost.seconds) or any(
-        getattr(cost, name) for name in _LISTED_COSTS
-    )
+    return any(getattr(cost, name) for name in _WORK)

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Hashable, Iterable, Sequence
+from string import digits
 
+from flopsx.analysis.op_groups import grouped
 from flopsx.result.node import Node
 
 # By the id of a node: a number for its type, structure and size, and one that leaves out the size.
@@ -10,7 +12,6 @@ Builds = dict[int, tuple[int, int]]
 
 # So many fold if they are alike, and so many if they differ in size, as DenseNet's layers do.
 _FEWEST_TO_FOLD = (3, 12)
-_DIGITS = "0123456789"
 
 
 def number_builds(total: Node) -> Builds:
@@ -28,19 +29,19 @@ def number_builds(total: Node) -> Builds:
     return builds
 
 
-def child_groups(parents: Sequence[Node], builds: Builds | None) -> list[tuple[str, list[Node]]]:
-    """The label and the nodes of each row below these like nodes. Without `builds`, none fold."""
+def child_groups(parents: Sequence[Node], builds: Builds) -> list[tuple[str, list[Node]]]:
+    """Returns the label and nodes of each row below these parents. Empty `builds` fold nothing."""
     first = parents[0]
     names = [short_name(child, first) for child in first.children]
     alone = set(range(len(names)))
     groups = []
     for strictness, fewest in enumerate(_FEWEST_TO_FOLD if builds else ()):
-        alike: dict[Hashable, list[int]] = {}
-        for index in sorted(alone):
-            if builds and (stem := names[index].rstrip(_DIGITS)) != names[index]:
-                build = builds[id(first.children[index])][strictness]
-                alike.setdefault((build, stem), []).append(index)
-        groups += [group for group in alike.values() if len(group) >= fewest]
+        kinds = {
+            index: (builds[id(first.children[index])][strictness], stem)
+            for index in sorted(alone)
+            if (stem := names[index].rstrip(digits)) != names[index]
+        }
+        groups += [group for group in grouped(kinds, kinds.get).values() if len(group) >= fewest]
         alone.difference_update(*groups)
     return [
         (

@@ -44,9 +44,9 @@ def columns_for(profile: Analyzed, view: View, *usual: str) -> list[Column]:
     return [named_by_clock(column, profile) for column in columns]
 
 
-def series_of(column: Column, rows: Iterable[Row | None], tag: str = "") -> Series:
-    cells = [(column.value(row), _text(column, row)) if row else (None, "") for row in rows]
-    return Series(column, tag, [value for value, _ in cells], [text for _, text in cells])
+def series_of(column: Column, rows: Sequence[Row | None], tag: str = "") -> Series:
+    values = [column.value(row) if row else None for row in rows]
+    return Series(column, tag, values, [_text(column, row) if row else "" for row in rows])
 
 
 def filled(series: Iterable[Series], view: View) -> list[Series]:
@@ -59,15 +59,7 @@ def filled(series: Iterable[Series], view: View) -> list[Series]:
 def grid_of(profile: Analyzed, view: View, rows: Sequence[Row], *usual: str) -> Grid:
     """With the sums of the view's phases."""
     series = (series_of(column, rows) for column in columns_for(profile, view, *usual))
-    return Grid(title_of(view), rows, filled(series, view))
-
-
-def title_of(view: View) -> str:
-    return "module" if view.by == "tree" else view.by
-
-
-def full_name(row: Row) -> str:
-    return f"{row.name} ×{len(row.nodes)}" if row.is_folded else row.name
+    return Grid(view.title, rows, filled(series, view))
 
 
 def missing(view: View, series: Iterable[Series]) -> list[str]:

@@ -1,12 +1,17 @@
 """A row of a report's table, before any format has drawn it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from flopsx.result.cost import Cost, PhaseCosts, total_cost
+from flopsx.reports.table.folding import common_name
+from flopsx.result.cost import COST_METRICS, PHASES, Cost, PhaseCosts, total_cost
 from flopsx.result.node import Node
+from flopsx.result.op import Op
+from flopsx.units import describe_shapes
 
 OUTSIDE = "(outside any module)"
+_NOT_COUNTED: dict[str, Any] = {each.name: None for each in COST_METRICS if each.known == "counted"}
 
 
 class Row(NamedTuple):
@@ -38,22 +43,35 @@ class Row(NamedTuple):
         """Whether it sums numbered blocks. Its name then has a * for their numbers."""
         return bool(self.label) and len(self.nodes) > 1
 
+    @property
+    def full_name(self) -> str:
+        return f"{self.name} ×{len(self.nodes)}" if self.is_folded else self.name
+
     def in_phases(self, phases: Sequence[str]) -> "Row":
-        return self._replace(cost=summed(self.nodes, phases, self.is_own))
+        return self._replace(cost=_summed(self.nodes, phases, self.is_own))
 
 
-def row_of(
-    name: str, detail: str, nodes: Sequence[Node], phases: Sequence[str], is_own: bool = False
-) -> Row:
+def row_of(nodes: Sequence[Node], phases: Sequence[str] = PHASES, is_own: bool = False) -> Row:
+    """Returns the row that sums these modules, named for what their names have in common."""
+    name, kind = common_name(node.name for node in nodes), nodes[0].type
     params = sum(node.own_params if is_own else node.params for node in nodes)
-    calls = sum(node.calls for node in nodes)
-    return Row(name, detail, params, calls, summed(nodes, phases, is_own), None, nodes, is_own)
+    calls, cost = sum(node.calls for node in nodes), _summed(nodes, phases, is_own)
+    return Row(name or kind, kind, params, calls, cost, None, nodes, is_own)
 
 
-def summed(nodes: Sequence[Node], phases: Sequence[str], is_own: bool = False) -> Cost:
+def _summed(nodes: Sequence[Node], phases: Sequence[str], is_own: bool = False) -> Cost:
     parts: Sequence[PhaseCosts] = [node.own for node in nodes] if is_own else nodes
     costs: list[Cost] = [getattr(part, phase) for part in parts for phase in phases]
     return costs[0] if len(costs) == 1 else total_cost(costs)
+
+
+def cost_of(op: Op) -> Cost:
+    """Returns an op's cost, with None in place of the counts if the op has no formula."""
+    return replace(op.cost, **_NOT_COUNTED) if op.accuracy == "uncounted" else op.cost
+
+
+def inputs_of(op: Op) -> str:
+    return " ".join(filter(None, [describe_shapes(op.shapes or ()), op.dtype]))
 
 
 def label_of(module: str | None) -> str:

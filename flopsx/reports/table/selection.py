@@ -2,79 +2,57 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
 
+from flopsx.analysis.op_groups import grouped
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.table.columns import COLUMNS, has_work
-from flopsx.reports.table.folding import Builds, child_groups, common_name, number_builds
-from flopsx.reports.table.rows import OUTSIDE, Row, row_of
+from flopsx.reports.table.folding import child_groups, number_builds
+from flopsx.reports.table.rows import OUTSIDE, Row, cost_of, inputs_of, row_of
 from flopsx.reports.table.view import View
-from flopsx.result.cost import COST_METRICS, PHASES, total_cost
+from flopsx.result.cost import PHASES, total_cost
 from flopsx.result.node import Node
 from flopsx.result.op import Op
-from flopsx.units import describe_shapes
-
-_NOT_COUNTED: dict[str, Any] = {each.name: None for each in COST_METRICS if each.known == "counted"}
 
 
-class Selection(NamedTuple):
-    """`hidden` counts the small rows left out, or in an outline the small or deep modules."""
+def select(profile: Analyzed, view: View, *, compact: bool = False) -> tuple[list[Row], int]:
+    """Returns the rows of a view, and the number of modules or rows that are hidden.
 
-    rows: list[Row]
-    hidden: int
-
-
-def select(
-    profile: Analyzed, view: View, *, hide_small: bool = False, outline: bool = False
-) -> Selection:
-    """A tree's rows include their children. The others do not overlap, and sum to the total.
-
-    The view's filter, order and depth always apply. With `hide_small`, so does its least share,
-    and the table by module folds repeated blocks first. An `outline` is a tree for reading: its
-    repeated blocks are folded, and a branch is cut if it is small over all phases, or has no work
-    in those that were asked for.
+    A tree's rows include their children. The rows of other views do not overlap, and sum to the
+    total. The view's filter, order and depth always apply. A `compact` table also folds repeated
+    blocks, and then hides the small rows.
     """
+    total, phases = profile.total, view.summed_phases
     if view.by == "tree":
-        found = list(tree(profile.total, view, outline))
-        unseen = len(_matching(profile.total, view)) - sum(len(row.nodes) for row in found)
-        found += [*_busy_outside(profile, view), *_regions(profile, view)]
-        if outline:
-            return Selection([_with_bound(profile, row, view) for row in found], unseen)
-    elif view.by == "module":
-        found = in_order(_modules(profile, view, hide_small), view)
+        shown = list(tree(total, view, compact, _branch_test(total, view) if compact else None))
+        hidden = len(_matching(total, view)) - sum(len(row.nodes) for row in shown)
+        shown += [*_busy_outside(total, view), *_regions(profile, view)]
     else:
-        found = in_order((_classes if view.by == "class" else _ops)(profile, view), view)
-    shown = found
-    if hide_small:
-        shown = list(filter(size_test(profile.total, view, view.summed_phases), found))
-    return Selection([_with_bound(profile, row, view) for row in shown], len(found) - len(shown))
+        found = sorted(_flat(profile, view, compact), key=sort_key(view))
+        shown = list(filter(size_test(total, view, phases), found)) if compact else found
+        hidden = len(found) - len(shown)
+    bound = profile.analysis.roofline.nodes_bound
+    return [
+        row._replace(bound=bound(row.nodes, phases, row.is_own)) if row.nodes else row
+        for row in shown
+    ], hidden
 
 
-def tree(total: Node, view: View, outline: bool = False) -> Iterator[Row]:
-    """The modules' rows, parents before their children, and without their bounds."""
-    is_large = size_test(total, view, PHASES)
-
-    def is_shown(row: Row) -> bool:
-        is_idle = view.phases and view.least_share and not has_work(row.cost)
-        return not is_idle and is_large(row.in_phases(PHASES))
-
-    return _walk(total, view, outline, is_shown if outline else None)
-
-
-def _walk(
-    total: Node, view: View, fold: bool, is_shown: Callable[[Row], bool] | None = None
+def tree(
+    total: Node, view: View, fold: bool = False, is_shown: Callable[[Row], bool] | None = None
 ) -> Iterator[Row]:
-    phases = view.summed_phases
-    kept = _matching(total, view)
-    builds: Builds | None = number_builds(total) if fold and view.folds else None
+    """Yields the modules' rows, parents before their children. The rows have no `bound` yet."""
+    phases, kept = view.summed_phases, _matching(total, view)
+    builds = number_builds(total) if fold and view.folds else {}
 
     def siblings(groups: Iterable[tuple[str, Sequence[Node]]]) -> list[Row]:
         rows = [
-            _module_row(nodes, phases)._replace(label=label)
+            row_of(nodes, phases)._replace(label=label)
             for label, nodes in groups
             if nodes[0].name in kept
         ]
-        return in_order(rows, view, name=lambda row: row.label) if view.sort else rows
+        return sorted(rows, key=sort_key(view, "label")) if view.sort else rows
 
     pending = siblings((model.name, [model]) for model in total.children)[::-1]
     while pending:
@@ -90,9 +68,10 @@ def _walk(
 
 
 def outside(total: Node, view: View) -> Iterator[Row]:
+    """Yields the row of the work outside any module, if the view's filter matches it."""
     if view.matches(OUTSIDE):
-        row = row_of(OUTSIDE, "", [total], view.summed_phases, is_own=True)
-        yield row._replace(params=None, calls=None, label=OUTSIDE)
+        row = row_of([total], view.summed_phases, is_own=True)
+        yield row._replace(name=OUTSIDE, detail="", params=None, calls=None, label=OUTSIDE)
 
 
 def _matching(total: Node, view: View) -> set[str]:
@@ -104,20 +83,17 @@ def _matching(total: Node, view: View) -> set[str]:
     return names
 
 
-def in_order(
-    rows: Iterable[Row], view: View, name: Callable[[Row], str] = lambda row: row.name
-) -> list[Row]:
-    """Names go upward, and amounts downward."""
+def sort_key(view: View, name_field: str = "name") -> Callable[[Row], Any]:
+    """Returns a key that sorts rows by ascending name, or by descending amount."""
     if view.sort == "name":
-        return sorted(rows, key=name)
+        return attrgetter(name_field)
     keys = ("time", "flops") if view.sort in (None, "time") else (view.sort,)
-    values = [COLUMNS[key].value for key in keys]
-    return sorted(rows, key=lambda row: [-(value(row) or 0) for value in values])
+    return lambda row: [-(COLUMNS[key].value(row) or 0) for key in keys]
 
 
 def size_test(total: Node, view: View, phases: Sequence[str]) -> Callable[[Row], bool]:
     """A row is large by its share of anything that a flame graph can show."""
-    whole = row_of("", "", [total], phases)
+    whole = row_of([total], phases)
     sizes = [(each.value, each.value(whole)) for each in COLUMNS.values() if each.graph]
 
     def is_large(row: Row) -> bool:
@@ -127,67 +103,48 @@ def size_test(total: Node, view: View, phases: Sequence[str]) -> Callable[[Row],
     return is_large
 
 
-def _with_bound(profile: Analyzed, row: Row, view: View) -> Row:
-    roofline, phases, nodes = profile.analysis.roofline, view.summed_phases, row.nodes
-    if not nodes:
-        return row
-    if len(nodes) == 1 and not row.is_own:
-        return row._replace(bound=roofline.bound(nodes[0], phases))
-    below = [] if row.is_own else [each for node in nodes for each in node.descendants()]
-    return row._replace(bound=roofline.own_bound([*nodes, *below], phases))
+def _branch_test(total: Node, view: View) -> Callable[[Row], bool]:
+    """A branch is shown if it is large over all phases, and has work in the view's phases."""
+    is_large, hides_idle = size_test(total, view, PHASES), view.phases and view.least_share
+    return lambda row: (not hides_idle or has_work(row.cost)) and is_large(row.in_phases(PHASES))
 
 
-def _module_row(nodes: Sequence[Node], phases: Sequence[str], is_own: bool = False) -> Row:
-    name = common_name(node.name for node in nodes) if len(nodes) > 1 else nodes[0].name
-    return row_of(name or nodes[0].type, nodes[0].type, nodes, phases, is_own)
-
-
-def _busy_outside(profile: Analyzed, view: View) -> Iterator[Row]:
-    return (
-        row
-        for row in outside(profile.total, view)
-        if has_work(row.cost) or COLUMNS["memory"].value(row)
-    )
+def _busy_outside(total: Node, view: View) -> list[Row]:
+    rows = outside(total, view)
+    return [row for row in rows if has_work(row.cost) or COLUMNS["memory"].value(row)]
 
 
 def _regions(profile: Analyzed, view: View) -> Iterator[Row]:
     for region in profile.regions:
         if view.matches(region.name):
-            row = _module_row([region], view.summed_phases)
+            row = row_of([region], view.summed_phases)
             yield row._replace(params=None, is_region=True, label=region.name)
 
 
-def _modules(profile: Analyzed, view: View, fold: bool) -> Iterator[Row]:
-    """A module at the deepest level stands for all below it."""
-    for row in _walk(profile.total, replace(view, sort=None), fold):
-        if view.matches(row.nodes[0].name, row.detail):
-            own = _module_row(row.nodes, view.summed_phases, is_own=row.depth != view.depth)
-            yield own._replace(label=row.label)
-    yield from _busy_outside(profile, view)
-
-
-def _classes(profile: Analyzed, view: View) -> Iterator[Row]:
-    classes: dict[str, list[Node]] = {}
-    for node in profile.modules:
-        if view.matches(node.name, node.type):
-            classes.setdefault(node.type, []).append(node)
-    for name, nodes in classes.items():
-        yield row_of(name, f"×{len(nodes)}", nodes, view.summed_phases, is_own=True)
-    yield from _busy_outside(profile, view)
+def _flat(profile: Analyzed, view: View, fold: bool) -> Iterator[Row]:
+    phases = view.summed_phases
+    if view.by == "module":
+        for row in tree(profile.total, replace(view, sort=None), fold):
+            if view.matches(row.nodes[0].name, row.detail):
+                # A module at the view's depth stands for all the modules below it.
+                yield row_of(row.nodes, phases, row.depth != view.depth)._replace(label=row.label)
+    elif view.by == "class":
+        matching = (node for node in profile.modules if view.matches(node.name, node.type))
+        for name, nodes in grouped(matching, lambda node: node.type).items():
+            yield row_of(nodes, phases, is_own=True)._replace(name=name, detail=f"×{len(nodes)}")
+    else:
+        yield from _ops(profile, view)
+        return
+    yield from _busy_outside(profile.total, view)
 
 
 def _ops(profile: Analyzed, view: View) -> Iterator[Row]:
+    def heading(op: Op) -> tuple[str, str]:
+        inputs = inputs_of(op) if view.by == "shape" else ""
+        return op.name, f"uncounted {inputs}".strip() if op.accuracy == "uncounted" else inputs
+
     phases = view.summed_phases
-    groups: dict[tuple[str, str], list[Op]] = {}
-    for op in profile.ops:
-        if op.phase in phases and view.matches(op.name, op.module):
-            details = ["uncounted"] if op.accuracy == "uncounted" else []
-            if view.by == "shape":
-                details += filter(None, [describe_shapes(op.shapes or ()), op.dtype])
-            groups.setdefault((op.name, " ".join(details)), []).append(op)
-    for (name, detail), ops in groups.items():
-        cost = total_cost(op.cost for op in ops)
-        if ops[0].accuracy == "uncounted":
-            cost = replace(cost, **_NOT_COUNTED)
-        bound = profile.analysis.roofline.ops_bound(ops)
+    matching = (op for op in profile.ops if op.phase in phases and view.matches(op.name, op.module))
+    for (name, detail), ops in grouped(matching, heading).items():
+        cost, bound = total_cost(map(cost_of, ops)), profile.analysis.roofline.ops_bound(ops)
         yield Row(name, detail, None, sum(op.calls for op in ops), cost, bound)

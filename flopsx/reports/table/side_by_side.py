@@ -2,24 +2,25 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from string import digits
 from typing import Any, NamedTuple
 
 from flopsx import units
+from flopsx.analysis.op_groups import grouped
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary.overview import headline, measured
 from flopsx.reports.summary.remarks import remarks
-from flopsx.reports.table.columns import Column, asked_for, time_source
+from flopsx.reports.table.columns import asked_for, time_source
 from flopsx.reports.table.folding import child_groups, number_builds, short_name
-from flopsx.reports.table.grid import Grid, Series, filled, missing, series_of, title_of
+from flopsx.reports.table.grid import Grid, Series, filled, missing, series_of
 from flopsx.reports.table.rows import Row, label_of, row_of
-from flopsx.reports.table.selection import in_order, select, size_test
+from flopsx.reports.table.selection import select, size_test, sort_key
 from flopsx.reports.table.view import View
-from flopsx.result.cost import COST_METRICS, total_cost
+from flopsx.result.cost import COST_METRICS, Cost, total_cost
 from flopsx.result.metrics import METRICS
 from flopsx.result.node import Node
 
 _Rows = dict[Hashable, Row]
-_DIGITS = "0123456789"
 
 
 class Comparison(NamedTuple):
@@ -30,54 +31,37 @@ class Comparison(NamedTuple):
 
 
 def compare(profiles: Mapping[str, Analyzed], view: View, whole: bool = False) -> Comparison:
-    """`profiles` are by their labels. Unless the table is `whole`, it is folded and cut.
+    """Joins profiles, which are keyed by their labels. Only a `whole` table is not folded or cut.
 
-    A tree of depth 0 has a row for each profile, since totals are all that there is to it.
+    A tree of depth 0 has only totals, so it gets a row for each profile.
     """
-    columns = _columns(view)
+    of_ops = view.by in ("op", "shape")
+    usual = ("calls", "macs", "time") if of_ops else ("params", "macs", "time", "memory")
+    columns = asked_for(view.columns or usual)[1:]
     totals = {label: _total(profile, view) for label, profile in profiles.items()}
     hidden = 0
     if view.by == "tree" and view.depth == 0:
-        rows = [row._replace(name=label, label=label) for label, row in totals.items()]
-        rows = [row._replace(detail="") for row in rows]
-        grid = Grid("profile", rows, [series_of(each, totals.values()) for each in columns])
+        rows = [row._replace(name=label, label=label, detail="") for label, row in totals.items()]
+        grid = Grid("profile", rows, [series_of(each, [*totals.values()]) for each in columns])
     else:
         found, keys, hidden = _joined(list(profiles.values()), view, whole)
-        series = [
-            series_of(
-                column, [totals[label], *(_per_step(each.get(k), steps) for k in keys)], label
-            )
-            for column in columns
-            for (label, steps), each in zip(_steps(profiles), found, strict=True)
-        ]
+        cells = {
+            label: [totals[label], *(_per_step(each.get(key), profile.steps) for key in keys)]
+            for (label, profile), each in zip(profiles.items(), found, strict=True)
+        }
+        series = [series_of(each, cells[label], label) for each in columns for label in profiles]
         total = next(iter(totals.values()))._replace(detail="")
-        grid = Grid(title_of(view), [total, *_named(found, keys, view)], series)
+        grid = Grid(view.title, [total, *_named(found, keys, view)], series)
     if not (whole and view.columns):
         grid = grid._replace(series=_filled(grid.series, view))
     head = [f"flopsx: {len(profiles)} profiles, per step"]
     for label, profile in profiles.items():
-        head.append(
-            " ".join(
-                [f"{label}: {headline(profile).removeprefix('flopsx: ')}.", *measured(profile)]
-            )
-        )
+        totals_line = f"{label}: {headline(profile).removeprefix('flopsx: ')}."
+        head.append(" ".join([totals_line, *measured(profile)]))
     notes = [f"The table sums {', '.join(view.summed_phases)}."] * bool(view.phases)
     notes += [f"Beside the total, there is only what matches {view.name!r}."] * bool(view.name)
     notes += [f"{units.plural(hidden, 'small row')} hidden: see --all."] * bool(hidden)
     return Comparison(head, grid, [*notes, *missing(view, grid.series), *_remarks(profiles)], view)
-
-
-def _steps(profiles: Mapping[str, Analyzed]) -> Iterator[tuple[str, int]]:
-    return ((label, profile.steps) for label, profile in profiles.items())
-
-
-def _columns(view: View) -> list[Column]:
-    if view.columns:
-        return asked_for(view.columns)[1:]
-    of_ops = view.by in ("op", "shape")
-    return asked_for(("calls", "macs", "time") if of_ops else ("params", "macs", "time", "memory"))[
-        1:
-    ]
 
 
 def _filled(series: Sequence[Series], view: View) -> list[Series]:
@@ -87,57 +71,53 @@ def _filled(series: Sequence[Series], view: View) -> list[Series]:
 
 
 def _total(profile: Analyzed, view: View) -> Row:
-    models = profile.total.children
-    row = row_of(
-        "total", ", ".join(each.type for each in models), [profile.total], view.summed_phases
-    )
+    models, phases = profile.total.children, view.summed_phases
     shapes = models[0].output_shapes if len(models) == 1 else None
-    bound = profile.analysis.roofline.bound(profile.total, view.summed_phases)
-    row = row._replace(nodes=[replace(profile.total, output_shapes=shapes)], bound=bound)
+    row = row_of([replace(profile.total, output_shapes=shapes)], phases)._replace(
+        name="total",
+        detail=", ".join(each.type for each in models),
+        bound=profile.analysis.roofline.nodes_bound([profile.total], phases),
+    )
     if view.by in ("op", "shape"):
-        calls = sum(op.calls for op in profile.ops if op.phase in view.summed_phases)
-        row = row._replace(calls=calls)
+        row = row._replace(calls=sum(op.calls for op in profile.ops if op.phase in phases))
     return _per_step(row, profile.steps) or row
 
 
 def _per_step(row: Row | None, steps: int) -> Row | None:
     def share(amount: Any) -> Any:
-        if amount is None or steps <= 1:
-            return amount
-        return amount // steps if isinstance(amount, int) and not amount % steps else amount / steps
+        is_whole = isinstance(amount, int) and not amount % steps
+        return None if amount is None else amount // steps if is_whole else amount / steps
 
-    if row is None:
-        return None
-    summed = [each.name for each in COST_METRICS]
-    cost = replace(row.cost, **{name: share(getattr(row.cost, name)) for name in summed})
+    if row is None or steps <= 1:
+        return row
+    cost = Cost(*(share(getattr(row.cost, each.name)) for each in COST_METRICS))
     return row._replace(cost=cost, calls=share(row.calls))
 
 
 def _joined(
     profiles: Sequence[Analyzed], view: View, whole: bool
 ) -> tuple[list[_Rows], list[Hashable], int]:
-    """Each profile's rows by their keys, the keys to show in order, and how many are hidden."""
-    folding = {key for each in profiles for key in _folding(each.total)} if view.folds else set()
-    found = [_rows(profile, view, set() if whole else folding) for profile in profiles]
-    keys = list(dict.fromkeys(key for rows in found for key in rows))
-    if view.by != "tree":
-        firsts = {key: next(rows[key] for rows in found if key in rows) for key in keys}
-        by_id = {id(row): key for key, row in firsts.items()}
-        keys = [by_id[id(row)] for row in in_order(firsts.values(), view)]
+    """Returns each profile's rows by key, the keys to show in order, and the number hidden."""
+    folding = {key for each in profiles if view.folds and not whole for key in _folding(each.total)}
+    found = [_rows(profile, view, folding) for profile in profiles]
+    firsts: _Rows = {}
     large = set()
     for profile, rows in zip(profiles, found, strict=True):
         is_large = size_test(profile.total, view, view.summed_phases)
         large |= {key for key, row in rows.items() if whole or is_large(row)}
+        firsts |= {key: row for key, row in rows.items() if key not in firsts}
     if view.by == "tree":
-        shown = _depth_first(keys, large)
-        return found, shown, len(keys) - len(shown)
-    return found, [key for key in keys if key in large], len(keys) - len(large)
+        shown = _depth_first(list(firsts), large)
+    else:
+        order = sort_key(view)
+        shown = sorted((key for key in firsts if key in large), key=lambda key: order(firsts[key]))
+    return found, shown, len(firsts) - len(shown)
 
 
 def _block(child: Node, parent: Node) -> tuple[str, ...]:
     """What the blocks of a list have in common, in whichever profile."""
-    unnumbered = parent.name.translate(dict.fromkeys(map(ord, _DIGITS)))
-    return unnumbered, short_name(child, parent).rstrip(_DIGITS), child.type
+    unnumbered = parent.name.translate(dict.fromkeys(map(ord, digits)))
+    return unnumbered, short_name(child, parent).rstrip(digits), child.type
 
 
 def _folding(total: Node) -> Iterator[tuple[str, ...]]:
@@ -160,12 +140,12 @@ def _rows(profile: Analyzed, view: View, folding: set[tuple[str, ...]]) -> _Rows
             step = (f"{block[1]}*", child.type) if is_block else (name, "")
             paths[id(child)] = (*paths[id(parent)], step)
 
-    groups: dict[Hashable, list[Row]] = {}
-    for row in select(profile, view).rows:
-        path = paths.get(id(row.nodes[0])) if row.nodes and view.by != "class" else None
-        name = f"{row.name} {row.detail if view.by != 'class' else ''}"
-        groups.setdefault(path or name, []).append(row)
-    return {key: _sum(rows) for key, rows in groups.items()}
+    def key_of(row: Row) -> Hashable:
+        if view.by == "class":
+            return row.name
+        return (row.nodes and paths.get(id(row.nodes[0]))) or f"{row.name} {row.detail}"
+
+    return {key: _sum(rows) for key, rows in grouped(select(profile, view)[0], key_of).items()}
 
 
 def _sum(rows: Sequence[Row]) -> Row:
@@ -183,15 +163,13 @@ def _sum(rows: Sequence[Row]) -> Row:
 
 def _depth_first(keys: Sequence[Hashable], large: set[Hashable]) -> list[Hashable]:
     """The large modules, each below its parent, and then the rows that are no modules."""
-    children: dict[Hashable, list[Hashable]] = {}
-    for key in keys:
-        if isinstance(key, tuple) and (key in large or len(key) == 1):
-            children.setdefault(key[:-1], []).append(key)
+    paths = (key for key in keys if isinstance(key, tuple) and (key in large or len(key) == 1))
+    children = grouped(paths, lambda path: path[:-1])
     order, pending = [], children.get((), [])[::-1]
     while pending:
         order.append(pending.pop())
         pending += children.get(order[-1], [])[::-1]
-    return order + [key for key in keys if not isinstance(key, tuple)]
+    return [*order, *(key for key in keys if not isinstance(key, tuple))]
 
 
 def _named(found: Sequence[_Rows], keys: Sequence[Hashable], view: View) -> Iterator[Row]:

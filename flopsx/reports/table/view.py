@@ -43,6 +43,11 @@ class View:
         return self.fold and self.name is None
 
     @property
+    def title(self) -> str:
+        """The heading of the column of names."""
+        return "module" if self.by == "tree" else self.by
+
+    @property
     def least_share(self) -> float:
         if self.min_share is None:
             return 0.01 if self.name is None else 0

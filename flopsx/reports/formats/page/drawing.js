@@ -1,5 +1,5 @@
 "use strict";
-// Elements, numbers and axes. Names only ever reach the page as text.
+// Elements and axes. Names only ever reach the page as text.
 
 const byId = (id) => document.getElementById(id);
 
@@ -45,25 +45,7 @@ function nearest(marks, svg, event) {
   return marks.filter((mark) => distance(mark) < 20).sort((a, b) => distance(a) - distance(b))[0];
 }
 
-const threeDigits = (value) => value.toFixed(value >= 99.95 ? 0 : value >= 9.995 ? 1 : 2);
-
-function scaled(value, units) {
-  let unit = 0;
-  for (; value >= 999.5 && unit < units.length - 1; unit++) value /= 1000;
-  return (unit ? threeDigits(value) : value.toFixed(0)) + units[unit];
-}
-
-const count = (value) => scaled(value, ["", ..."kMGTPEZY"]);
-const percent = (share) => (share > 0 && share < 0.001 ? "under 0.1%" : `${(100 * share).toFixed(1)}%`);
-const plural = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 const sum = (items, valueOf) => items.reduce((total, item) => total + valueOf(item), 0);
-const roundNumber = (text) => text.replace(/\.0+(?!\d)/, "");
-
-function duration(seconds) {
-  if (seconds >= 99.95 * 60) return `${threeDigits(seconds / 3600)}h`;
-  if (seconds >= 999.5) return `${(seconds / 60).toFixed(0)}min`;
-  return seconds ? scaled(seconds * 1e9, ["ns", "µs", "ms", "s"]) : "0";
-}
 
 // From a value to its pixel, over whole powers of ten.
 function logAxis(values, from, to) {

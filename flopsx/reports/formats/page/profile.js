@@ -43,15 +43,15 @@ function withDescendants(some) {
   return found;
 }
 
-// Null is what was not measured, and stays only if no value is known.
-function combineInto(values, fields, lists) {
-  fields.forEach(([key, combines], place) => {
+// Adds up each key's values. Null means not measured, and texts that differ become "various".
+function combineInto(values, keys, lists) {
+  keys.forEach((key, place) => {
     let result = null;
     for (const list of lists) {
       const value = list[place];
       if (value === null) continue;
       if (result === null) result = value;
-      else if (combines === "same") result = result === value ? value : "various";
+      else if (typeof value === "string") result = result === value ? value : "various";
       else result += value;
     }
     values[key] = result;
