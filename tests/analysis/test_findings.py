@@ -1,6 +1,7 @@
 """Each finding on a model with the problem planted, and on one without."""
 
 import itertools
+import json
 import time
 from collections import OrderedDict
 from dataclasses import replace
@@ -11,9 +12,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import flopsx
-from flopsx.result.unused import UnusedParameter
 from tests.helpers import Calls, batch, linear, observe, train
-from tests.result.samples import retimed
+from tests.result.samples import FORMAT_1, retimed
 
 PEAKS = {"float32": 1e9, "bandwidth": 1e9}
 
@@ -127,9 +127,12 @@ def test_heads_that_take_turns_are_not_to_be_removed():
     assert "remove" not in finding.text.lower()
 
 
-def test_a_stored_reason_that_its_steps_contradict_is_not_shown(blocks):
-    old = UnusedParameter("0.a.weight", 6144, "its module never ran", 2, 4)
-    assert "never ran" not in " ".join(str(replace(blocks, unused_parameters=(old,))).split())
+def test_a_stored_reason_that_its_steps_contradict_is_not_shown(tmp_path):
+    assert "never ran" in " ".join(str(flopsx.load(FORMAT_1)).split())
+    document = json.loads(FORMAT_1.read_text())
+    document["unused_parameters"][0]["steps_used"] = 1
+    (tmp_path / "p.json").write_text(json.dumps(document))
+    assert "never ran" not in " ".join(str(flopsx.load(tmp_path / "p.json")).split())
 
 
 def test_an_op_far_below_the_bandwidth_is_not_memory_bound():

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import flopsx
+from flopsx.calibrate import calibration
 from flopsx.result.hardware import MeasuredRates
 from flopsx.result.ranks import Collective
 from tests.helpers import ROOT, Calls
@@ -102,10 +103,13 @@ def test_measured_rates_are_interpolated():
     assert predicted == pytest.approx(64**3 / 2e6 + 0.5)
 
 
-def test_measuring_gives_a_profile_from_the_meta_device_rates_for_its_ops():
+def test_measuring_gives_a_profile_from_the_meta_device_rates_for_its_ops(monkeypatch):
+    monkeypatch.setattr(calibration, "_SIDES", (256,))  # test_utilization.py measures real peaks
+    monkeypatch.setattr(calibration, "_COPY_BYTES", 2**20)
+    monkeypatch.setattr(calibration, "_SAMPLING_SECONDS", 0)
     model = nn.Sequential(nn.Linear(8, 8), nn.GELU()).to("meta")
     profile = flopsx.measure(model, input_shape=(2, 8), memory=True).with_peaks("measure")
-    assert {each.family for each in profile.hardware.curves} == {"product", "gelu", "add"}
+    assert {each.benchmark for each in profile.hardware.curves} == {"product", "gelu", "add"}
     assert math.isfinite(profile.analysis.predicted_seconds)
     assert profile.analysis.fits
     assert "rates that were measured" in words(profile)
@@ -135,7 +139,7 @@ def test_without_memory_only_weights_that_are_too_large_tell():
 @pytest.mark.parametrize(("peaks", "lack"), [("T4", "bfloat16"), ("bf16=1T", "bandwidth")])
 def test_a_missing_peak_is_named(peaks, lack):
     profile = product(1).with_peaks("B200")
-    profile = replace(profile, peaks=None).with_peaks(peaks)
+    profile = replace(profile, hardware=None).with_peaks(peaks)
     assert profile.analysis.predicted_seconds is profile.total.forward.predicted_seconds is None
     assert f"No time is predicted, since no peak is known for {lack}" in words(profile)
 
@@ -153,7 +157,7 @@ def test_a_real_profile_says_how_far_it_is_from_its_prediction():
     [("4090", "RTX 4090"), ("h20", "H20"), ("mi355", "MI355X"), ("NVL h200", "H200 NVL")],
 )
 def test_a_part_of_a_name_finds_a_card(typed, name):
-    assert small().with_peaks(typed).peaks.source == f"listed for {name}"
+    assert small().with_peaks(typed).hardware.source == f"listed for {name}"
 
 
 @pytest.mark.parametrize(
@@ -171,4 +175,4 @@ def test_each_figure_of_a_card_names_its_source_or_has_none():
         figures = {"memory", "link"} | ({"network", "products", "attention"} & set(card))
         assert {card[each]["source"] for each in figures} <= {None, *table["sources"]}
     judged = small().with_peaks("B200")
-    assert (dict(judged.peaks.flops)["float4"], judged.hardware.link) == (9e15, 900e9)
+    assert (dict(judged.hardware.flops)["float4"], judged.hardware.link) == (9e15, 900e9)

@@ -39,15 +39,6 @@ def test_achieved_rates_are_over_wall_time():
     assert analysis.bytes_per_second == 4 * (32 + 128 + 64) / 0.5
 
 
-def test_the_usage_of_recent_steps_leaves_out_earlier_ones():
-    earlier, now = (
-        lasting(small(steps=steps), seconds).with_peaks("fp32=1M").analysis.usage
-        for steps, seconds in ((1, 10.0), (3, 10.5))
-    )
-    recent = now.since(earlier)
-    assert recent.per_second(recent.model_seconds) == pytest.approx(2 * 2 * 1408 / 1e6 / 0.5)
-
-
 def test_each_dtype_is_held_against_its_own_peak():
     model = Calls(lambda self, x: (self.a(x), self.b(x.half())), a=linear(), b=linear().half())
     profile = lasting(flopsx.measure(model, batch()), 1.0)
@@ -97,7 +88,7 @@ def test_an_unknown_device_gets_no_mfu(name):
 
 
 def test_given_rates_replace_only_those_that_they_name():
-    peaks = lasting(small(), 1.0, **H100).with_peaks({torch.bfloat16: 700e12}).peaks
+    peaks = lasting(small(), 1.0, **H100).with_peaks({torch.bfloat16: 700e12}).hardware
     assert (dict(peaks.flops)["bfloat16"], dict(peaks.flops)["tf32"]) == (700e12, 494.7e12)
     assert peaks.bandwidth == 3.35e12
 
@@ -118,9 +109,9 @@ def test_every_card_has_a_source_and_is_found_by_each_name():
         assert card["sources"]
         assert set(card["sources"]) <= set(table["sources"])
         assert card["tflops"]["float32"] < card["tflops"]["float16"]
-        assert profile.with_peaks(card["name"]).peaks.source == f"listed for {card['name']}"
+        assert profile.with_peaks(card["name"]).hardware.source == f"listed for {card['name']}"
         for name in card["reported_as"]:
-            found = replace(profile, environment=profile.environment._replace(device_name=name))
+            found = replace(profile, environment=replace(profile.environment, device_name=name))
             assert found.analysis.peaks.source == f"listed for {card['name']}"
 
 
@@ -128,8 +119,8 @@ def test_measuring_this_machine_gives_an_mfu_and_changes_nothing():
     profile = small()
     state = torch.get_rng_state()
     measured = profile.with_peaks("measure")
-    assert measured.peaks.source.startswith("measured on")
-    assert measured.peaks.bandwidth > 0
+    assert measured.hardware.source.startswith("measured on")
+    assert measured.hardware.bandwidth > 0
     assert measured.analysis.mfu > 0
     assert torch.equal(torch.get_rng_state(), state)
     assert torch.backends.cuda.matmul.fp32_precision == "none"

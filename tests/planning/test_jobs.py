@@ -194,3 +194,8 @@ def test_a_config_as_windows_saves_it_is_read(encoding, tmp_path, capsys):
     file.write_text('{\n"model_type": llama}', encoding)
     assert main(["model", str(file)]) == 2
     assert "line 2 column 15" in capsys.readouterr().err
+
+
+def test_an_error_names_the_users_config_and_not_its_copy(tmp_path, capsys):
+    assert planned(tmp_path, {"hidden_size": 8}) == 2
+    assert f"Unrecognized model in {tmp_path}." in capsys.readouterr().err

@@ -6,10 +6,13 @@ import json
 import pytest
 import torch
 import transformers
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
+import flopsx
 from flopsx.planning.planner import plan
 from flopsx.planning.request import Request
-from tests.helpers import run_python
 from tests.memory.allocator import recorded_peak, storage_bytes, torch_profiler
 from tests.planning.jobs import CONFIGS, planned
 
@@ -130,45 +133,42 @@ def test_generation_is_within_3_percent(seq, new, tmp_path):
     assert profile.memory.peak_bytes == within(3, peak_of(generate, model.parameters()))
 
 
-def test_ddp_and_fsdp_are_within_half_a_percent_of_one_rank_of_four(tmp_path):
-    config = CONFIGS["llama"] | {"hidden_size": 256, "intermediate_size": 768}
-    options = f"--batch {BATCH} --seq 32 --train --optimizer adamw --gpus 4"
-    jobs = {"ddp": "", "fsdp": "--shard fsdp", "both": "--shard fsdp --dtype mixed --checkpoint"}
-    plans = {name: planned(tmp_path, config, f"{options} {more}") for name, more in jobs.items()}
-    peaks = {name: each.memory.peak_bytes for name, each in plans.items()}
-    sent = {name: sum(row.bytes for row in each.collectives) for name, each in plans.items()}
-    run_python(f"""
-        import pytest, torch, flopsx
-        from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-        from torch.testing._internal.distributed.fake_pg import FakeStore
-        from tests.planning.test_memory import built
+@pytest.fixture
+def mesh(monkeypatch):
+    """This process as one rank of four."""
+    # The ranks stand for GPUs. On a CPU without bfloat16, oneDNN would keep a float32 product.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    torch.distributed.init_process_group("fake", rank=0, world_size=4, store=FakeStore())
+    yield torch.distributed.device_mesh.init_device_mesh("cpu", (4,))
+    torch.distributed.destroy_process_group()
 
-        # The ranks stand for GPUs. On a CPU without bfloat16, oneDNN would keep a float32 product.
-        torch.backends.mkldnn.enabled = False
-        torch.distributed.init_process_group("fake", rank=0, world_size=4, store=FakeStore())
-        mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (4,))
-        tokens, peaks, sent = torch.zeros({BATCH}, 32, dtype=torch.long), {{}}, {{}}
-        for name in {list(jobs)}:
-            model = built({str(tmp_path)!r}).train()
-            policy = MixedPrecisionPolicy(*[torch.bfloat16, torch.float32] * (name == "both"))
-            if name == "both":
-                model.gradient_checkpointing_enable()
-            for part in () if name == "ddp" else (*model.model.layers, model):
-                fully_shard(part, mesh=mesh, mp_policy=policy)
-            with flopsx.profile(model, memory=True, skip=2) as profiler:
-                if name == "ddp":
-                    model = torch.nn.parallel.DistributedDataParallel(model)
-                    model.register_comm_hook(None, noop_hook)
-                optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-                for _ in range(3):
-                    model(tokens, labels=tokens, use_cache=False).loss.backward()
-                    optimizer.step()
-                    optimizer.zero_grad()
-                    profiler.step()
-            peaks[name] = profiler.result().memory.peak_bytes
-            sent[name] = sum(row.bytes for row in profiler.result().collectives)
-        assert {peaks} == pytest.approx(peaks, rel=0.005), ({peaks}, peaks)
-        sent["ddp"] = 4 * sum(each.numel() for each in model.parameters())  # the hook sends nothing
-        assert {sent} == sent, ({sent}, sent)
-    """)
+
+@pytest.mark.parametrize("job", ["", "--shard fsdp", "--shard fsdp --dtype mixed --checkpoint"])
+def test_ddp_and_fsdp_are_within_half_a_percent_of_one_rank_of_four(job, tmp_path, request):
+    config = CONFIGS["llama"] | {"hidden_size": 256, "intermediate_size": 768}
+    options = f"--batch {BATCH} --seq 32 --train --optimizer adamw --gpus 4 {job}"
+    expected = planned(tmp_path, config, options)
+
+    mesh, model = request.getfixturevalue("mesh"), built(tmp_path).train()
+    policy = MixedPrecisionPolicy(*[torch.bfloat16, torch.float32] * ("mixed" in job))
+    if "--checkpoint" in job:
+        model.gradient_checkpointing_enable()
+    for part in (*model.model.layers, model) if "fsdp" in job else ():
+        fully_shard(part, mesh=mesh, mp_policy=policy)
+    tokens = torch.zeros(BATCH, 32, dtype=torch.long)
+    with flopsx.profile(model, memory=True, skip=2) as profiler:
+        if "fsdp" not in job:
+            model = torch.nn.parallel.DistributedDataParallel(model)
+            model.register_comm_hook(None, noop_hook)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        for _ in range(3):
+            model(tokens, labels=tokens, use_cache=False).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            profiler.step()
+    real = profiler.result()
+    sent = sum(row.bytes for row in real.collectives)
+    if "fsdp" not in job:  # the hook sends nothing
+        sent = 4 * sum(each.numel() for each in model.parameters())
+    assert expected.memory.peak_bytes == within(0.5, real.memory.peak_bytes)
+    assert sum(row.bytes for row in expected.collectives) == sent
