@@ -1,1 +1,1 @@
-"""What a profile means: rates against the peaks, what bounds the work, and what to fix."""
+"""Interprets a profile: its rates against the peaks, what limits its work, and what to fix."""

@@ -49,14 +49,14 @@ def like_ops(ops: Iterable[Op]) -> list[list[Op]]:
 
 
 def describe_ops(ops: Sequence[Op]) -> str:
-    """Names a group of `like_ops()`."""
+    """Names a group from `like_ops()` by its op, shapes, module and phase."""
     first = ops[0]
     shapes = f" on {describe_shapes(first.shapes)}" if first.shapes else ""
     return f"{first.name}{shapes} {where(module_of(ops))} ({first.phase})"
 
 
 def module_of(ops: Sequence[Op]) -> str | None:
-    """The name of the module, or the pattern of the blocks, that they all ran in."""
+    """Returns the module that the ops ran in, or the name pattern of their numbered blocks."""
     return ops[0].module if len({op.module for op in ops}) == 1 else block_pattern(ops[0].module)
 
 
@@ -65,12 +65,12 @@ def seconds_of(ops: Iterable[Op]) -> float:
 
 
 def heaviest(ops: Iterable[Op]) -> list[Op]:
-    """The group of `like_ops()` with the most FLOPs."""
+    """Returns the group from `like_ops()` that has the most FLOPs."""
     return max(like_ops(ops), key=lambda group: sum(op.flops for op in group))
 
 
 def is_backward_op(op: Op) -> bool:
-    """Whether the op computes gradients. Its phase does not tell, since it may also recompute."""
+    """Whether the op computes gradients. The phase cannot tell, since such ops also recompute."""
     return "backward" in op.name
 
 

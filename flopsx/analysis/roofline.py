@@ -1,4 +1,4 @@
-"""The least time that work could take on a device, and what keeps it from going faster."""
+"""The roofline model: the least time that work could take, and what keeps it from that time."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -14,9 +14,9 @@ from flopsx.result.profile import ProfileData
 
 Bound = Literal["compute", "memory", "host"]
 
-# A CPU op that returns sooner than this spends much of its time on being called.
+# A CPU op that is shorter than this spends much of its time on the overhead of the call.
 _SHORT_CALL_SECONDS = 10e-6
-# An op that reaches less of its roofline than this is held back by neither peak.
+# An op that reaches less of its roofline than this is limited by neither compute nor memory.
 _LEAST_REACH = 0.1
 BOUNDS: tuple[Bound | None, ...] = (None, "compute", "memory", "host")
 
@@ -32,11 +32,11 @@ class Roofline:
         self._on_stream = device_seconds_of(profile.total.all_phases) is not None
 
     def is_on_device(self, op: Op) -> bool:
-        """The peaks say nothing of an op that ran elsewhere, such as on a GPU's host."""
+        """Whether the op ran on the device that the peaks describe, and not on a GPU's host."""
         return self._environment.device_type in (None, op.device) or op.family == "declared"
 
     def precision(self, op: Op) -> str:
-        """The name of the peak that the op's products are held against."""
+        """Returns the name of the peak, such as "tf32", that applies to the op's MACs."""
         if op.dtype is None and op.macs:
             return self._usual_precision
         if op.dtype == "float32" and op.macs:
@@ -49,7 +49,7 @@ class Roofline:
 
     @cached_property
     def _usual_precision(self) -> str:
-        """For products of no known dtype: that of most other MACs, or else the likeliest."""
+        """The precision to assume for MACs without a dtype: that of most others, or a guess."""
         known = (op for op in self._profile.ops if op.macs and op.dtype and self.is_on_device(op))
         macs = sum_by_key((self.precision(op), op.macs) for op in known)
         likely = ["float32"] if self._environment.device_type == "cpu" else ["bfloat16", "float16"]
@@ -57,7 +57,7 @@ class Roofline:
         return max(macs, key=macs.__getitem__, default=[*listed, *self.peak_flops, *likely][0])
 
     def product_seconds(self, op: Op) -> float | None:
-        """How long its MACs take at the peak."""
+        """Returns how long the op's MACs take at the peak, or None if that peak is unknown."""
         peak = self.peak_flops.get(self.precision(op))
         return 0.0 if not op.macs else 2 * op.macs / peak if peak else None
 
@@ -87,13 +87,13 @@ class Roofline:
         return _largest(map(self.op_split, ops))
 
     def host_seconds(self, node: Node) -> float:
-        """The time in a module's own code that the host's overhead accounts for."""
+        """Returns the time in a module's own code that is the host's overhead."""
         if self._on_stream:
             return node.own.all_phases.device_wait_seconds
         return sum(self.split(node, phase, is_own=True)[-1] for phase in PHASES)
 
     def _limits(self, op: Op) -> tuple[float, float] | None:
-        """Seconds at the peak of arithmetic, and at that of memory."""
+        """Returns the op's seconds at the peak of arithmetic, and at the memory bandwidth."""
         products = self.product_seconds(op)
         if products is None or not self._bandwidth:
             return None
@@ -103,6 +103,7 @@ class Roofline:
         return products + other, op.bytes / self._bandwidth
 
     def op_bound(self, op: Op) -> Bound | None:
+        """Returns what limits the op, or None if that is unknown or no peak is near."""
         limits, seconds = self._limits(op), op.seconds
         if seconds and (limits is None or 2 * max(limits) < seconds):
             if device_seconds_of(op) is not None:
@@ -115,7 +116,7 @@ class Roofline:
         return "compute" if limits[0] >= limits[1] else "memory"
 
     def op_split(self, op: Op) -> list[float]:
-        """Seconds for each of BOUNDS. On the meta device, those at the roofline stand in."""
+        """Returns an op's seconds for each of BOUNDS. An untimed op gets its roofline time."""
         seconds = self.least_seconds(op) if op.seconds is None else op.seconds
         split = [0.0] * len(BOUNDS)
         split[BOUNDS.index(self.op_bound(op))] = seconds or 0.0
@@ -123,13 +124,13 @@ class Roofline:
 
     @cached_property
     def _splits(self) -> tuple[dict[tuple[str | None, str], list[float]], ...]:
-        """For each module and phase: its own split, and that with its children's."""
+        """The seconds for each bound by module and phase: without children, and with them."""
         own = {(name, phase): [0.0] * len(BOUNDS) for name in self._nodes for phase in PHASES}
         for op in self._profile.ops:
             if device_seconds_of(op) is not None or not self._on_stream:
                 own[op.module, op.phase] = _sum([own[op.module, op.phase], self.op_split(op)])
         for row in self._profile.collectives:
-            # Waiting for other ranks is no overhead of the host's, nor bound by any peak.
+            # A wait for other ranks is not the host's overhead, and no peak limits it.
             own[row.module, row.phase][0] += row.wait_seconds or 0.0
         counted = self._profile.total.forward.flops is not None
         whole: dict[tuple[str | None, str], list[float]] = {}

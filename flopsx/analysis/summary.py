@@ -1,4 +1,4 @@
-"""All that `Profile.analysis` holds."""
+"""Computes `Profile.analysis`."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,11 +18,12 @@ from flopsx.result.profile import ProfileData
 
 @dataclass(frozen=True)
 class Analysis:
-    """Rates are over wall time, and MFU and HFU are fractions. What cannot be known is None.
+    """The rates, utilization and findings of a profile. A figure that cannot be known is None.
 
-    If `is_lower_bound`, work ran that could not be counted, so the FLOPs and the MFU are too low.
-    `predicted_seconds` is the time of one step, from its ops and the peaks alone. `fits` says
-    whether its memory, with room for the runtime, is within the card's.
+    Rates are over wall time, and MFU and HFU are fractions. `is_lower_bound` says that flopsx saw
+    work that it could not count, so the FLOPs and the MFU are too low. `predicted_seconds` is the
+    time of one step, from its ops and the peaks alone. `fits` says whether the peak memory, with
+    room for the runtime, is within the device's memory.
     """
 
     flops_per_second: float | None
@@ -40,13 +41,13 @@ class Analysis:
     unknown_peak: str | None = field(default=None, repr=False)
 
     def bound(self, item: Node | Op) -> Bound | None:
-        """Whether "compute", "memory" or the "host" accounts for most of its time."""
+        """Says whether "compute", "memory" or the "host" takes most of a node's or op's time."""
         roofline = self.roofline
         return roofline.op_bound(item) if isinstance(item, Op) else roofline.nodes_bound([item])
 
 
 class Analyzed(ProfileData):
-    """A profile as the reports see it."""
+    """A profile together with its analysis, which is what the reports take."""
 
     @cached_property
     def analysis(self) -> Analysis:

@@ -1,4 +1,4 @@
-"""Achieved rates, and how much of the peak they are."""
+"""Computes the achieved rates, and their share of the device's peak."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ class Usage(NamedTuple):
     """The totals from which the rates, the MFU and the HFU follow.
 
     `model_seconds` is how long the forward and backward MACs take at the peak, and
-    `hardware_seconds` that with recomputation. They are None if `lack` names something missing.
+    `hardware_seconds` adds recomputation. If they are None, `lack` says why.
     """
 
     seconds: float | None

@@ -1,4 +1,4 @@
-"""Measures the peaks of this machine with large products and copies, and its efficiencies."""
+"""Measures this machine's peaks with large matmuls and copies, and its op rates."""
 
 import contextlib
 import os
@@ -21,11 +21,11 @@ _DTYPES = ("float64", "float32", "bfloat16", "float16")
 _SIDES = (256, 512, 1024, 2048, 4096, 8192)
 _LONG_ENOUGH_SECONDS = 0.025  # no larger product is tried after one that took this long
 _SAMPLING_SECONDS = 0.1
-_COPY_BYTES = 2**28  # with its copy, more than a processor's caches hold
+_COPY_BYTES = 2**28  # source and target together exceed a processor's caches
 
 
 def measure_device(profile: ProfileData) -> Hardware:
-    """The efficiencies are those of the kinds of op that the profile has."""
+    """Measures the peaks of the profile's device, and the rates of the kinds of op that it ran."""
     session.require_idle()
     device = _find_device(profile.environment)
     with (
@@ -47,7 +47,7 @@ def measure_device(profile: ProfileData) -> Hardware:
 
 
 def default_device() -> torch.device:
-    """The one that stands in for the meta device."""
+    """Returns the device that is measured for a profile from the meta device."""
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
@@ -90,7 +90,7 @@ def _find_device(environment: Environment) -> torch.device:
 
 
 def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """0 if the device has no product in this dtype."""
+    """Returns the best FLOP/s of a matrix multiplication, or 0 if the dtype is not supported."""
     best = 0.0
     with contextlib.suppress(RuntimeError, TypeError):
         for side in _SIDES:
@@ -102,7 +102,7 @@ def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def _product_seconds(side: int, device: torch.device, dtype: torch.dtype) -> float:
-    # Varied values draw the power that real ones do. These leave the random state alone.
+    # Varied values draw as much power as real data. A sine leaves the random state alone.
     values = torch.arange(side * side, dtype=torch.float32, device=device).sin_()
     left = values.view(side, side).to(dtype)
     right, result = left.clone().T, torch.empty_like(left)

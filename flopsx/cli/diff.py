@@ -11,7 +11,7 @@ from flopsx.reports.formats.console import show, tell
 from flopsx.reports.table.columns import COLUMNS
 from flopsx.units import growth
 
-# A limit that names no metric leaves out the other times, whose noise is unknown.
+# A limit without a metric applies to these. Other times are left out, since their noise is unknown.
 _GUARDED = [each for each in METRICS if each == "time" or COLUMNS[each].unit != "seconds"]
 
 

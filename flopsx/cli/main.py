@@ -7,7 +7,7 @@ from flopsx.launch.imports import library_path
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    # The user's modules may be on the path, under the names of those that flopsx needs.
+    # The user's folder may be on sys.path, with files that shadow modules that flopsx imports.
     path, sys.path = sys.path, library_path()
     try:
         from flopsx.cli import verbs

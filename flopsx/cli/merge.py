@@ -9,7 +9,7 @@ from flopsx.cli.report import deliver
 from flopsx.facade import merge
 from flopsx.reports.formats.console import tell
 
-# Where a bar cannot be drawn, as in a log, a line is printed after so many files.
+# Where a progress bar cannot be drawn, as in a log, a line is printed after this many files.
 _FILES_A_LINE = 128
 
 

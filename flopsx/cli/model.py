@@ -50,7 +50,7 @@ def execute(options: argparse.Namespace) -> int:
     with _stage("importing torch"):
         from flopsx.planning.planner import plan
 
-    # The plan needs the peaks to search with, and they are not to be measured twice.
+    # `plan` applies the peaks, and `deliver` must not measure them a second time.
     peaks, options.peaks = options.peaks, None
     deliver(plan(request, peaks, _stage), options, view, always_show=True)
     return 0
@@ -58,7 +58,7 @@ def execute(options: argparse.Namespace) -> int:
 
 @contextlib.contextmanager
 def _stage(doing: str) -> Iterator[None]:
-    """A spinner and a clock on a terminal, and a line in a log."""
+    """Shows a slow stage: a spinner and a clock on a terminal, or a line in a log."""
     if not sys.stderr.isatty():
         tell(doing)
         yield

@@ -1,4 +1,4 @@
-"""Options that several verbs take."""
+"""The options that several subcommands share."""
 
 import argparse
 import os

@@ -22,9 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _path(text: str) -> str:
-    """A stray word is more likely a mistaken option than a file that is missing."""
+    """Checks a profile's path. A stray word is more likely a mistaken option than a file."""
     if not os.path.exists(text) and not {".", os.sep} & set(text):
-        raise argparse.ArgumentTypeError(f"unrecognized arguments: {text}, which is no file")
+        raise argparse.ArgumentTypeError(f"unrecognized arguments: {text}, which is not a file")
     return text
 
 
@@ -60,7 +60,7 @@ def _deliver_several(paths: Sequence[str], options: argparse.Namespace, view: Vi
 
 
 def _labels(paths: Sequence[str]) -> list[str]:
-    """The files' names, or their folders' if those tell them apart, or else their numbers too."""
+    """Returns distinct labels: their names, their folders, both, or numbered names."""
     stems = [os.path.basename(path).removesuffix(".json") for path in paths]
     folders = [os.path.basename(os.path.dirname(os.path.abspath(path))) for path in paths]
     for labels in (stems, folders, list(map("/".join, zip(folders, stems, strict=True)))):

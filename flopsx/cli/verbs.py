@@ -38,11 +38,11 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 def execute(options: argparse.Namespace) -> int:
     if options.verb == "run":
-        return run.execute(options)  # whatever the program raises is its own
+        return run.execute(options)  # the program's own exceptions must reach the user
     try:
         status: int = _VERBS[options.verb].execute(options)
     except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would try to flush again at exit.
+        # The reader, such as `head`, has closed the pipe. Python would try to flush again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (OSError, ValueError) as error:

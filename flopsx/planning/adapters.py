@@ -1,4 +1,4 @@
-"""Adds low-rank adapters that cost what PEFT's do, with `target_modules="all-linear"`."""
+"""Adds LoRA adapters that cost the same as PEFT's with `target_modules="all-linear"`."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def add_adapters(model: nn.Module, rank: int, dtype: torch.dtype) -> None:
 def _sides(layer: Any) -> tuple[int, int] | None:
     if isinstance(layer, nn.Linear):
         return layer.in_features, layer.out_features
-    # GPT-2's linear layer, which has its weight the other way round.
+    # Conv1D is GPT-2's linear layer, whose weight is transposed.
     return tuple(layer.weight.shape) if type(layer).__name__ == "Conv1D" else None
 
 

@@ -103,7 +103,7 @@ class _Transformers(Source):
 
     @contextlib.contextmanager
     def running(self, request: Request) -> Iterator[None]:
-        """Transformers looks for packing and padding in values that meta tensors lack."""
+        """Patches Transformers' checks for packing and padding, which read tensors' values."""
         answers: dict[str, Any] = {"find_packed_sequence_indices": lambda *_, **__: None}
         if request.optimizer or request.checkpoint or request.new_tokens:
             answers["fast_all"] = lambda mask: True
@@ -177,7 +177,7 @@ def _from_config(transformers: Any, config: Any, request: Request) -> Any:
         if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
             model_class: Any = kind
             return model_class._from_config(config, dtype=dtype)
-    # Without a named architecture: with the head that generates, if the model is one that does.
+    # The config names no architecture. Prefer a class with a head for generation, if there is one.
     auto_class = transformers.AutoModel
     if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
         auto_class = transformers.AutoModelForSeq2SeqLM
@@ -202,8 +202,10 @@ def _inputs(model: Any, config: Any, request: Request) -> _Inputs:
     elif main == "input_values":
         inputs[main] = torch.empty(request.batch, request.seq or 16_000, dtype=model.dtype)
     elif main != "pixel_values":
-        raise ValueError(f"no {main} can be made up for it: give flopsx.measure() real inputs")
-    # A model that compares images with text needs both. One that generates can do with text alone.
+        raise ValueError(
+            f"no {main} can be made up for this model: give flopsx.measure() real inputs"
+        )
+    # A model that compares images with text needs both. A model that generates needs only text.
     if main == "pixel_values" or ("pixel_values" in takes and not model.can_generate()):
         vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
         size = request.image_size or getattr(vision, "image_size", None) or 224
@@ -215,5 +217,5 @@ def _inputs(model: Any, config: Any, request: Request) -> _Inputs:
     if request.train and "labels" in takes and model.can_generate():
         inputs["labels"] = tokens
     if "use_cache" in takes and model.can_generate():
-        inputs["use_cache"] = not (request.optimizer or request.checkpoint)  # as Trainer has it
+        inputs["use_cache"] = not (request.optimizer or request.checkpoint)  # as Trainer does
     return inputs

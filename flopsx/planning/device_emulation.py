@@ -1,4 +1,4 @@
-"""Makes the meta device choose dtypes and kernels as the planned device would."""
+"""Makes the meta device choose dtypes and op implementations as the planned device would."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from flopsx.planning.request import Request
 
-# Autocast takes no notice of meta tensors. These are its rules for the ops that models use.
+# Autocast ignores meta tensors. These lists repeat its rules for the ops that models use.
 _PRODUCTS = """
     linear matmul __matmul__ __rmatmul__ mm bmm addmm baddbmm einsum prelu conv1d conv2d conv3d
     conv_transpose1d conv_transpose2d conv_transpose3d scaled_dot_product_attention
@@ -28,7 +28,7 @@ _RAISED_ON_GPU = _RAISED_ON_CPU | frozenset(_DELICATE.split())
 
 
 def emulate_device(request: Request) -> contextlib.AbstractContextManager[Any]:
-    # A pass alone is counted as it is written.
+    # A pass without autocast or an optimizer runs unchanged, and so has the counts of measure().
     is_needed = request.autocast or request.optimizer
     return DeviceEmulation(request) if is_needed else contextlib.nullcontext()
 
@@ -42,7 +42,7 @@ class DeviceEmulation(TorchFunctionMode):
         self._weights: dict[Tensor, Tensor] | None = {}
 
     def end_forward(self) -> None:
-        """Autocast keeps the weights that it has cast until here."""
+        """Frees the cached casts of the weights, as autocast does when its block ends."""
         self._weights = None
 
     def __torch_function__(
@@ -78,7 +78,7 @@ class DeviceEmulation(TorchFunctionMode):
 
 
 def _is_unfused(options: Mapping[str, Any]) -> bool:
-    """The CPU's fused attention has no dropout, and gives a mask no gradient."""
+    """Whether attention runs unfused on a CPU: with dropout, or a mask that needs a gradient."""
     mask = options.get("attn_mask")
     return bool(options.get("dropout_p")) or (mask is not None and mask.requires_grad)
 
@@ -86,7 +86,7 @@ def _is_unfused(options: Mapping[str, Any]) -> bool:
 def _fused_dropout(
     inputs: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
-    """It keeps a byte for each element, where the unfused one keeps a number."""
+    """Runs dropout as a GPU does, with a mask of one byte per element instead of a float."""
     if training and 0 < p < 1 and not inplace:
         return torch.native_dropout(inputs, p, True)[0]
     return nn.functional.dropout(inputs, p, training, inplace)

@@ -1,6 +1,6 @@
-"""Counts the generation of many tokens from the prompt and two of them.
+"""Plans the generation of many tokens by running only the prompt and two or three tokens.
 
-A token's cost rises evenly with the length of the cache, so the one in the middle stands for all.
+A token's cost rises linearly with the length of the cache, so the middle token gives the mean.
 """
 
 import copy
@@ -23,7 +23,7 @@ from flopsx.result.node import Node
 from flopsx.result.op import Op
 from flopsx.result.tables import Columns, combine_rows, node_table, nodes_in
 
-_CACHES = ("cache", "past_key_values", "cache_params")  # as releases of Transformers call it
+_CACHES = ("cache", "past_key_values", "cache_params")  # the output's key varies by release
 _COUNTS = ("calls", "macs", "flops", "bytes", "masked_macs")
 
 
@@ -44,7 +44,7 @@ class _Stage(NamedTuple):
 def generate(
     model: Any, make_inputs: Callable[[], Mapping[str, Any]], request: Request, counted: bool
 ) -> Generated:
-    """Unless it is to be `counted`, only its memory is right."""
+    """Profiles generation. If `counted` is false, fewer tokens run and only the memory is right."""
     if not (hasattr(model, "can_generate") and model.can_generate()):
         raise ValueError(f"--new-tokens does not apply: {type(model).__name__} generates no text")
     model.eval()
@@ -77,13 +77,13 @@ def generate(
     def decode(index: int, times: int) -> _Stage:
         grown = copy.deepcopy(carried)
         _lengthen(grown[key], index)
-        # The second copy is one whose memory is followed.
+        # The cache is copied again under the profiler, so that its memory is tracked.
         profile, after = run("decode", lambda: copy.deepcopy(grown))
         return _Stage(profile, _cache_bytes(after[key]), times)
 
     count = (request.new_tokens or 1) - 1  # the prompt gives the first token
     samples = {count // 2: count} if count % 2 else {0: count // 2, count - 1: count // 2}
-    samples = {count - 1: 0} | (samples if counted else {})  # the last has the most memory
+    samples = {count - 1: 0} | (samples if counted else {})  # the last token has the peak
     stages = [_Stage(first, _cache_bytes(output[key]), 1)]
     stages += [decode(index, times) for index, times in samples.items() if count]
     return _joined(stages)
@@ -99,7 +99,7 @@ def _layers(cache: Any) -> Sequence[Any]:
 
 
 def _lengthen(cache: Any, tokens: int) -> None:
-    """A recurrent layer has no keys, and its state does not grow."""
+    """Adds positions to a key-value cache. A recurrent layer's state does not grow."""
     for layer in _layers(cache) if tokens else ():
         held = (getattr(layer, "keys", None), getattr(layer, "values", None))
         tensors = [each for each in held if isinstance(each, Tensor) and each.dim() == 4]
@@ -161,7 +161,7 @@ def _few(ops: Sequence[Op]) -> tuple[Op, ...]:
 
 
 def _as_activations(memory: Memory | None) -> Memory | None:
-    """All but the weights: the cache was made outside the step, but forward passes fill it."""
+    """Counts all but the weights as activations, including a cache made before the step."""
     if memory is None:
         return None
     by_kind = dict.fromkeys(memory.by_kind, 0)

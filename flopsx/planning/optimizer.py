@@ -1,4 +1,4 @@
-"""A fused optimizer for the meta device, where torch's own refuse to fuse."""
+"""A fused optimizer for the meta device, on which torch's own optimizers refuse `fused=True`."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,9 +10,9 @@ from flopsx.calibrate.efficiencies import adamw_step
 
 
 class Fused(torch.optim.Optimizer):
-    """It has its state from the start, as a real one has after its first step.
+    """AdamW or SGD whose state exists from the start, as it does after a real first step.
 
-    `stored` gives what this device stores of a parameter: itself, or a shard.
+    `stored` returns what this device stores of a parameter: the parameter itself, or a shard.
     """
 
     def __init__(
@@ -34,7 +34,7 @@ class Fused(torch.optim.Optimizer):
         for dtype in dict.fromkeys(self._stored(each).dtype for each in used):
             group = [each for each in used if self._stored(each).dtype == dtype]
             pieces = list(map(self._stored, group))
-            gradients = [each.detach() for each in pieces]  # they have the same sizes
+            gradients = [each.detach() for each in pieces]  # only the sizes matter
             if self._kind == "sgd":
                 torch._foreach_add_(pieces, gradients, alpha=-1e-3)  # without momentum
                 continue

@@ -12,7 +12,7 @@ from flopsx.calibrate.calibration import default_device
 from flopsx.facade import Profile
 from flopsx.planning import configs
 from flopsx.planning.generation import generate
-from flopsx.planning.memo import remembered_kernels
+from flopsx.planning.memo import cached_meta_ops
 from flopsx.planning.request import Request, describe
 from flopsx.planning.sizing import Sizer
 from flopsx.planning.training import run_step
@@ -21,7 +21,7 @@ from flopsx.result.plan import Plan
 
 
 def plan(request: Request, peaks: str | None, stage: configs.Stage) -> Profile:
-    """`stage` is entered around each slow part. Any failure is a ValueError that says where."""
+    """Plans a job. `stage` is entered around each slow part, and failures raise ValueError."""
     if peaks == "measure":
         request = request._replace(on_cpu=default_device().type == "cpu")
 
@@ -83,7 +83,7 @@ class Runner:
         dtype = str(next(model.parameters(), torch.empty(0)).dtype).removeprefix("torch.")
         description, tokens = describe(request, dtype, seq), seq and seq * request.batch
         job = Plan(description, request.batch, tokens, request.gpus, request.new_tokens)
-        with self._source.running(request), remembered_kernels():
+        with self._source.running(request), cached_meta_ops():
             if request.new_tokens:
                 profile, prefill, decode, cache = generate(model, make_inputs, request, counted)
                 job = replace(job, prefill_ops=prefill, decode_ops=decode, cache_bytes=cache)
@@ -110,7 +110,7 @@ def _explained(doing: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        message = str(error).partition("Exception raised from")[0]  # and then a C++ stack
+        message = str(error).partition("Exception raised from")[0]  # a C++ stack follows
         reason = " ".join(message.split()) or type(error).__name__
         if reason.startswith("--"):
             raise ValueError(reason) from error

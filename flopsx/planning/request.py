@@ -10,7 +10,7 @@ USUAL_RANK = 16
 
 
 class Request(NamedTuple):
-    """It is for a CPU only where that has been measured."""
+    """The options of `flopsx model`. `on_cpu` is set only when this machine's CPU is measured."""
 
     name: str
     batch: int = 1
@@ -37,12 +37,12 @@ class Request(NamedTuple):
 
     @property
     def autocast(self) -> str | None:
-        """FSDP casts the weights as it gathers them, and needs none."""
+        """The dtype of autocast, if any. FSDP needs none: it casts weights as it gathers them."""
         return None if self.is_sharded else MIXED.get(self.dtype or "")
 
     @property
     def weight_dtype(self) -> str | None:
-        """The one that modules see."""
+        """The dtype of the weights as the modules see them, or None for the config's."""
         return "float32" if self.autocast else MIXED.get(self.dtype or "", self.dtype)
 
 
@@ -65,7 +65,7 @@ def check(request: Request) -> None:
 
 
 def describe(request: Request, dtype: str, tokens: int | None) -> str:
-    """`tokens` are those of one sample."""
+    """Describes the job for the first line of the report. `tokens` is the length of a sample."""
     precision = f"mixed precision ({MIXED[request.dtype]})" if request.dtype in MIXED else dtype
     if request.new_tokens:
         job = f"generating {plural(request.new_tokens, 'token')} in {precision}"

@@ -18,7 +18,7 @@ _SHORTEST = 128
 
 
 class Sizer:
-    """`run` gives a job's profile, and raises ValueError for one that the model cannot do."""
+    """Searches for jobs that fit. `run` profiles a job, or raises ValueError if it cannot run."""
 
     def __init__(self, run: Callable[[Request], Profile], capacity: int) -> None:
         self._run, self._capacity = cache(run), capacity
@@ -42,12 +42,12 @@ class Sizer:
         return sum(memory.by_kind[kind] for kind in kinds) if memory else 0
 
     def _kept(self, request: Request) -> int:
-        """What the forward pass leaves for the backward pass."""
+        """Returns the bytes that the forward pass keeps for the backward pass."""
         memory = self._run(request).total.memory
         return memory.activation_bytes if memory and request.train else 0
 
     def _lasting(self, request: Request) -> int:
-        """What is held whatever the batch: weights, gradients and the optimizer's state."""
+        """Returns the bytes that no batch size changes: weights, gradients and optimizer state."""
         memory = self._run(request).total.memory
         gradients = memory.gradient_bytes if memory and not request.is_sharded else 0
         gradients = max(gradients, self._held(request, "gradients"))
@@ -57,10 +57,11 @@ class Sizer:
         return max(self._kept(request), self._held(request, "activations", "temporaries"), 1)
 
     def _largest_batch(self, request: Request) -> int:
-        """The memory at each moment is linear in the batch, so the peak is convex in it.
+        """Returns the largest batch that fits, or 0.
 
-        Between two runs it lies below their line, and beyond them above it. That bounds the answer
-        from both sides, often without a run of it. A batch of 1 is apart: it spares some copies.
+        The memory at each moment is linear in the batch, so the peak is convex: it lies below the
+        line through two runs between them, and above that line beyond them. This bounds the answer
+        from both sides. A batch of 1 is left out of the lines, since it avoids some copies.
         """
         room, job = self._room(request), request
         if self._lasting(request) > room:
@@ -86,7 +87,7 @@ class Sizer:
             job = request._replace(batch=min(high, max(low + 1, guess)))
 
     def _remedies(self, request: Request, largest: int, seq: int | None) -> list[Request]:
-        """Those of one option if there are any, and else with checkpoints or a batch of 1 too."""
+        """Returns jobs that fit: by one option, or else with checkpoints or a batch of 1 too."""
         found = [request._replace(batch=largest)] if largest else []
         steps = [request]
         if request.train and not request.checkpoint:
@@ -105,7 +106,7 @@ class Sizer:
         return list(self._shorter(last._replace(batch=1), seq))
 
     def _single_options(self, job: Request) -> Iterator[Request]:
-        """A run is made only where bounds do not tell."""
+        """Yields the jobs that fit with one option changed. Bounds rule some out without a run."""
         room, lasting, kept = self._room(job), self._lasting(job), self._kept(job)
         total = self._run(job).total
         tried = []
@@ -122,7 +123,7 @@ class Sizer:
             yield from self._more_gpus(job)
 
     def _more_gpus(self, job: Request) -> Iterator[Request]:
-        """The fewest, by doubling."""
+        """Yields the job with FSDP on the fewest GPUs that make it fit, found by doubling."""
         shards = job.gpus if job.is_sharded else 1
         whole = self._lasting(job) * shards
         if job.gpus > 1 and not job.is_sharded:

@@ -1,4 +1,4 @@
-"""Runs one pass or one training step on the meta device, with memory followed."""
+"""Runs one pass or one training step on the meta device, and tracks its memory."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -19,7 +19,7 @@ from flopsx.planning.strategies.data_parallel import parallel_for
 def run_step(
     model: nn.Module, make_inputs: Callable[[], Mapping[str, Any]], request: Request
 ) -> Profile:
-    """The model is changed, and serves for no other run."""
+    """Profiles one step. This changes the model, which cannot be used for another run."""
     model.train(request.train)
     if request.lora:
         is_cast = request.is_sharded and request.is_mixed
@@ -29,7 +29,7 @@ def run_step(
         _checkpoint(model)
     parallel, optimizer = parallel_for(model, request), None
     with torch.set_grad_enabled(request.train), Profiler(model, skip=1, memory=True) as profiler:
-        # Made in a step that is not counted, so that they take memory and no time.
+        # These are made in the skipped step, so that they add memory but no ops.
         inputs = make_inputs()
         if request.optimizer:
             optimizer = Fused(model.parameters(), request.optimizer, parallel.stored)
@@ -42,7 +42,7 @@ def run_step(
                 device.end_forward()
             if request.train:
                 parallel.before_backward()
-                # Given tensors, backward would leave the stand-in, which checkpoints need.
+                # Given tensors, backward() would turn off the emulation, which checkpoints need.
                 edges = [torch.autograd.graph.get_gradient_edge(root) for root in roots]
                 torch.autograd.backward(edges, [torch.ones_like(root) for root in roots])
                 del edges
@@ -55,7 +55,7 @@ def run_step(
 
 
 def _roots(output: Any, train: bool) -> list[Tensor]:
-    """The loss alone if there is one, so that the logits are freed as in a training loop."""
+    """Returns the tensors to run backward from: only the loss if there is one, as in training."""
     if isinstance(output, Mapping):
         output = list(output.values()) if output.get("loss") is None else output["loss"]
     roots = [each for each in tensors_in(output) if each.requires_grad]

@@ -1,1 +1,1 @@
-"""Builds the extension. Standard library only, because setup.py uses it too."""
+"""Builds the C++ extension. Uses only the standard library, because setup.py imports it too."""

@@ -1,4 +1,4 @@
-"""Finds the binary for a target, and builds it into a cache if there is no whole one."""
+"""Finds the extension's binary for a target, or builds it into a cache if none is intact."""
 
 import fcntl
 import os
@@ -22,7 +22,7 @@ def find_or_build(target: Target) -> Path:
             return path
         warning += (
             f"flopsx: {path} is damaged or cannot be read, so the extension must be compiled "
-            "again. Installing flopsx again also mends this.\n"
+            "again. Reinstalling flopsx also fixes this.\n"
         )
     print(warning, end="", file=sys.stderr)
     try:
@@ -44,7 +44,7 @@ def _cache_folder() -> Path:
 
 
 def _build_once(target: Target, destination: Path) -> None:
-    """Of several ranks that start together, one builds. The lock ends with its process."""
+    """Builds under a file lock, so that only one of several ranks that start together compiles."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     with destination.with_suffix(".lock").open("w") as lock:
         try:

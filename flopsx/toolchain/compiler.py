@@ -10,7 +10,7 @@ from pathlib import Path
 from flopsx.toolchain.seal import sealed
 from flopsx.toolchain.target import Target, source_root
 
-_MOST_JOBS = 8  # each takes up to 2 GB
+_MOST_JOBS = 8  # each compiler process takes up to 2 GB
 
 
 class BuildError(ImportError):
@@ -22,7 +22,7 @@ def compile_extension(target: Target, destination: Path) -> None:
 
     FLOPSX_BUILD_DIR names a folder to build in and keep, so that the next build is incremental.
     """
-    # The environment's own tools count, even when it has not been activated.
+    # Tools in the virtual environment count too, even when it has not been activated.
     search_path = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
     _check_tools(target, search_path)
     with tempfile.TemporaryDirectory(prefix="flopsx-build-") as scratch:

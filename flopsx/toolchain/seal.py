@@ -1,7 +1,7 @@
-"""A checksum at the end of a binary, where the loader ignores it.
+"""Appends a checksum to a binary, where the dynamic loader ignores it, and verifies it.
 
-Loading a file that was cut off or corrupted kills the process with a signal, so each is checked
-first. Being in the file, the checksum goes wherever that is copied.
+Loading a truncated or corrupted binary kills the process with a signal, so each binary is checked
+first. The checksum is inside the file so that it is copied along with it.
 """
 
 import zlib

@@ -1,4 +1,4 @@
-"""What a binary is built for, and the file name that says so.
+"""Describes the torch and Python that a binary is built for, and names the binary after them.
 
 None of the torch interfaces that the extension uses is stable, and a mismatch can be silent. So the
 name holds a digest of everything that must agree, and no other file is ever loaded.
@@ -35,7 +35,7 @@ def target_of(torch: ModuleType) -> Target:
 
 
 def source_root() -> Path:
-    """The folder with CMakeLists.txt and csrc: in the installed package, or else the checkout."""
+    """Returns the folder with CMakeLists.txt and csrc: in the installed package, or a checkout."""
     package = Path(__file__).resolve().parent.parent
     return package / "_sources" if (package / "_sources").is_dir() else package.parent
 

@@ -1,1 +1,1 @@
-"""Findings: each module looks for one kind of cause, and `ranking` orders the results."""
+"""Each file here looks for one kind of problem in a profile, and `ranking` orders the findings."""

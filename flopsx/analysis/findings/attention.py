@@ -1,4 +1,4 @@
-"""Attention that is written out as products and a softmax."""
+"""Finds attention that runs as separate matrix multiplications and a softmax."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,13 +8,13 @@ from flopsx.analysis.op_groups import BATCHED_PRODUCTS, grouped, matrix_sizes, s
 from flopsx.result.op import Op
 
 _LEAST_SHARE = 0.2
-# What scaled_dot_product_attention calls where it has no fused kernel.
+# scaled_dot_product_attention calls this op when it cannot use a fused implementation.
 _FALLBACK = "aten::_safe_softmax"
 _ON_SCORES = ("masked_fill", "where", "mul", "div", "add")
 
 
 def unfused_ops(evidence: Evidence, ops: Sequence[Op]) -> list[Op]:
-    """Empty unless they are worth a finding."""
+    """Returns the ops of unfused attention, or none if they take too little time to report."""
     by_module = grouped(ops, lambda op: op.module).values()
     found = [op for group in by_module for op in _on_scores(group)]
     return found if seconds_of(found) >= _LEAST_SHARE * evidence.wall else []
@@ -26,7 +26,7 @@ def _on_scores(ops: Sequence[Op]) -> list[Op]:
         return []
     batched = [op for op in ops if op.name in BATCHED_PRODUCTS]
     sizes = list(filter(None, (matrix_sizes(op) for op in batched if op.phase != "backward")))
-    # The result of one product, the scores, is the first operand of another.
+    # In attention, the result of one matrix multiplication is the first operand of another.
     if not {(rows, columns) for rows, _, columns in sizes} & {each[:2] for each in sizes}:
         return []
     # The same ops also work on queries and keys, which are smaller.

@@ -1,4 +1,4 @@
-"""What a profile says about torch.compile's own work."""
+"""Finds functions that torch.compile compiles again and again."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
 from flopsx.result.caveat import RECOMPILES
 
-# The first is how torch.compile learns which sizes vary.
+# One recompile is normal: that is how torch.compile learns which sizes vary.
 _LEAST_RECOMPILES = 2
 
 

@@ -1,4 +1,4 @@
-"""What every search for a cause starts from."""
+"""The data and phrases that the searches for findings share."""
 
 from collections.abc import Iterable, Sequence
 
@@ -45,12 +45,12 @@ class Evidence:
         return f"{self.share(seconds):.0%} of the time ({each})"
 
     def type_of(self, ops: Iterable[Op]) -> str | None:
-        """The class of their modules, if that is one."""
+        """Returns the class of the modules that the ops ran in, or None if there are several."""
         first, *others = {self.types.get(op.module) for op in ops}
         return None if others else first
 
     def places(self, ops: Sequence[Op]) -> tuple[str | None, str]:
-        """The module with most of their time, and a phrase that says where they all ran."""
+        """Returns the module with most of the ops' time, and a phrase for where they all ran."""
         by_place = slowest_first(ops, lambda op: block_pattern(op.module))
         module = module_of(by_place[0])
         kind, count = self.type_of(ops), len({op.module for op in ops} - {None})

@@ -1,4 +1,4 @@
-"""One thing to fix."""
+"""The record of a finding."""
 
 from typing import NamedTuple
 
@@ -6,14 +6,14 @@ from flopsx.result.op import Shapes
 
 
 class Finding(NamedTuple):
-    """`share` is the part of the wall time at stake, or of the MACs where nothing was timed.
+    """A problem that a profile shows, and what to do about it. docs/analysis.md lists the kinds.
 
-    For findings about memory it is a part of the peak. docs/analysis.md lists the kinds.
+    `share` is the part of the wall time at stake, or of the MACs if nothing was timed, or of the
+    peak for a finding about memory.
 
-    The other fields say what it is about. In `module`, a * stands for the numbers of blocks that
-    are taken together. If the cost is spread over modules, `module` is the one with most of it, and
-    `type` their class if they have one in common. `region` is the name of a region, and `phase` is
-    set if the finding is about one alone.
+    The fields after `text` locate the problem. In `module`, a * stands for the numbers of blocks
+    that are taken together. If the cost is spread over modules, `module` is the one with most of
+    it, and `type` is their class if they share one. `phase` is set if only one phase is concerned.
     """
 
     kind: str

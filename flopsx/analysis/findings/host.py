@@ -1,4 +1,4 @@
-"""Time within the model in which no op does useful work: slow Python, or calls that are small."""
+"""Finds time within the model that goes to slow Python code, or to the overhead of small ops."""
 
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
@@ -13,28 +13,28 @@ from flopsx.units import block_pattern, describe_seconds, where
 
 _LEAST_OVERHEAD = 0.4
 _LEAST_PYTHON = 0.2
-# Far more than calling a module or an op takes, even on a slow and busy host.
+# This is far more than the call of a module or an op takes, even on a slow and busy host.
 _SLOW_CALL_SECONDS = 300e-6
 _AROUND_COMPILING = 0.05
 _READS = ("aten::_local_scalar_dense", "aten::nonzero", "aten::masked_select", "aten::equal")
 
 
 class _Code(NamedTuple):
-    """A module's own time outside ops, and the calls of modules and ops that it went into."""
+    """A module's own time outside ops, and the number of module and op calls made in that time."""
 
     seconds: float
     calls: int
 
 
 def slow_python(evidence: Evidence) -> Iterator[Finding]:
-    """By class, since the modules of a class share their code."""
+    """Finds module classes whose own code is slow. The modules of a class share their code."""
     if evidence.profile.total.forward.flops is None:
         return
     least = _LEAST_PYTHON * evidence.wall
     for kind, members in grouped(evidence.profile.modules, lambda node: node.type).items():
         code = {node.name: _own_code(evidence, node) for node in members}
         nodes = [node for node in members if code[node.name].seconds > 0]
-        # On a busy machine some modules are always interrupted, so one alone must be large.
+        # A busy machine interrupts some modules, so a single module must lose much time.
         if not _is_slow(code.values()):
             alone = (node for node in nodes if code[node.name].seconds >= least)
             nodes = [node for node in alone if _is_slow([code[node.name]])]
@@ -43,7 +43,7 @@ def slow_python(evidence: Evidence) -> Iterator[Finding]:
             for node in nodes
         }
         seconds = sum(lost.values())
-        # A collection runs in whichever module happens to allocate.
+        # Garbage collection runs in whichever module happens to allocate.
         if seconds - evidence.garbage_seconds >= least:
             module = _worst(nodes, lost)
             is_spread = len({block_pattern(node.name) for node in nodes}) > 1
@@ -57,7 +57,7 @@ def slow_python(evidence: Evidence) -> Iterator[Finding]:
 
 
 def is_from_compiling(evidence: Evidence, finding: Finding) -> bool:
-    """Dynamo's work before and after a compilation looks like slow code in the compiled module."""
+    """Whether Dynamo's work around a compilation explains what looks like a module's slow code."""
     profile = evidence.profile
     seconds = profile.recompile_seconds
     if profile.run and any(finding.module == model.name for model in profile.total.children):
@@ -79,7 +79,7 @@ def _is_slow(code: Collection[_Code]) -> bool:
 
 
 def small_calls(evidence: Evidence, slow: Iterable[Finding]) -> Iterator[Finding]:
-    """`slow` is what `slow_python()` has explained."""
+    """Finds the overhead of many small calls, apart from the classes that `slow` already names."""
     explained = {each.type for each in slow}
     nodes = [node for node in evidence.profile.modules if node.type not in explained]
     lost = {node.name: evidence.roofline.host_seconds(node) for node in nodes}
@@ -109,7 +109,7 @@ def small_calls(evidence: Evidence, slow: Iterable[Finding]) -> Iterator[Finding
 
 
 def _worst(nodes: Iterable[Node], lost: dict[str, float]) -> str:
-    """The module, or the pattern of numbered blocks, that loses the most."""
+    """Returns the module, or the pattern of numbered blocks, that loses the most time."""
     places = grouped(nodes, lambda node: block_pattern(node.name) or "")
     place = max(places, key=lambda each: sum(lost[node.name] for node in places[each]))
     most = max((node.name for node in places[place]), key=lost.__getitem__)

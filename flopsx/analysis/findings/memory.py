@@ -1,4 +1,4 @@
-"""What to do about memory."""
+"""Finds memory problems: running out, growth, and ways to lower the peak."""
 
 import re
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from flopsx.result.op import Op
 from flopsx.result.profile import ProfileData
 from flopsx.units import block_pattern, describe_bytes, where
 
-# The shares of the peak below which a thing is not worth mentioning.
+# A finding is reported only if it concerns at least this share of the peak.
 _LEAST_SAVING = 0.15
 _LEAST_LOGITS = 0.1
 _LEAST_STATE = 0.3
@@ -69,7 +69,7 @@ def _growth(memory: Memory) -> Iterator[Finding]:
 
 
 def _stacks(node: Node) -> dict[str | None, list[Node]]:
-    """The outermost numbered blocks that have parts and are not checkpointed, by their pattern."""
+    """Groups, by name pattern, the outermost numbered blocks that could still be checkpointed."""
     stacks: dict[str | None, list[Node]] = {}
     pending = list(reversed(node.children))
     while pending:
@@ -83,7 +83,7 @@ def _stacks(node: Node) -> dict[str | None, list[Node]]:
 
 
 def _layers(block: Node) -> Iterator[Node]:
-    """Those with weights, since a fused attention kernel recomputes of its own accord."""
+    """Yields a block's leaves with weights. Others, such as fused attention, always recompute."""
     return (each for each in block.descendants() if each.params and not each.children)
 
 
@@ -96,15 +96,15 @@ def _gradients(node: Node) -> int:
 
 
 def _lowest_peak(blocks: list[Node], total: Node, memory: Memory) -> int:
-    """With the blocks checkpointed. Their inputs and the temporaries of backward come on top."""
+    """Returns a lower bound for the peak if the blocks were checkpointed."""
     held = memory.by_kind
     lasting = sum(held.get(kind, 0) for kind in ("parameters", "buffers", "optimizer", "before"))
-    # The block in which the peak lies has its activations back by then.
+    # The block in which the peak lies has recomputed its activations by then.
     others = (each for each in blocks if not f"{memory.peak_module}.".startswith(f"{each.name}."))
     at_the_peak = memory.peak_bytes - min(sum(map(_kept, others)), held.get("activations", 0))
     earlier = takewhile(lambda each: each is not blocks[0], total.descendants())
     below = [each for each in earlier if not each.children]
-    # While a block is recomputed, those below it have their activations, and those above gradients.
+    # While a block is recomputed, earlier blocks hold activations, and later ones hold gradients.
     base = lasting + sum(map(_kept, below))
     above, in_backward = _gradients(total) - sum(map(_gradients, below)), []
     for block in blocks:
@@ -139,7 +139,7 @@ def _checkpoints(profile: ProfileData, memory: Memory, wall: float | None) -> It
 
 
 def _widened_bytes(op: Op) -> int:
-    """The size of the result, if this is a product that widens its input outside any block."""
+    """Returns the result's size for a matmul like a language model's head, and else 0."""
     if op.name not in ("aten::mm", "aten::addmm") or op.phase != "forward":
         return 0
     if not op.shapes or [len(shape) for shape in op.shapes[-2:]] != [2, 2]:
@@ -157,7 +157,7 @@ def _is_in_block(module: str | None) -> bool:
 
 
 def _holds_logits(profile: ProfileData, memory: Memory, head: Op) -> bool:
-    """Whether they are there at the peak, so that having fewer would lower it."""
+    """Whether the logits are alive at the peak, so that smaller logits would lower it."""
     size = _widened_bytes(head)
     if memory.peak_phase != "optimizer" and not _is_in_block(memory.peak_module):
         return sum(memory.by_kind.get(kind, 0) for kind in ("activations", "temporaries")) >= size

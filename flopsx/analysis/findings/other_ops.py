@@ -1,4 +1,4 @@
-"""Ops that are no products, and take much of the time: in one place, by op, or by class."""
+"""Finds ops without MACs that take much of the time: in one place, by op, or by module class."""
 
 from collections.abc import Iterator, Sequence
 
@@ -18,7 +18,7 @@ _STANDS_FOR_CLASS = 0.75
 
 
 def other_ops(evidence: Evidence, given: Sequence[Op]) -> Iterator[Finding]:
-    """No op is in two findings."""
+    """Yields the slowest groups of ops without MACs. No op is in two findings."""
     left = [op for op in given if not op.macs]
     for _ in range(_MOST):
         by_op = slowest(left, lambda op: op.name)
@@ -63,7 +63,7 @@ def _finding(evidence: Evidence, ops: Sequence[Op]) -> Finding | None:
 
 
 def classes_without_weights(evidence: Evidence) -> Iterator[Finding]:
-    """All that can be said under detail="module", which has no ops."""
+    """Finds slow module classes without parameters under detail="module", which has no ops."""
     if evidence.profile.total.forward.flops is not None:
         return
     leaves = [node for node in evidence.profile.modules if not node.params and not node.children]

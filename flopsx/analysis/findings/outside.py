@@ -1,4 +1,4 @@
-"""Time outside the models and the optimizer: what it was, or that it is unknown."""
+"""Finds time that passes outside the models and the optimizer, and names its cause if known."""
 
 from collections.abc import Iterator
 
@@ -22,7 +22,7 @@ def garbage(evidence: Evidence) -> Iterator[Finding]:
 
 
 def outside(evidence: Evidence) -> Iterator[Finding]:
-    """What is left after the waits for data and other ranks, which have findings of their own."""
+    """Reports the time outside the models, less waits for data or ranks and garbage collection."""
     profile, least = evidence.profile, _LEAST_OUTSIDE * evidence.wall
     if not any(node.calls for node in profile.modules):
         return
@@ -30,7 +30,7 @@ def outside(evidence: Evidence) -> Iterator[Finding]:
     if (run := profile.run) and run.data:
         left -= evidence.wall * run.data / (run.training + run.data)
 
-    # A region may lie within a module. Those outside share what the total has as its own.
+    # A region may lie within a module. Those outside must fit into the total's own time.
     own = profile.total.own
     room = (own.all_phases.host_seconds or 0.0) - (own.optimizer.host_seconds or 0.0)
     times = ((node.own.all_phases.host_seconds or 0.0, node.name) for node in profile.regions)

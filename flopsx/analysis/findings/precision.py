@@ -1,4 +1,4 @@
-"""Products in a dtype that is slower than they need."""
+"""Finds matrix multiplications and convolutions that would be faster in another dtype."""
 
 from collections.abc import Iterator
 
@@ -38,7 +38,7 @@ def precision(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _no_mixed_precision(evidence: Evidence) -> Iterator[Finding]:
-    """Only the time that arithmetic accounts for can be saved."""
+    """Estimates what 16 bits would save. Only compute-bound float32 ops can gain."""
     roofline = evidence.roofline
     peaks = roofline.peak_flops
     dtype = "bfloat16" if "bfloat16" in peaks else "float16"
@@ -56,7 +56,7 @@ def _no_mixed_precision(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _slow_in_16_bits(evidence: Evidence) -> Iterator[Finding]:
-    """As on a CPU that has no instructions for them."""
+    """Estimates what float32 would save on a device that is slow in 16 bits, as many CPUs are."""
     roofline = evidence.roofline
     if not (peak := roofline.peak_flops.get("float32")):
         return

@@ -1,4 +1,4 @@
-"""Products that are slow for their size, too thin, or most of the run."""
+"""Finds products (ops with MACs) that are slow for their size, too thin, or most of the run."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -26,7 +26,7 @@ _LEAST_THIN = 0.15
 _LEAST_DOMINANT = 0.35
 # Without peaks, a product is slow if the profile's others are so many times as fast.
 _SLOWER_THAN_OTHERS = 4
-_LEAST_MACS_TO_COMPARE = 0.25  # of its own
+_LEAST_MACS_TO_COMPARE = 0.25  # the others' MACs, as a share of the product's own
 _FEW_ROWS = 8
 _LEAST_WEIGHT_SIDE = 128
 
@@ -62,8 +62,8 @@ def _few_rows(evidence: Evidence, ops: Sequence[Op]) -> Finding:
 
 def _slow(evidence: Evidence, ops: Sequence[Op]) -> Iterator[Finding]:
     totals = {dtype: _work(group) for dtype, group in grouped(ops, lambda op: op.dtype).items()}
-    # Places are joined by what they are, and never by their times: on a busy machine, some half of
-    # them is always slow.
+    # Groups are joined by op, dtype and remedy, and never by their times: on a busy machine, a
+    # selection by time would always find some that are slow.
     alike: dict[object, list[Op]] = {}
     for group in like_ops(ops):
         if finding := _judge(evidence, group, totals, _LEAST_LOSS):
@@ -81,7 +81,7 @@ def _work(ops: Sequence[Op]) -> _Work:
 
 
 def _at_the_others_rate(ops: Sequence[Op], totals: Mapping[str | None, _Work]) -> float:
-    """How long they would take at the mean rate of the profile's other products of their dtype."""
+    """Returns how long the ops would take at the mean rate of other products of their dtype."""
     dtype, (macs, seconds) = ops[0].dtype, _work(ops)
     others = [(totals[dtype][0] - macs, totals[dtype][1] - seconds)]
     if (dtype or "").endswith("float16") and "float32" in totals:
@@ -120,7 +120,7 @@ def _judge(
 
 
 def dominant(evidence: Evidence, found: Sequence[Finding]) -> Iterator[Finding]:
-    """Attention, or one layer among several, that is most of the run for no reason yet found."""
+    """Finds attention, or one layer, that takes most of the run and has no finding yet."""
     ops = [op for op in evidence.ops if op.macs]
     attention = [op for op in ops if op.family == "attention"]
     layers = slowest_first(ops, lambda op: op.module)

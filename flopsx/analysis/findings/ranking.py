@@ -1,4 +1,4 @@
-"""What to fix first."""
+"""Runs every search for findings, and orders the results by what to fix first."""
 
 import math
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from flopsx.analysis.findings.steps import step_findings
 from flopsx.analysis.roofline import Roofline
 from flopsx.result.profile import ProfileData
 
-# What costs no time comes after any finding with this much of the time at stake.
+# A finding that saves no time comes after any finding with this share of the time at stake.
 _LARGE_SHARE = 0.25
 _SAVES_MEMORY = ("checkpoint", "logits", "optimizer state")
 
@@ -35,7 +35,7 @@ def findings(profile: ProfileData, roofline: Roofline, wall: float | None) -> tu
             return math.inf, finding.share + (finding.kind == "out of memory")
         if finding.kind in _SAVES_MEMORY:
             return min(finding.share, _LARGE_SHARE), finding.share
-        if finding.kind == "recompile":  # the other shares are of a time that leaves compiling out
+        if finding.kind == "recompile":  # other shares leave compiling out of the wall time
             return finding.share / max(1 - finding.share, 1e-9), 0
         if finding.kind == "unused" and never_learns:
             return _LARGE_SHARE, 1

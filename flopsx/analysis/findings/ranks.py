@@ -1,4 +1,4 @@
-"""Waiting for communication, and the ranks that the others wait for."""
+"""Finds waits for communication, and the ranks that the others wait for."""
 
 from collections.abc import Iterator
 
@@ -41,7 +41,7 @@ def _remedy(evidence: Evidence, name: str) -> str:
 
 
 def _reductions_a_step(evidence: Evidence) -> int:
-    """The model's calls in a step, if the backward of each sent as much as it has to train."""
+    """Returns the model's calls per step if each backward reduced all gradients, and else 1."""
     total = evidence.profile.total
     trained = total.param_bytes * total.trainable_params / (total.params or 1)
     model = max(total.children, key=lambda node: node.trainable_params, default=total)

@@ -1,4 +1,4 @@
-"""What to change about an op, as far as its name, its shapes and its neighbours tell."""
+"""Chooses the advice for a slow op, from its name, family and shapes."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from flopsx.analysis.op_groups import matrix_sizes, seconds_of, slowest_first
 from flopsx.analysis.prediction.benchmarks import benchmark_of
 from flopsx.result.op import Op
 
-NOT_COMPILED = ("RNN", "GRU", "LSTM")  # torch.compile leaves them as they are
+NOT_COMPILED = ("RNN", "GRU", "LSTM")  # torch.compile does not compile these modules
 
 _LOSS = (
     "A loss over many classes passes over the logits several times: fuse it with the head, or "
@@ -17,7 +17,7 @@ _JOINING = (
     "Each call copies all its inputs: join once, or write into a tensor that is allocated "
     "beforehand, as a static cache does."
 )
-# By an op's name, or else by its family.
+# The keys are op names and op families. A name takes precedence.
 _REMEDIES = {
     "aten::embedding_dense_backward": "{it} writes a gradient for the whole table: use "
     "sparse=True with an optimizer that takes it, or freeze the table.",
@@ -40,7 +40,7 @@ _REMEDIES = {
     "indices are regular.",
     "resampling": "If the model is not in channels_last, try that, or else a lower resolution.",
 }
-# The part of a group's time that an op needs, to speak for all of it.
+# An op's advice stands for a whole group of ops only if the op has this share of their time.
 _LEAST_MAIN = 0.3
 # Matrix units take operands whose rows are multiples of 16 bytes.
 _ALIGNMENT = {"tf32": 4, "float16": 8, "bfloat16": 8, "float8": 16, "int8": 16}
@@ -57,7 +57,7 @@ def for_small_calls(evidence: Evidence) -> str:
 
 
 def for_other_ops(evidence: Evidence, ops: Sequence[Op]) -> str:
-    """For ops that are no products."""
+    """Returns the advice for slow ops without MACs."""
     if evidence.type_of(ops) in NOT_COMPILED:
         return "A recurrent layer runs these for each position: use shorter sequences."
     if evidence.roofline.ops_bound(ops) == "host":
@@ -78,7 +78,7 @@ def for_other_ops(evidence: Evidence, ops: Sequence[Op]) -> str:
 
 
 def for_product(evidence: Evidence, op: Op) -> str:
-    """For one that is slow for its size."""
+    """Returns the advice for an op with MACs that is slow for its size."""
     roofline, shapes = evidence.roofline, op.shapes or ()
     on_cpu = op.device == "cpu"
     if roofline.op_bound(op) == "host":

@@ -1,4 +1,4 @@
-"""Findings about steps: stalls, a drift, the wait for data, and padding."""
+"""Finds problems with steps: stalls, drift, waits for data, and padding."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -59,8 +59,9 @@ def _stalls(times: StepTimes, slowest: tuple[SlowStep, ...]) -> Iterator[Finding
     if not stalls:
         return
     count, lost = len(stalls), sum(step.seconds - times.median for step in stalls)
-    if len(slow) == len(slowest):  # there may be more than were kept
-        copies = max(1, sum(number for _, number in times.histogram) / times.count)  # ranks
+    if len(slow) == len(slowest):  # the profile keeps only a few, so there may be more
+        # A merged profile's histogram has each step once for each rank.
+        copies = max(1, sum(number for _, number in times.histogram) / times.count)
         above = [(middle_of(each), number / copies) for each, number in times.histogram]
         above = [(seconds, number) for seconds, number in above if seconds >= least]
         excused = [step.seconds - times.median for step in slow if step not in stalls]

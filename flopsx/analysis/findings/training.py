@@ -1,4 +1,4 @@
-"""What training adds to a model's own work: recomputation, the optimizer, idle parameters."""
+"""Finds costs of training: recomputation, a slow optimizer, and unused parameters."""
 
 from collections.abc import Iterator
 
@@ -13,10 +13,10 @@ _LEAST_OPTIMIZER = 0.25
 
 def recompute(evidence: Evidence) -> Iterator[Finding]:
     profile, wall = evidence.profile, evidence.wall
-    # What a fused backward kernel computes again is not the user's choice.
+    # The user cannot avoid what a fused backward op recomputes.
     ops = [op for op in profile.ops if op.phase == "recompute" and not is_backward_op(op)]
     macs = sum(op.macs for op in ops) / (profile.total.all_phases.macs or 1)
-    # Nor are the cheap ops that the compiler would rather do again than save.
+    # The same holds for cheap ops that the compiler recomputes instead of saving their results.
     cheap = seconds_of(op for op in ops if op.family == "fused")
     seconds = (profile.total.recompute.seconds or 0.0) - cheap
     share = seconds / wall if wall else macs

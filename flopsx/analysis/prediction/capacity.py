@@ -1,4 +1,4 @@
-"""Whether a job's memory fits a device's."""
+"""Decides whether a job fits into a device's memory."""
 
 from flopsx.hardware.cards import hardware_of
 from flopsx.result.profile import ProfileData
@@ -9,7 +9,7 @@ _FRAGMENTS = 0.05
 
 
 def needed_bytes(peak_bytes: int, is_distributed: bool) -> int:
-    """With room for what is on a device beside tensors."""
+    """Returns the peak of the tensors, plus room for the runtime and for fragmentation."""
     fixed = _RUNTIME_BYTES + _COMMUNICATION_BYTES * is_distributed
     return peak_bytes + int(peak_bytes * _FRAGMENTS) + fixed
 
@@ -25,7 +25,10 @@ def needed_by(profile: ProfileData) -> int | None:
 
 
 def fits(profile: ProfileData) -> bool | None:
-    """Without followed memory, only weights that are too large tell. A failed run tells nothing."""
+    """Whether the job fits, or None if that is unknown, as after running out of memory.
+
+    Without `memory=True`, the only possible answer is False, when the weights alone are too large.
+    """
     capacity, needed, total = capacity_of(profile), needed_by(profile), profile.total
     if capacity is None or (profile.memory and profile.memory.out_of_memory):
         return None

@@ -1,18 +1,18 @@
-"""How long a collective takes on the links between devices."""
+"""Predicts how long a collective takes on the links between devices."""
 
 from flopsx.analysis.prediction.op_times import UnknownPeakError
 from flopsx.result.hardware import Hardware
 from flopsx.result.ranks import Collective
 
 LINK_SHARE = 0.7
-_NETWORK = 50e9  # one adapter of 400 Gbit/s, for a node of which nothing is listed
+_NETWORK = 50e9  # one adapter of 400 Gbit/s, assumed if the card lists no network
 _HOP_SECONDS = 5e-6
 # In these collectives each device keeps its own part of the data, and sends only the rest.
 _SPLIT = ("all_reduce", "all_gather", "reduce_scatter", "scatter", "all_to_all")
 
 
 def link_rate(hardware: Hardware, devices: int) -> float:
-    """The bytes/s of the slowest part of a ring through them."""
+    """Returns the bytes/s of the slowest link in a ring of this many devices."""
     if not hardware.link:
         raise UnknownPeakError("link")
     if devices > hardware.node_size:

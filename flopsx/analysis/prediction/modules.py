@@ -49,7 +49,7 @@ def _timed_ops(ops: Sequence[Op], prediction: Prediction) -> Iterator[Op]:
 
 
 def _timed(total: Node, own: dict[tuple[str | None, str], float] | None) -> Node:
-    """The tree with these own times as its predicted ones, or with none."""
+    """Returns the tree with `own` as the nodes' own predicted times. None removes the times."""
     table = node_table(total)
     names = (None, *table["name"][1:])
     for phase in PHASES:

@@ -1,4 +1,4 @@
-"""How long the device takes for the calls of one op."""
+"""Predicts how long the device takes for the calls of one op."""
 
 import math
 from bisect import bisect
@@ -10,19 +10,19 @@ from flopsx.analysis.roofline import Roofline
 from flopsx.result.hardware import Hardware
 from flopsx.result.op import Op
 
-# For a card that was not measured. docs/planning.md says where each comes from.
+# These apply to a card that was not measured. docs/planning.md gives their sources.
 BANDWIDTH_SHARE = 0.8
 LATENCY_SECONDS = 3e-6
 _PRODUCT_SHARE = 0.8
 _ATTENTION_SHARE = 0.6
-_USUAL_SHAPE = 0.9  # a model's products, against those of the card's best shape
+_USUAL_SHAPE = 0.9  # the rate of a model's matmuls, relative to the card's best shape
 _GROUPED = ("aten::_grouped_mm", "aten::_scaled_grouped_mm", "aten::_scaled_grouped_mm_v2")
 _TILED = (*MATRIX_PRODUCTS, *_GROUPED[:2], "aten::addbmm", "aten::_int_mm")
 _TILE = 64  # matrix units work on whole tiles of the result
 
 
 class UnknownPeakError(Exception):
-    """The message names it."""
+    """A prediction needs a peak that is not known. The message is the peak's name."""
 
 
 class OpTimeModel:
@@ -45,7 +45,7 @@ class OpTimeModel:
         return self._listed(op, moved) if measured is None else measured
 
     def peak_seconds(self, op: Op) -> float:
-        """Of its MACs."""
+        """Returns how long the op's MACs take at the peak."""
         if not op.macs:
             return 0.0
         if not (peak := self._flops.get(precision := self._precision(op))):
@@ -68,7 +68,7 @@ class OpTimeModel:
         else:
             arithmetic = self._roofline.plain_seconds(op, op.flops)
         traffic = moved / (self._bandwidth * BANDWIDTH_SHARE)
-        # Near the ridge, neither hides all of the other.
+        # Near the roofline's ridge, arithmetic and memory traffic overlap only in part.
         return op.calls * self._latency + math.hypot(arithmetic, traffic)
 
     def _measured(self, op: Op, moved: float) -> float | None:
@@ -80,16 +80,16 @@ class OpTimeModel:
         if not (points and (moved or op.family == "attention")):
             return None
         if not moved:
-            return 0.0  # what a fused kernel recomputes was timed with its backward pass
+            return 0.0  # fused attention's recomputation is timed with its backward op
         latency = op.calls * self._latency if benchmark == PRODUCT else 0.0
         size = op.macs / moved
-        # Below the first point, the time is that of the bytes.
+        # Below the first measured size, the op is memory-bound.
         rate = _rate_at(points, size) * min(1.0, size / points[0][0])
         return latency + op.macs / rate
 
 
 def _rate_at(points: Sequence[tuple[float, float]], size: float) -> float:
-    """On a straight line between its neighbours, with both axes logarithmic."""
+    """Interpolates the rate between the two nearest points, with both axes logarithmic."""
     after = bisect(points, size, key=lambda point: point[0])
     if after in (0, len(points)):
         return points[0 if after == 0 else -1][1]
@@ -98,7 +98,7 @@ def _rate_at(points: Sequence[tuple[float, float]], size: float) -> float:
 
 
 def _padding(op: Op, tile: int) -> float:
-    """Few rows go to kernels of their own, which wait for memory."""
+    """Returns the factor of extra work from padding to whole tiles. Small sides are not padded."""
     if op.name not in _TILED or len(op.shapes or ()) < 2:
         return 1.0
     left, right = (op.shapes or ())[-2:]
@@ -107,7 +107,7 @@ def _padding(op: Op, tile: int) -> float:
 
 
 def _bytes_moved(op: Op) -> float:
-    """A grouped product reads only the experts that some token chose, each with equal chance."""
+    """Returns the op's bytes, less the weights of the experts that no token will choose."""
     shapes = op.shapes or ()
     if op.name not in _GROUPED or [len(shape) for shape in shapes[:2]] != [2, 3]:
         return op.bytes

@@ -1,4 +1,4 @@
-"""The time of a step: its kernels, the host that launches them, and the links."""
+"""Predicts the time of a step from its ops, the host that launches them, and communication."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,15 +12,18 @@ from flopsx.result.op import Op
 from flopsx.result.profile import ProfileData
 from flopsx.result.ranks import Collective
 
-# Python, the dispatcher and the driver, with the views between two ops.
+# The host's time per op: Python, the dispatcher, the driver, and the views between two ops.
 _LAUNCH_SECONDS = 15e-6
-# The stretches of a step, one after the other.
+# A step has three stretches that run one after the other. This maps each phase to its stretch.
 STRETCH_OF = {"forward": 0, "backward": 1, "recompute": 1, "optimizer": 2}
 _FASTER, _SLOWER, _SLOWER_HOST = 0.85, 1.25, 2.0
 
 
 class Estimate(NamedTuple):
-    """`low` has no launching and all communication hidden. `high` has a slow host, and none."""
+    """A predicted time, and its range.
+
+    `low` assumes free launches and hidden communication, and `high` a slow host and no overlap.
+    """
 
     seconds: float
     low: float
@@ -32,7 +35,11 @@ class Estimate(NamedTuple):
 
 @dataclass(slots=True)
 class Stretch:
-    """Seconds. Of the `hidden` communication, the `longest` call has no work to hide behind."""
+    """The predicted seconds of the forward pass, the backward pass or the optimizer.
+
+    `waited` is communication that blocks, and `hidden` is communication that can overlap with
+    computation, except for its `longest` call.
+    """
 
     has_queue: bool
     device: float = 0.0
@@ -61,9 +68,10 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Prediction:
-    """For one step on one device. Generation also has the `prompt`, and each `token` after it.
+    """The prediction for one step on one device.
 
-    `stretches` are those of the whole profile, and `peak_seconds` is a step at 100% MFU.
+    Generation also has the times of the `prompt` and of each later `token`. `stretches` cover all
+    the profile's steps, and `peak_seconds` is the time of a step at 100% MFU.
     """
 
     step: Estimate
@@ -77,7 +85,7 @@ class Prediction:
 
 
 def predict(profile: ProfileData, roofline: Roofline) -> tuple[Prediction | None, str | None]:
-    """The prediction, or else the peak that it lacks, if there are any peaks and any work."""
+    """Returns (prediction, None), or (None, a missing peak), or two Nones without peaks or ops."""
     if roofline.peaks is None or not profile.ops:
         return None, None
     try:

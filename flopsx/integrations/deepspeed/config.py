@@ -54,7 +54,7 @@ def check_settings(prefix: str = "", /, **settings: Any) -> None:
 
 
 def read_config(source: ConfigSource) -> Config:
-    """`source` is a whole DeepSpeed config: a dict, or the path of a file."""
+    """Reads flopsx's settings from a whole DeepSpeed config: a dict, or the path of a file."""
     if isinstance(source, Mapping):
         return _settings(source)
     if not isinstance(source, str | os.PathLike):

@@ -1,4 +1,4 @@
-"""Reads a DeepSpeed config file, which is Hjson, in whichever encoding an editor gave it."""
+"""Reads a DeepSpeed config file, which is Hjson in UTF-8 or UTF-16."""
 
 import json
 import os
@@ -28,7 +28,7 @@ def load_config_file(path: str | os.PathLike[str]) -> dict[str, Any]:
             raise ValueError(f"it must hold an object in braces, not {config!r:.60}")
     except (ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"{path} is not a valid DeepSpeed config: {error}") from None
-    except IndexError:  # how hjson meets the end of the text in a comment or a ''' string
+    except IndexError:  # hjson raises this if the text ends in a comment or a ''' string
         raise ValueError(f"{path} is not a valid DeepSpeed config: it ends too early") from None
     return config
 

@@ -16,7 +16,7 @@ Ignored = tuple[type[nn.Module] | nn.Module, ...]
 
 @dataclass(frozen=True, slots=True)
 class Figures:
-    """They include the children's. `module` is None for one that the model does not hold."""
+    """A module's forward figures, with its children's. `module` is None if the model lacks it."""
 
     label: str
     type: str
@@ -49,7 +49,7 @@ def check_ignored(name: str, ignored: Iterable[object] | None) -> Ignored:
 def figures_of(
     profile: Profile, model: nn.Module, ignored: Ignored = (), *, all_work: bool = False
 ) -> Figures:
-    """With `all_work`, what ran outside the model's calls is the model's too, as in `generate`."""
+    """Returns the model's figures. `all_work` adds the work outside its calls, as in `generate`."""
     modules = {
         profile[name].name: module
         for name, module in model.named_modules(remove_duplicate=False)
@@ -71,10 +71,10 @@ def figures_of(
 
     root = profile[""]
     own = root.own.forward
-    # No call is seen of a model that was run as `model.forward(x)`, or began before the profile.
+    # A model has no calls if it ran as `model.forward(x)`, or its call began before the profile.
     if all_work or not root.calls:
         own += profile.total.own.forward
     if all_work:
         own = sum((each.forward for each in profile.total.children if each is not root), own)
-    clock = clock_of(root.forward + own)  # one for all modules, so that their shares add up
+    clock = clock_of(root.forward + own)  # all modules use one clock, so shares add up
     return convert(root, own, "", False)

@@ -78,7 +78,7 @@ def top_modules_by_depth(root: Figures, module_depth: int, top_modules: int) -> 
 
 
 def deliver(text: str, output_file: OutputFile) -> None:
-    """A file that cannot be written neither ends the job nor loses the report."""
+    """Writes the report to a file, or prints it if there is none or it cannot be written."""
     if output_file:
         try:
             Path(output_file).parent.mkdir(parents=True, exist_ok=True)

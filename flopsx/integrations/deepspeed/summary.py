@@ -24,7 +24,7 @@ _Lines = Iterator[tuple[str, object]]
 
 @dataclass(slots=True)
 class StepTimes:
-    """Seconds around an engine's calls. Where one is zero, the profile's own time stands in."""
+    """The seconds of an engine's calls. A zero means that the profile's own time is used."""
 
     forward: float = 0.0
     backward: float = 0.0
@@ -52,7 +52,7 @@ def has_expert_tensor_parallelism(model: nn.Module) -> bool:
 
 def _layout(engine: Any, times: StepTimes) -> _Lines:
     yield "world size", engine.world_size
-    # Sequence parallelism leaves the first unset.
+    # Sequence parallelism leaves `dp_world_size` unset.
     yield "data parallel size", engine.dp_world_size or engine.seq_dp_world_size
     yield "model parallel size", engine.mp_world_size
     yield "batch size per GPU", engine.train_micro_batch_size_per_gpu()

@@ -8,7 +8,7 @@ _SCALES = {"T": 1e12, "G": 1e9, "M": 1e6, "K": 1e3, "": 1, "m": 1e-3, "u": 1e-6}
 def number_to_string(
     num: float, units: str | None = None, precision: int = DEFAULT_PRECISION
 ) -> str:
-    """1500 is "1.5 K", and 15 is "15 ". `units` forces a prefix; an unknown one does not scale."""
+    """Formats 1500 as "1.5 K" and 15 as "15 ". `units` forces a prefix, which scales if known."""
     if units is None:
         fitting = (prefix for prefix, scale in _SCALES.items() if abs(num) >= scale)
         units = next(fitting, "u" if num else "")
@@ -41,7 +41,7 @@ def duration_to_string(
 def params_to_string(
     params_num: float, units: str | None = None, precision: int = DEFAULT_PRECISION
 ) -> str:
-    """Parameters come in billions: "7 B", not "7 G"."""
+    """Formats a number of parameters, with "B" for billions: "7 B", not "7 G"."""
     text = number_to_string(params_num, "G" if units == "B" else units, precision)
     digits, _, prefix = text.partition(" ")
     return f"{digits} {'B' if prefix == 'G' else prefix}".rstrip()

@@ -1,6 +1,6 @@
-"""Plays one GPU of a data-parallel job: what it stores, what it holds a while, and what it sends.
+"""Emulates one GPU of a data-parallel job: its shards, its buffers and its collectives.
 
-The model's own tensors stay whole. Those of FSDP come and go when `fully_shard` has them do so.
+The model's own tensors stay whole. FSDP's buffers are allocated and freed when `fully_shard` would.
 """
 
 import math
@@ -42,10 +42,10 @@ class SingleDevice:
 
 
 class Replicated(SingleDevice):
-    """DDP copies the gradients into buckets, which it keeps, and sums those."""
+    """Emulates DDP, which copies the gradients into lasting buckets and all-reduces those."""
 
     def after_backward(self) -> None:
-        # Into the buckets, and back.
+        # DDP copies each gradient into its bucket, and back.
         for parameter in self._model.parameters():
             if parameter.grad is not None:
                 parameter.grad.copy_(parameter.detach()).copy_(parameter.detach())
@@ -61,7 +61,7 @@ class Replicated(SingleDevice):
 
 @dataclass(frozen=True)
 class _Unit:
-    """The parameters that are gathered together. The tensors only lend their sizes."""
+    """The parameters that FSDP gathers together. The two tensors only give the buffers' sizes."""
 
     parameters: list[nn.Parameter]
     gathered: Tensor
@@ -69,9 +69,9 @@ class _Unit:
 
 
 class Sharded(SingleDevice):
-    """Each block is a unit that is gathered for forward, and again for backward.
+    """Emulates FSDP. Each block is a unit that is gathered for forward, and again for backward.
 
-    The rest is one more, which stays. In mixed precision, shards and sums are in float32.
+    The other parameters stay gathered. In mixed precision, shards and reductions are in float32.
     """
 
     def __init__(self, model: nn.Module, request: Request) -> None:
@@ -80,7 +80,7 @@ class Sharded(SingleDevice):
         self._shards: dict[Tensor, Tensor] = {p: self._shard_of(p) for p in model.parameters()}
         self._held: dict[str, Tensor] = {}
         self._sent: dict[tuple[str, str], list[int]] = {}
-        self._order: list[_Unit] = []  # of the forward pass
+        self._order: list[_Unit] = []  # the units in the order of the forward pass
         self._current: _Unit | None = None
         self._is_backward = False
         rest = dict.fromkeys(model.parameters())
@@ -130,7 +130,7 @@ class Sharded(SingleDevice):
 
     def _enter(self, unit: _Unit, block: nn.Module, inputs: Any) -> None:
         if self._is_backward:
-            return  # a checkpoint recomputes it
+            return  # a checkpoint is recomputing the block
         self._gather(unit, "forward")
         self._held["block"] = self._held["buffer"].clone()
         if not self._order:
@@ -188,7 +188,7 @@ def _unit(parameters: list[nn.Parameter]) -> _Unit:
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost numbered modules that have parts and can be called."""
+    """Yields the outermost numbered modules that have children and can be called."""
     for name, child in module.named_children():
         if name.isdigit() and any(child.children()) and not isinstance(child, nn.ModuleList):
             yield child
@@ -202,7 +202,7 @@ def _at_gradient_of(value: Any, act: Callable[[], None]) -> None:
 
 
 def _holding(profile: Profile, kind: str, more: Callable[[Node], int], shards: int = 1) -> Profile:
-    """With more bytes all through the step, which leaves the moment of the peak where it is."""
+    """Returns the profile with `more` bytes held all through the step, and thus at its peak."""
 
     def changed(node: Node) -> Node:
         held = node.memory

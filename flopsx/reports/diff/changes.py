@@ -14,7 +14,7 @@ from flopsx.reports.table.columns import COLUMNS
 from flopsx.reports.table.rows import label_of
 
 _SAME = "="
-# The means may differ this much from the usual steps without a word about it.
+# A remark is added if the change of the means differs this much from that of the usual steps.
 _NOTABLE_GAP = 0.05
 
 
@@ -40,7 +40,7 @@ def name_of(metric: str, per: str, title: str | None = None) -> str:
 
 
 def _time_sentence(diff: DiffData[Any]) -> str:
-    """Without its full stop."""
+    """Returns the verdict on the change in time, without a full stop."""
     what, found = f"time per {diff.per}", diff.interval
     if found is None:
         mean = units.growth(diff.total.growth("time"))
@@ -108,7 +108,7 @@ def _table(title: str, changes: Sequence[Change], by: str, beside: str) -> list[
 
 
 def _table_of(headings: list[list[str]], rows: list[list[str]]) -> list[str]:
-    """Past the names and the two figures, a column that says nothing is left out."""
+    """Lays out a table. After the name, before and after, columns with no change are left out."""
     telling = [
         index
         for index, cells in enumerate(zip(*rows, strict=True))
@@ -156,7 +156,7 @@ def _remarks(diff: DiffData[Any]) -> Iterator[str]:
 
 
 def _caveats(profile: Analyzed) -> Iterator[str]:
-    """Only what could make the two profiles look more or less alike than they are."""
+    """Yields the caveats that could make two profiles look more or less alike than they are."""
     if profile.uncounted:
         names = units.excerpt(profile.uncounted, lambda op: op.name, "uncounted")
         yield f"Uncounted, for want of a formula: {', '.join(names)}."

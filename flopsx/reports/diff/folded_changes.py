@@ -1,4 +1,4 @@
-"""The rows of a diff's tables: numbered blocks folded, and then the smallest changes cut."""
+"""Chooses the rows of a diff's tables: folds numbered blocks, then cuts the smallest changes."""
 
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -17,13 +17,13 @@ _FEWEST_TO_FOLD = 3
 def folded_modules(
     changes: Sequence[Change], profiles: Iterable[ProfileData], by: str
 ) -> list[Change]:
-    """They share a row if they would in both reports."""
+    """Joins the changes of the modules that share a row in both profiles' reports."""
     first, second = map(_groups, profiles)
     return _folded(changes, lambda change: (first.get(change.name), second.get(change.name)), by)
 
 
 def folded_ops(changes: Sequence[Change], by: str) -> list[Change]:
-    """A compiler makes a kernel for each block, and numbers them."""
+    """Joins the changes of ops that differ only in a number, as a compiler's fused ops do."""
 
     def kind(change: Change) -> Hashable:
         return re.sub(r"_\d+$", "_*", change.name or ""), not change.before, not change.after
@@ -32,7 +32,7 @@ def folded_ops(changes: Sequence[Change], by: str) -> list[Change]:
 
 
 def _folded(changes: Sequence[Change], kind: Callable[[Change], Hashable], by: str) -> list[Change]:
-    """One that stands out from those of its kind keeps a row of its own."""
+    """Joins the changes of each kind. A change that stands out keeps a row of its own."""
     rows = []
     for group in grouped(changes, kind).values():  # each group has its largest change first
         sizes = [size_of(change, by) for change in group]
@@ -44,7 +44,7 @@ def _folded(changes: Sequence[Change], kind: Callable[[Change], Hashable], by: s
 
 
 def notable(rows: Sequence[Change], metrics: Iterable[str]) -> list[Change]:
-    """Those with 1% of all the change in one of the metrics. If none has, any that changed."""
+    """Returns the rows with 1% of all the change in a metric, or else all rows that changed."""
     least = {key: LEAST_SHARE * sum(size_of(row, key) for row in rows) for key in metrics}
     kept = [row for row in rows if any(0 < low <= size_of(row, key) for key, low in least.items())]
     return kept or [

@@ -21,7 +21,7 @@ def tell(message: str) -> None:
 
 
 def complain(error: Exception) -> int:
-    """Says what was wrong, and returns the exit status for it."""
+    """Prints the error to stderr, and returns the exit status for it."""
     if isinstance(error, OSError) and error.filename is not None:
         tell(f"{error.filename}: {error.strerror}")
     else:

@@ -26,8 +26,8 @@ def render(profile: Analyzed, view: View) -> str:
     notes = [f"{headline(profile)}.", f"Phases: {', '.join(view.summed_phases)}."]
     notes += [*achieved(profile), *remarks(profile)]
     if view.columns and not (profile.analysis.is_lower_bound or profile.dropped_timings):
-        notes = []  # the columns that were asked for and no more, unless figures are too low
-    # The notes keep their place, whichever listed columns follow.
+        notes = []  # write only the requested columns, unless figures are too low
+    # The notes column has a fixed position, before any optional columns.
     place = len(columns if view.columns else _KEYS)
     return _write([each.key for each in columns], table, notes, place)
 
@@ -46,7 +46,7 @@ def render_several(comparison: Comparison) -> str:
 def _write(
     header: Sequence[str], table: Sequence[Sequence[Any]], notes: Sequence[str], place: int
 ) -> str:
-    """The notes are a cell of the first row: comment lines would make it no plain table."""
+    """Returns the CSV text. The notes go into a cell, since comment lines break CSV readers."""
     output = io.StringIO()
     # Text is always quoted, so that a locale's separator, such as ";", cannot start a new cell.
     writer = csv.writer(output, quoting=csv.QUOTE_NONNUMERIC)
@@ -59,6 +59,6 @@ def _write(
 
 
 def _inert(text: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
     text = units.printable(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -44,7 +44,7 @@ def is_trace(path: PathLike) -> bool:
 
 
 def path_of_rank(path: str, rank: int) -> str:
-    """p.json becomes p.rank3.json, and p.speedscope.json becomes p.rank3.speedscope.json."""
+    """Inserts the rank before a file's suffix: p.trace.json becomes p.rank3.trace.json."""
     folder, name = os.path.split(path)
     cut = len(name) + 1 - len(_suffix_of(name))  # just after the dot
     return os.path.join(folder, f"{name[:cut]}rank{rank}.{name[cut:]}")

@@ -1,4 +1,4 @@
-"""One self-contained page. The files in page/ draw it from the data in it."""
+"""The report as one self-contained HTML page, drawn by the scripts in page/."""
 
 import base64
 import hashlib
@@ -21,7 +21,7 @@ from flopsx.reports.summary.steps import describe_slow_step
 from flopsx.reports.table.columns import device_clock, is_predicted
 from flopsx.reports.table.view import View
 
-# Each uses those before it.
+# Each script uses the ones before it.
 _SCRIPTS = "drawing units profile state details rows table flame roofline steps"
 _OF_STEPS = ("stall", "drift")
 
@@ -40,7 +40,7 @@ def render(profile: Analyzed, view: View) -> str:
         listings="".join(map(_listing, listings(profile))),
         remarks=_each("li", remarks(profile)),
         style=_asset("page.css"),
-        # With no "<" in it, no name can close the element.
+        # With every "<" escaped, no name in the data can close the script element.
         data=packed.replace("<", "\\u003c"),
         data_hash=_hash(packed),
         script=script,
@@ -49,7 +49,7 @@ def render(profile: Analyzed, view: View) -> str:
 
 
 def render_frame(profile: Analyzed) -> str:
-    """For a notebook. The frame keeps the page's styles and script apart from the notebook's."""
+    """Returns the page in an iframe, which keeps its styles and script apart from a notebook's."""
     return (
         '<iframe title="flopsx profile" sandbox="allow-scripts" '
         'style="width:100%;height:760px;border:0" '

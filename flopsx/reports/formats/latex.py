@@ -29,11 +29,11 @@ _ESCAPES = {
     '"': r"\texttt{\char34}",
     "×": r"$\times$",
 }
-# Grave, acute, circumflex, tilde and diaeresis, which every engine and font encoding has.
+# Letters with a grave, acute, circumflex, tilde or diaeresis work in every engine and encoding.
 _ACCENTED = re.compile("[AEIOUaeiou][\u0300\u0301\u0302\u0308]|[ANOano]\u0303")
 # The rules are those of booktabs, if the document uses it.
 _RULES = "".join(rf"\providecommand{{\{at}rule}}{{\hline}}" for at in ("top", "mid", "bottom"))
-# pdfLaTeX stops at a character that it does not know, so there it is given by its number.
+# pdfLaTeX stops at a character that it does not know, so there the code point is printed instead.
 _GLYPH = r"\providecommand{\flopsxglyph}[2]{\ifdefined\Umathchar#1\else[U+#2]\fi}"
 _DEEPEST_INDENT = 16
 
@@ -101,7 +101,7 @@ def _line(cells: Sequence[str]) -> str:
 
 def _text(text: str) -> str:
     escaped = "".join(map(_character, unicodedata.normalize("NFC", units.printable(text))))
-    return re.sub(r"([-,])(?=\1)", r"\1{}", escaped)  # two of them are one ligature
+    return re.sub(r"([-,])(?=\1)", r"\1{}", escaped)  # "--" and ",," would become ligatures
 
 
 def _character(char: str) -> str:

@@ -1,4 +1,4 @@
-"""A report for pull requests and wikis."""
+"""The report as Markdown, for pull requests and wikis."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,7 @@ from flopsx.reports.table.view import View
 
 _KEYS = ("detail", "params", "calls", "macs", "flops", "time", "rate", "bound")
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~#!$@]|:(?=\S)|(?<=www)\.")
-# What would begin a list, or underline a heading.
+# Matches the start of a line that Markdown would take for a list, or for a heading's underline.
 _BLOCK = re.compile(r"^(\d*)((?<=\d)[.)](?!\d)|(?<!\d)[-+=])")
 
 

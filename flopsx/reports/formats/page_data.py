@@ -22,11 +22,12 @@ ALL_PHASES = "all phases"
 SHARED = "~"
 
 _KEYS = ("name", "params", "calls", "macs", "flops", "bytes", "time", "rate", "bound")
-_DERIVED = ("name", "detail", "depth", "time", "rate", "byte_rate", "bound")  # in profile.js
+# profile.js computes these columns itself.
+_DERIVED = ("name", "detail", "depth", "time", "rate", "byte_rate", "bound")
 
 
 class _Numbering(dict[Any, int]):
-    """Like blocks repeat most names and counts, so each is written once."""
+    """Numbers each new key, so that names and counts that repeat are written only once."""
 
     def __missing__(self, key: Hashable) -> int:
         self[key] = len(self)
@@ -34,7 +35,7 @@ class _Numbering(dict[Any, int]):
 
 
 def nodes_of(profile: Analyzed) -> list[Node]:
-    """In the order in which the page numbers them."""
+    """Returns all nodes, in the order in which the page numbers them."""
     return [profile.total, *profile.modules, *profile.regions]
 
 
@@ -66,7 +67,7 @@ def pack(profile: Analyzed, view: View) -> dict[str, Any]:
             "reversed": False,
             "size": next((each for each in sizes if each.key == sort), sizes[0]).key,
         },
-        # What holds once the reader turns "All rows" off.
+        # These two settings apply while the page's "All rows" is off.
         "fold": view.fold or view.min_share == 0,
         "leastShare": view.min_share or (0 if view.min_share == 0 and view.fold else None),
         "depths": sorted({*range(deepest), view.depth or 0}),
@@ -110,7 +111,7 @@ def _phase_choice(view: View) -> str:
 
 
 def _shown_columns(profile: Analyzed, view: View, whole: Row) -> list[Column]:
-    """Unless they were asked for, none that would be empty. A name's cell has its class."""
+    """Returns the requested columns, or else the usual ones that are not empty."""
     if view.columns:
         return [
             each for each in columns.asked_for(view.columns) if each.key not in ("detail", "depth")
@@ -127,7 +128,11 @@ def _shown_columns(profile: Analyzed, view: View, whole: Row) -> list[Column]:
 
 
 class _Packer:
-    """A vector has the `costs` of one phase and then the seconds of each bound, or `figures`."""
+    """Packs nodes and ops as lists of indices into `strings`, `vectors` and `kinds`.
+
+    A vector holds either one phase's `costs` and then the seconds of each bound, or the `figures`
+    that do not depend on a phase.
+    """
 
     def __init__(self, profile: Analyzed, wanted: Sequence[Column]) -> None:
         self._profile = profile
@@ -162,7 +167,7 @@ class _Packer:
             yield [number, *(self.strings[each] for each in names), *vectors]
 
     def ops(self) -> Iterator[list[Any]]:
-        """Each has its node, kind, roofline point, calls, costs, and seconds at the roofline."""
+        """Yields each op's node, kind, roofline point, calls, costs and roofline time."""
         profile, roofline = self._profile, self._roofline
         numbers = {None: 0} | {node.name: self._numbers[id(node)] for node in profile.modules}
         points: dict[int, int] = {}
@@ -201,7 +206,7 @@ def _short(value: Any) -> Any:
 
 
 def _folds(profile: Analyzed) -> Iterator[tuple[int, list[tuple[str, list[int]]]]]:
-    """For a module with children that fold: each row's label, and its children's places."""
+    """Yields the number of each module whose children fold, with the rows' labels and children."""
     builds = number_builds(profile.total)
     for number, node in enumerate(profile.modules, 1):
         if len(groups := child_groups([node], builds)) < len(node.children):

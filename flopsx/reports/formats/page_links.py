@@ -1,4 +1,4 @@
-"""The rows that findings and slow steps link to, by the page's numbers of nodes and ops."""
+"""Finds the rows of the page that findings and slow steps link to."""
 
 import re
 from typing import Any
@@ -12,7 +12,7 @@ from flopsx.units import describe_shapes, where
 
 Target = dict[str, Any]
 
-# Without a module, these are about the work outside the modules. Others are about no row.
+# A finding without a module links to the row for work outside any module if it has such a kind.
 _OUTSIDE_KINDS = (
     "outside",
     "optimizer",
@@ -50,7 +50,7 @@ def module_target(profile: Analyzed, module: str) -> Target | None:
 
 
 def _numbers(profile: Analyzed, module: str) -> list[int]:
-    """Of the module with that name, or else of the blocks that fit it as a pattern."""
+    """Returns the page's number for the named module, or the numbers of the blocks of a pattern."""
     pattern = re.compile(r"[0-9]+".join(map(re.escape, module.split("*"))))
     names = list(enumerate((node.name for node in profile.modules), 1))
     named = [number for number, name in names if name == module]

@@ -51,7 +51,7 @@ def render(profile: Analyzed, view: View) -> str:
 
 
 def _held_once(total: Node, column: columns.Column) -> Callable[[Row], int]:
-    """Own amounts that add up to the whole. Where weights are tied, the larger holder has them."""
+    """Returns a function for a row's own amount. Tied weights count for their larger holder."""
 
     def amount(node: Node) -> int:
         return column.value(row_of([node], PHASES[:1])) or 0
@@ -65,7 +65,7 @@ def _held_once(total: Node, column: columns.Column) -> Callable[[Row], int]:
 
 
 def _paths(profile: Analyzed, view: View) -> Iterator[tuple[Row, _Path]]:
-    """Each module's own row. One below the view's depth has the path of its ancestor there."""
+    """Yields each module's own row and its stack, which is cut off at the view's depth."""
     path: _Path = ()
     for row in selection.tree(profile.total, replace(view, depth=None, sort=None)):
         (node,) = row.nodes

@@ -66,7 +66,7 @@ def prose(paragraphs: Iterable[str]) -> list[str]:
 
 
 def width_of(text: str) -> int:
-    """In a terminal's cells, of which a Chinese character takes two and an accent none."""
+    """Returns the text's width in cells: a Chinese character takes two, and an accent none."""
     if text.isascii():
         return len(text)
     return sum(
@@ -77,9 +77,9 @@ def width_of(text: str) -> int:
 
 
 def wrapped(text: str, width: int, indent: int = 0) -> list[str]:
-    """Breaks at spaces, and a word that is longer than a line after a dot, if it has one.
+    """Breaks text into lines at spaces. A word longer than a line breaks after a dot.
 
-    Lines after the first leave room for an `indent`, unless a word needs it.
+    Lines after the first leave room for an `indent`, unless a word needs that room.
     """
     lines = [""]
     for word in re.findall(r" *[^ ]+ *", text):

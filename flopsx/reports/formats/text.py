@@ -18,7 +18,7 @@ from flopsx.reports.table.view import View
 
 _MOST_LISTED = 8
 _WIDEST_LABEL = 9
-# What a reader could not guess from a clock's title.
+# Explains the kinds of time whose titles do not speak for themselves.
 _CLOCK_REMARKS = {
     "device_seconds": ": the device's, idle moments within ops included",
     "kernel_seconds": ": how long the kernels, copies and fills ran",

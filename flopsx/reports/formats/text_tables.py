@@ -73,7 +73,7 @@ def _tree_series(profile: Analyzed, rows: Sequence[Row], view: View) -> list[Ser
 
 
 def tables(grid: Grid, view: View) -> list[str]:
-    """Memory that does not fit beside the rest has its own table, first if it is the order."""
+    """Lays out a grid. Memory columns that do not fit get their own table, first if sorted by."""
     held = [each for each in grid.series if each.column.key in _MEMORY]
     rest = [each for each in grid.series if each.column.key not in _MEMORY]
     groups = [grid.series]
@@ -90,13 +90,13 @@ def tables(grid: Grid, view: View) -> list[str]:
 
 
 def _says_something(row: Row, index: int, series: Sequence[Series], view: View) -> bool:
-    """A module's row in a tree stays for those below it."""
+    """Whether to show a row: any module of a tree, and other rows if they have a figure."""
     is_branch = view.by == "tree" and not (row.is_own or row.is_region)
     return is_branch or not series or any(each.texts[index] for each in series)
 
 
 def _columns(profile: Analyzed, view: View, *usual: str) -> list[Column]:
-    """Shared time is a mark on the time, unless its column is asked for."""
+    """Returns the columns. Shared time is only a mark on the time, unless it is requested."""
     columns = columns_for(profile, view, *usual)
     return [each for each in columns if view.columns or each.key != "shared_seconds"]
 
@@ -134,7 +134,7 @@ def _fewer_shapes(text: str) -> str:
 
 
 def _tables(title: str, names: Sequence[str], series: Sequence[Series]) -> list[str]:
-    """Columns that would crowd out the names go on in another table below."""
+    """Lays out the columns. Those that would crowd out the names go into further tables below."""
     room = WIDTH - min(LEAST_NAME_WIDTH, widest([title, *names]))
     groups: list[list[Series]] = [[]]
     for _, alike in groupby(series, key=lambda each: each.column.key):
@@ -151,7 +151,7 @@ def _tables(title: str, names: Sequence[str], series: Sequence[Series]) -> list[
 
 
 def _names(rows: Sequence[Row], view: View, room: int = 0) -> list[str]:
-    """A module's name is followed by its class, if there is room."""
+    """Returns the text of each row's name. A module's class follows its name if there is room."""
     if "detail" in (view.columns or ()):
         rows = [row._replace(detail="") for row in rows]
     if view.by not in ("tree", "module"):
@@ -172,7 +172,7 @@ def _with_class(name: str, kind: str, room: int) -> str:
 
 
 def _guides(rows: Sequence[Row]) -> list[str]:
-    """Where a line has no room for more levels, "+48" stands for the first 48."""
+    """Returns the tree lines before each name. In a very deep tree, "+48" replaces 48 levels."""
     space = " " * (max((row.depth for row in rows), default=0) <= _MOST_WIDE_LEVELS)
     found = []
     for row in rows:

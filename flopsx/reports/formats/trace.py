@@ -26,7 +26,7 @@ def render(profile: ProfileData, view: View) -> str:
             "--timeline N"
         )
     origin = min(timeline.origin for timeline in profile.timelines)
-    # Perfetto takes 0 for the idle task, and a thread with a process's number for its main one.
+    # Perfetto treats thread 0 as idle, and a thread with its process's id as the main thread.
     numbers = itertools.count(len(profile.timelines) + 1)
     events = (
         event
@@ -71,7 +71,7 @@ def _events(
 
 
 def _what(name: str, kind: str, arguments: dict[str, Any]) -> str:
-    """The end of an event's JSON object."""
+    """Returns the end of an event's JSON object: its name, category and arguments."""
     known = {
         key: units.printable(value) if isinstance(value, str) else value
         for key, value in arguments.items()

@@ -19,10 +19,10 @@ def explanations(profile: Analyzed) -> list[str]:
 
 
 def _own_work(profile: Analyzed) -> Iterator[str]:
-    """A tree has no row for what a model does between the calls of its children."""
+    """Describes the work that models do between their children, which has no row in a tree."""
     ops = grouped((op for op in profile.ops if op.phase != "optimizer"), lambda op: op.module)
     whole = profile.total.all_phases
-    # Shares are of the wall time, as those of findings are. Ranks' times add up to more.
+    # Shares are of the wall time, as in findings, unless the summed times of ranks exceed it.
     every = max(_size(whole, whole), (whole.seconds and profile.analysis.usage.seconds) or 0)
     for model in profile.total.children:
         # Wrappers, such as PEFT's, put the module that computes the loss a few levels down.
@@ -69,7 +69,7 @@ def _parts(ops: Sequence[Op], own: Cost, whole: Cost) -> str:
 
 
 def _loss_of(ops: Sequence[Op]) -> set[str]:
-    """The names of a loss's ops. Cross entropy is a log-softmax, and then a look-up."""
+    """Returns the names of the ops that compute a loss, with the log-softmax of a cross entropy."""
     # Only its name tells that a fused or custom op computes a loss.
     unknown = (op.name for op in ops if op.family in ("fused", "custom", None))
     loss = {op.name for op in ops if op.family == "loss"} | set(filter(_LOSS.search, unknown))

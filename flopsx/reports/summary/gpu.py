@@ -1,4 +1,4 @@
-"""What kernel records tell of the GPU as a whole."""
+"""The sentence about how busy the GPU was, from kernel records."""
 
 from flopsx import units
 from flopsx.analysis.op_groups import grouped
@@ -8,7 +8,7 @@ from flopsx.reports.table.rows import label_of
 
 
 def occupancy(profile: Analyzed) -> list[str]:
-    """One line, or none without kernel records that cover all the steps."""
+    """Returns one line, or none unless kernel records cover all the steps."""
     busy, wall = profile.total.all_phases.busy_seconds, profile.analysis.usage.seconds
     is_partial = any(each.kind == "kernel records ended" for each in profile.caveats)
     if busy is None or not wall or is_partial:

@@ -30,13 +30,13 @@ def headline(profile: Analyzed) -> str:
 
 
 def opening(profile: Analyzed) -> list[str]:
-    """All the lines above the findings. For a plan, the answer comes even before the headline."""
+    """Returns the lines above the findings. A plan's verdict comes before the headline."""
     lines, first = achieved(profile), len(plan.answer(profile))
     return [*lines[:first], headline(profile), *lines[first:]]
 
 
 def achieved(profile: Analyzed) -> list[str]:
-    """The lines beside the headline, the weightiest first."""
+    """Returns the summary lines other than the headline, the most important first."""
     if answer := plan.answer(profile):
         return [*answer, *_work(profile), *measured(profile)]
     failure = profile.memory and profile.memory.out_of_memory
@@ -53,7 +53,7 @@ def achieved(profile: Analyzed) -> list[str]:
 
 
 def measured(profile: Analyzed) -> list[str]:
-    """One line, or none unless `measure()` made the profile."""
+    """Returns a line about the call that `measure()` ran, or none for other profiles."""
     if (call := profile.call) is None or profile.plan:
         return []
     mode = "with some modules in train mode" if call.mode == "mixed" else f"in {call.mode} mode"
@@ -91,7 +91,7 @@ def _memory(memory: Memory) -> Iterator[str]:
 
 
 def _rates(profile: Analyzed) -> list[str]:
-    """One line, or none if there is no rate to give."""
+    """Returns a line with the achieved rates, or none if they are unknown."""
     analysis = profile.analysis
     if not (analysis.flops_per_second or analysis.bytes_per_second):
         return []

@@ -1,4 +1,4 @@
-"""Whether a job fits and how fast it would go, and how far a real run is from that."""
+"""The sentences on whether a job fits, its predicted speed, and how a real run compares."""
 
 from collections.abc import Iterator
 
@@ -13,11 +13,11 @@ from flopsx.result.memory import KINDS, Memory
 from flopsx.result.plan import Plan
 from flopsx.units import describe_bytes
 
-_WORTH_SAYING = 0.05  # of a step
+_WORTH_SAYING = 0.05  # the least share of a step for a wait to be mentioned
 
 
 def answer(profile: Analyzed) -> list[str]:
-    """The first lines of a report from the meta device. Others have none."""
+    """Returns the first lines of a report from the meta device, and none for other profiles."""
     if profile.wall_seconds is not None or not (profile.plan or profile.analysis.peaks):
         return []
     job = [f"Plan: {profile.plan.job}."] if profile.plan else []
@@ -25,7 +25,7 @@ def answer(profile: Analyzed) -> list[str]:
 
 
 def distance(profile: Analyzed) -> list[str]:
-    """For a real profile."""
+    """Returns a line that compares a real profile's step time with the predicted one."""
     prediction, seconds = profile.analysis.prediction, profile.analysis.usage.seconds
     if not (prediction and prediction.step.seconds and seconds):
         return []
@@ -37,7 +37,7 @@ def distance(profile: Analyzed) -> list[str]:
 
 
 def assumptions(profile: Analyzed) -> list[str]:
-    """For the remarks below a report that has an answer."""
+    """Returns a remark on what the predicted times of a profile from the meta device assume."""
     prediction = profile.analysis.prediction
     if prediction is None or profile.wall_seconds is not None:
         return []

@@ -13,7 +13,7 @@ from flopsx.units import block_pattern, excerpt
 
 
 class Listing(NamedTuple):
-    """The first column has names, and the others numbers. The weightiest row comes first."""
+    """A table with a column of names and columns of numbers, the most important row first."""
 
     heading: str
     titles: tuple[str, ...]
@@ -31,7 +31,7 @@ def listings(profile: Analyzed) -> Iterator[Listing]:
 
 
 def whose(profile: Analyzed) -> str:
-    """For the headline."""
+    """Returns the part of the headline that says which ranks the profile covers."""
     if job := profile.job:
         part = "" if len(job.ranks) == job.world_size else f"{len(job.ranks):,} of "
         return f" on {part}{units.plural(job.world_size, 'rank')}"

@@ -1,4 +1,4 @@
-"""What a reader must know to trust a report: what it could not see, and its conventions."""
+"""The remarks that end a report: what the profile could not see, and its conventions."""
 
 from flopsx import units
 from flopsx.analysis.summary import Analyzed
@@ -14,7 +14,7 @@ _NOTABLE_OVERHEAD = 0.005
 
 
 def remarks(profile: Analyzed, peaks: bool = True) -> list[str]:
-    """The caveats that apply, and then the conventions."""
+    """Returns the caveats that apply to the profile, and then the counting conventions."""
     whole = profile.total.all_phases
     found = []
     if masked := sum(op.masked_macs for op in profile.ops):

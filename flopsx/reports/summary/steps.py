@@ -1,4 +1,4 @@
-"""The lines about steps, with which a report leads."""
+"""The lines about step times, which open a report."""
 
 from collections.abc import Iterator
 
@@ -55,7 +55,7 @@ def _generation(generation: Generation) -> str:
 
 def _run(run: RunTimes) -> Iterator[str]:
     least = _LEAST_PART * run.seconds
-    # Where all is steps, the headline has said it.
+    # If the steps took nearly the whole run, the headline already gives that time.
     if max(run[1:-1]) > least or run.other > max(0.1 * run.seconds, 0.1):
         parts = zip(_PARTS, run, strict=True)
         shares = (f"{each / run.seconds:.0%} {name}" for name, each in parts if each > least)

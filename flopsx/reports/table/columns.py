@@ -21,10 +21,11 @@ from flopsx.units import describe_shapes
 
 @dataclass(frozen=True)
 class Column:
-    """`key` is its name in `--sort`, in a CSV file and in a diff. `value` is None if unknown.
+    """A column of a table. `key` is its name in `--sort`, in a CSV file and in a diff.
 
-    A column that is not `per_phase` is about the row's nodes. A `listed` one is in every report of
-    a profile whose total has a value for it. `graph` names its flame graph, if it has one.
+    `value` gives a row's figure, or None if it is unknown. A column that is not `per_phase`
+    describes the row's modules. A `listed` column appears in every report of a profile that has a
+    value for it. `graph` is the title of the column's flame graph, if it has one.
     """
 
     key: str
@@ -53,7 +54,7 @@ def _of_metric(metric: Metric) -> Column:
 
 
 def _time(row: Row) -> float | None:
-    """Nothing is timed on the meta device, and a prediction stands in."""
+    """Returns the row's measured time, or its predicted time on the meta device."""
     seconds = row.cost.seconds
     return row.cost.predicted_seconds if seconds is None else seconds
 
@@ -96,7 +97,7 @@ def _of_size(key: str, title: str, unit: Unit = "count") -> Column:
 
 
 def _output_shapes(row: Row) -> str | None:
-    """Modules that share a row may differ in it."""
+    """Returns the output shapes of the row's modules, or "various" if they differ."""
     found = {node.output_shapes for node in row.nodes if node.output_shapes}
     return "various" if len(found) > 1 else describe_shapes(found.pop()) if found else None
 
@@ -136,7 +137,7 @@ SORT_KEYS = (
 )
 
 
-# A column may be asked for by its heading too, and by what people are apt to call it.
+# A column may be named by its key, by its heading, or by a common synonym.
 _SPELLINGS = {
     **{column.title.lower(): key for key, column in COLUMNS.items()},
     **dict.fromkeys(("shape", "shapes", "output_shape", "outputs"), "output_shapes"),
@@ -146,7 +147,7 @@ _SPELLINGS = {
 
 
 def keys_of(names: str | Iterable[str]) -> tuple[str, ...]:
-    """From a list of names, or one string with commas."""
+    """Returns the column keys for a list of names, or for one string with commas."""
     given = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     if not all(isinstance(each, str) for each in given):
         raise TypeError(f"columns must be names, such as 'params,macs', not {names!r}")
@@ -159,12 +160,12 @@ def keys_of(names: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def asked_for(keys: Iterable[str]) -> list[Column]:
-    """The name comes first, whether or not it is among them."""
+    """Returns the columns with these keys, always with the name column first."""
     return [COLUMNS[key] for key in dict.fromkeys(["name", *keys])]
 
 
 def layout(profile: ProfileData, *keys: str) -> list[Column]:
-    """These columns, and then the listed ones. The clock is there once, as "time" or as itself."""
+    """Returns the columns with these keys, then the listed ones. The main time appears once."""
     whole = row_of([profile.total])
     clock = time_source(whole.cost)
     named = {*keys, clock} if "time" in keys else set(keys)
@@ -181,7 +182,7 @@ def graphs(profile: ProfileData) -> list[Column]:
 
 
 def device_clock(cost: Cost) -> Metric | None:
-    """The metric that its time is taken from, unless that is the host's."""
+    """Returns the metric that the cost's time comes from, or None if that is host time."""
     clock = clock_of(cost)
     return None if clock == "host_seconds" else METRICS[clock]
 

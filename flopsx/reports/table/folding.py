@@ -7,10 +7,10 @@ from string import digits
 from flopsx.analysis.op_groups import grouped
 from flopsx.result.node import Node
 
-# By the id of a node: a number for its type, structure and size, and one that leaves out the size.
+# Maps a node's id to two numbers. Alike nodes share the second, and if equal in size the first too.
 Builds = dict[int, tuple[int, int]]
 
-# So many fold if they are alike, and so many if they differ in size, as DenseNet's layers do.
+# The fewest blocks that fold: if they are equal, and if they differ in size, as DenseNet's do.
 _FEWEST_TO_FOLD = (3, 12)
 
 
@@ -53,7 +53,7 @@ def child_groups(parents: Sequence[Node], builds: Builds) -> list[tuple[str, lis
 
 
 def common_name(names: Iterable[str]) -> str:
-    """Of modules that share a row. A * stands for each number in which their names differ."""
+    """Returns one name for several modules, with a * for each number in which they differ."""
     pieces = zip(*(re.split(r"([0-9]+)", name) for name in names), strict=False)
     return "".join(each[0] if len(set(each)) == 1 else "*" for each in pieces)
 

@@ -18,7 +18,7 @@ from flopsx.reports.table.view import View
 
 
 class Series(NamedTuple):
-    """A column with its cells. `tag` says whose they are: a phase's, or one profile's."""
+    """A column with its cells. `tag` names the phase or the profile that the cells belong to."""
 
     column: Column
     tag: str
@@ -31,7 +31,7 @@ class Series(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """`title` heads the rows' names."""
+    """The rows and columns of a table. `title` is the heading above the rows' names."""
 
     title: str
     rows: Sequence[Row]
@@ -39,7 +39,7 @@ class Grid(NamedTuple):
 
 
 def columns_for(profile: Analyzed, view: View, *usual: str) -> list[Column]:
-    """Those beside the name: the view's, or else the usual and the listed ones."""
+    """Returns the columns beside the name: the view's, or else the usual and listed ones."""
     columns = asked_for(view.columns)[1:] if view.columns else layout(profile, *usual)
     return [named_by_clock(column, profile) for column in columns]
 
@@ -50,34 +50,34 @@ def series_of(column: Column, rows: Sequence[Row | None], tag: str = "") -> Seri
 
 
 def filled(series: Iterable[Series], view: View) -> list[Series]:
-    """Leaves out the empty columns. One of zeros stays if it was asked for."""
+    """Leaves out the empty columns. A column of zeros stays if the view asks for it."""
     if view.columns:
         return [each for each in series if any(value is not None for value in each.values)]
     return [each for each in series if any(each.values)]
 
 
 def grid_of(profile: Analyzed, view: View, rows: Sequence[Row], *usual: str) -> Grid:
-    """With the sums of the view's phases."""
+    """Returns a table in which each cell sums the view's phases."""
     series = (series_of(column, rows) for column in columns_for(profile, view, *usual))
     return Grid(view.title, rows, filled(series, view))
 
 
 def missing(view: View, series: Iterable[Series]) -> list[str]:
-    """Says which of the columns that were asked for are left out."""
+    """Returns a sentence that names the requested columns that are left out, if there are any."""
     shown = {"name", *(each.column.key for each in series)}
     lacking = [COLUMNS[key].title for key in view.columns or () if key not in shown]
     return [f"Left out, since no row has a figure: {', '.join(lacking)}."] if lacking else []
 
 
 def _text(column: Column, row: Row) -> str:
-    """Blank where there is nothing to say, and "n/a" for a count that is not known."""
+    """Returns a cell's text: blank if there is nothing to say, and "n/a" for an unknown count."""
     value = column.value(row)
     if column.per_phase and not has_work(row.cost):
         return ""
     if column.key == "time" and not value:
-        return ""  # it is in another row's, as that of fused attention's recomputation is
+        return ""  # another row has the time, as for fused attention's recomputation
     if value is None:
         return "n/a" if column.key in ("macs", "flops", "bytes") else ""
     if column.key == "calls" and value % 1 and value < 100:
-        return f"{value:.2g}"  # a step's share of them
+        return f"{value:.2g}"  # calls per step can be a fraction
     return units.printable(column.show(value))

@@ -15,11 +15,11 @@ _NOT_COUNTED: dict[str, Any] = {each.name: None for each in COST_METRICS if each
 
 
 class Row(NamedTuple):
-    """`detail` is a module's class, the number of a class's modules, or the shapes of an op.
+    """A row that sums `nodes`, without their children if `is_own`. An op's row has no nodes.
 
-    It stands for `nodes`, without their children if `is_own`. An op's row has none. In a tree,
-    `label` is the name within the parent, and `last_at_level` says of each ancestor below the top,
-    and of the row itself, whether it is the last of its siblings.
+    `detail` is a module's class, the number of a class's modules, or the shapes of an op. In a
+    tree, `label` is the name within the parent. `last_at_level` says, for each ancestor below the
+    top and for the row itself, whether that is the last of its siblings.
     """
 
     name: str
@@ -40,7 +40,7 @@ class Row(NamedTuple):
 
     @property
     def is_folded(self) -> bool:
-        """Whether it sums numbered blocks. Its name then has a * for their numbers."""
+        """Whether the row sums numbered blocks. Its name then has a * for their numbers."""
         return bool(self.label) and len(self.nodes) > 1
 
     @property

@@ -75,7 +75,7 @@ def outside(total: Node, view: View) -> Iterator[Row]:
 
 
 def _matching(total: Node, view: View) -> set[str]:
-    """The names of the modules that the view's filter finds, and of their ancestors."""
+    """Returns the names of the modules that the view's filter matches, and of their ancestors."""
     names: set[str] = set()
     for node in reversed(list(total.descendants())):
         if view.matches(node.name, node.type) or any(each.name in names for each in node.children):
@@ -92,7 +92,7 @@ def sort_key(view: View, name_field: str = "name") -> Callable[[Row], Any]:
 
 
 def size_test(total: Node, view: View, phases: Sequence[str]) -> Callable[[Row], bool]:
-    """A row is large by its share of anything that a flame graph can show."""
+    """Returns a test of whether a row has enough of the time, FLOPs, parameters or memory."""
     whole = row_of([total], phases)
     sizes = [(each.value, each.value(whole)) for each in COLUMNS.values() if each.graph]
 

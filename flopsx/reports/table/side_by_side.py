@@ -65,7 +65,7 @@ def compare(profiles: Mapping[str, Analyzed], view: View, whole: bool = False) -
 
 
 def _filled(series: Sequence[Series], view: View) -> list[Series]:
-    """A zero beside another profile's figure is worth its column."""
+    """Leaves out the empty columns, but keeps zeros that stand beside another profile's figures."""
     kept = {each.column.key for each in filled(series, view)}
     return [each for each in series if each.column.key in kept and set(each.values) != {None}]
 
@@ -115,7 +115,7 @@ def _joined(
 
 
 def _block(child: Node, parent: Node) -> tuple[str, ...]:
-    """What the blocks of a list have in common, in whichever profile."""
+    """Returns a key that the blocks of one list share, in every profile."""
     unnumbered = parent.name.translate(dict.fromkeys(map(ord, digits)))
     return unnumbered, short_name(child, parent).rstrip(digits), child.type
 
@@ -129,7 +129,7 @@ def _folding(total: Node) -> Iterator[tuple[str, ...]]:
 
 
 def _rows(profile: Analyzed, view: View, folding: set[tuple[str, ...]]) -> _Rows:
-    """A module's key is its path. Blocks that fold in one profile fold in all, so as to meet."""
+    """Returns a profile's rows by key. A module's key is its path, with a * for folded blocks."""
     paths: dict[int, tuple[tuple[str, str], ...]] = {
         id(model): ((model.name, ""),) for model in profile.total.children
     }
@@ -162,7 +162,7 @@ def _sum(rows: Sequence[Row]) -> Row:
 
 
 def _depth_first(keys: Sequence[Hashable], large: set[Hashable]) -> list[Hashable]:
-    """The large modules, each below its parent, and then the rows that are no modules."""
+    """Orders the keys: the large modules, each below its parent, and then the other rows."""
     paths = (key for key in keys if isinstance(key, tuple) and (key in large or len(key) == 1))
     children = grouped(paths, lambda path: path[:-1])
     order, pending = [], children.get((), [])[::-1]
@@ -173,7 +173,7 @@ def _depth_first(keys: Sequence[Hashable], large: set[Hashable]) -> list[Hashabl
 
 
 def _named(found: Sequence[_Rows], keys: Sequence[Hashable], view: View) -> Iterator[Row]:
-    """Rows that carry the names alone. "×12/24" says how many blocks each profile has."""
+    """Yields the rows that supply the table's names. "×12/24" gives each profile's blocks."""
     last = {key[:-1]: key for key in keys if isinstance(key, tuple)}
     for key in keys:
         rows = [each.get(key) for each in found]

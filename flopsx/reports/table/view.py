@@ -1,4 +1,4 @@
-"""What a report is asked to show."""
+"""The options that choose what a report shows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ GROUPINGS = ("tree", "module", "class", "op", "shape")
 
 @dataclass(frozen=True)
 class View:
-    """`Profile.report()` describes the fields."""
+    """The validated options of `Profile.report()`, which describes the fields."""
 
     by: str = "tree"
     depth: int | None = None
@@ -60,7 +60,7 @@ class View:
     def matches(self, *names: str | None) -> bool:
         wanted = (self.name or "").strip().lower()
         known = [name.lower() for name in names if name is not None]
-        globs = (wanted, f"*.{wanted}")  # one may begin at any dot
+        globs = (wanted, f"*.{wanted}")  # a glob may begin at any dot of a name
         return not wanted or any(
             wanted in name or any(fnmatchcase(name, glob) for glob in globs) for name in known
         )
