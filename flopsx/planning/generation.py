@@ -66,7 +66,8 @@ def generate(
             profiler.step()
         return profiler.result(), output
 
-    first, output = run("prefill", lambda: _without(make_inputs(), "decoder_input_ids"))
+    start = {"decoder_input_ids": token} if is_decoder else {}  # a decoder begins with one token
+    first, output = run("prefill", lambda: {**make_inputs(), **start})
     key = next((key for key in output if key in _CACHES), None)
     if key is None:
         raise ValueError(f"--new-tokens does not apply: {type(model).__name__} returns no cache")
@@ -87,10 +88,6 @@ def generate(
     stages = [_Stage(first, _cache_bytes(output[key]), 1)]
     stages += [decode(index, times) for index, times in samples.items() if count]
     return _joined(stages)
-
-
-def _without(inputs: Mapping[str, Any], name: str) -> dict[str, Any]:
-    return {key: value for key, value in inputs.items() if key != name}
 
 
 def _layers(cache: Any) -> Sequence[Any]:

@@ -7,7 +7,6 @@ from flopsx.reports.summary.ranks import rank_remarks
 from flopsx.result.environment import COUNTING_RULES
 from flopsx.result.op import UncountedOp
 from flopsx.result.unused import describe_unused
-from flopsx.units import excerpt
 
 _CONVENTIONS = "FLOPs are 2 × MACs plus all other arithmetic. See flopsx's docs/reports.md."
 _NOTABLE_OVERHEAD = 0.005
@@ -83,5 +82,5 @@ def _uncounted(profile: Analyzed, total_seconds: float | None) -> str:
         of_time = f", {share} of the time" if share else ""
         return f"{op.name} ({units.plural(op.calls, 'call')}{of_time})"
 
-    parts = excerpt(profile.uncounted, describe, "uncounted")
+    parts = units.excerpt(profile.uncounted, describe, "uncounted")
     return f"Uncounted, for want of a formula: {'; '.join(parts)}."

@@ -16,7 +16,6 @@ from flopsx.result.cost import COST_METRICS, Cost
 from flopsx.result.metrics import METRICS, Metric, Unit, clock_of
 from flopsx.result.node import own_memory
 from flopsx.result.profile import ProfileData
-from flopsx.units import describe_shapes
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,7 @@ def _of_size(key: str, title: str, unit: Unit = "count") -> Column:
 def _output_shapes(row: Row) -> str | None:
     """Returns the output shapes of the row's modules, or "various" if they differ."""
     found = {node.output_shapes for node in row.nodes if node.output_shapes}
-    return "various" if len(found) > 1 else describe_shapes(found.pop()) if found else None
+    return "various" if len(found) > 1 else units.describe_shapes(found.pop()) if found else None
 
 
 MEMORY = (

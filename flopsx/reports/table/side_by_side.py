@@ -1,4 +1,4 @@
-"""Joins several profiles into one table, with each one's figures per step."""
+"""Joins several profiles into one table, with each profile's figures per step."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -123,7 +123,7 @@ def _block(child: Node, parent: Node) -> tuple[str, ...]:
 def _folding(total: Node) -> Iterator[tuple[str, ...]]:
     builds = number_builds(total)
     for parent in total.descendants():
-        for _, nodes in child_groups([parent], builds) if parent.children else ():
+        for _, nodes in child_groups([parent], builds):
             if len(nodes) > 1:
                 yield _block(nodes[0], parent)
 
