@@ -1,10 +1,10 @@
-"""The least time that work could take on a device, and what keeps it from going faster."""
+"""The roofline model: the least time that work could take, and what keeps it from that time."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Literal
 
+from flopsx.analysis.op_groups import sum_by_key
 from flopsx.hardware.cards import hardware_of
 from flopsx.result.cost import PHASES, Cost
 from flopsx.result.metrics import device_seconds_of
@@ -14,9 +14,9 @@ from flopsx.result.profile import ProfileData
 
 Bound = Literal["compute", "memory", "host"]
 
-# A CPU op that returns sooner than this spends much of its time on being called.
+# A CPU op that is shorter than this spends much of its time on the overhead of the call.
 _SHORT_CALL_SECONDS = 10e-6
-# An op that reaches less of its roofline than this is held back by neither peak.
+# An op that reaches less of its roofline than this is limited by neither compute nor memory.
 _LEAST_REACH = 0.1
 BOUNDS: tuple[Bound | None, ...] = (None, "compute", "memory", "host")
 
@@ -26,17 +26,17 @@ class Roofline:
         self.peaks = hardware_of(profile)
         self._profile = profile
         self._environment = profile.environment
-        self._flops = dict(self.peaks.flops) if self.peaks else {}
+        self.peak_flops = dict(self.peaks.flops) if self.peaks else {}
         self._bandwidth = self.peaks.bandwidth if self.peaks else None
         self._nodes = {None: profile.total} | {node.name: node for node in profile.modules}
         self._on_stream = device_seconds_of(profile.total.all_phases) is not None
 
     def is_on_device(self, op: Op) -> bool:
-        """The peaks say nothing of an op that ran elsewhere, such as on a GPU's host."""
+        """Whether the op ran on the device that the peaks describe, and not on a GPU's host."""
         return self._environment.device_type in (None, op.device) or op.family == "declared"
 
     def precision(self, op: Op) -> str:
-        """The name of the peak that the op's products are held against."""
+        """Returns the name of the peak, such as "tf32", that applies to the op's MACs."""
         if op.dtype is None and op.macs:
             return self._usual_precision
         if op.dtype == "float32" and op.macs:
@@ -49,64 +49,61 @@ class Roofline:
 
     @cached_property
     def _usual_precision(self) -> str:
-        """For products of no known dtype: that of most other MACs, or else the likeliest."""
-        macs: Counter[str] = Counter()
-        for op in self._profile.ops:
-            if op.macs and op.dtype and self.is_on_device(op):
-                macs[self.precision(op)] += op.macs
+        """The precision to assume for MACs without a dtype: that of most others, or a guess."""
+        known = (op for op in self._profile.ops if op.macs and op.dtype and self.is_on_device(op))
+        macs = sum_by_key((self.precision(op), op.macs) for op in known)
         likely = ["float32"] if self._environment.device_type == "cpu" else ["bfloat16", "float16"]
-        listed = [name for name in likely if name in self._flops]
-        return max(macs, key=macs.__getitem__, default=[*listed, *self._flops, *likely][0])
+        listed = [name for name in likely if name in self.peak_flops]
+        return max(macs, key=macs.__getitem__, default=[*listed, *self.peak_flops, *likely][0])
 
     def product_seconds(self, op: Op) -> float | None:
-        """How long its MACs take at the peak."""
-        peak = self._flops.get(self.precision(op))
+        """Returns how long the op's MACs take at the peak, or None if that peak is unknown."""
+        peak = self.peak_flops.get(self.precision(op))
         return 0.0 if not op.macs else 2 * op.macs / peak if peak else None
+
+    def plain_seconds(self, op: Op, flops: int) -> float:
+        """Returns the least time for arithmetic that cannot use the matrix units."""
+        peak = self.peak_flops.get("float64" if op.dtype == "float64" else "float32")
+        return flops / peak if peak else 0.0
 
     def least_seconds(self, op: Op) -> float | None:
         limits = self._limits(op)
         return max(limits) if limits else None
 
-    def bound(self, item: Node | Op, phases: Sequence[str] = PHASES) -> Bound | None:
-        """None if the peaks or the times that would tell are missing, or if no peak is near."""
-        if isinstance(item, Op):
-            return self._op_bound(item)
-        if item.type == "region" and self._nodes.get(item.name) is not item:
-            return None  # ops are not kept by region
-        name = None if item is self._profile.total else item.name
-        return _largest(self._splits[1][name, phase] for phase in phases)
+    def nodes_bound(
+        self, nodes: Iterable[Node], phases: Sequence[str] = PHASES, is_own: bool = False
+    ) -> Bound | None:
+        """Returns the bound that accounts for most of these modules' time."""
+        return _largest(self.split(node, phase, is_own) for node in nodes for phase in phases)
 
-    def own_bound(self, nodes: Iterable[Node], phases: Sequence[str]) -> Bound | None:
-        """Of these modules together, without their children."""
-        names = [None if node is self._profile.total else node.name for node in nodes]
-        return _largest(self._splits[0][name, phase] for name in names for phase in phases)
+    def split(self, node: Node, phase: str, is_own: bool) -> list[float]:
+        """Returns a node's seconds for each of BOUNDS, without its children's if `is_own`."""
+        if node.type == "region" and self._nodes.get(node.name) is not node:
+            return [0.0] * len(BOUNDS)  # ops are not recorded by region
+        own, whole = self._splits
+        return (own if is_own else whole)[None if node is self._profile.total else node.name, phase]
 
     def ops_bound(self, ops: Iterable[Op]) -> Bound | None:
         return _largest(map(self.op_split, ops))
 
-    def own_split(self, name: str | None, phase: str) -> list[float]:
-        """A module's own seconds for each of BOUNDS. None names what is outside any module."""
-        return self._splits[0][name, phase]
-
     def host_seconds(self, node: Node) -> float:
-        """The time in a module's own code that the host's overhead accounts for."""
+        """Returns the time in a module's own code that is the host's overhead."""
         if self._on_stream:
             return node.own.all_phases.device_wait_seconds
-        return sum(self._splits[0][node.name, phase][-1] for phase in PHASES)
+        return sum(self.split(node, phase, is_own=True)[-1] for phase in PHASES)
 
     def _limits(self, op: Op) -> tuple[float, float] | None:
-        """Seconds at the peak of arithmetic, and at that of memory."""
+        """Returns the op's seconds at the peak of arithmetic, and at the memory bandwidth."""
         products = self.product_seconds(op)
         if products is None or not self._bandwidth:
             return None
         if op.accuracy == "uncounted" or not self.is_on_device(op):
             return None
-        # Other arithmetic does not run on the matrix units, whatever its dtype.
-        plain_peak = self._flops.get("float64" if op.dtype == "float64" else "float32")
-        other = max(0, op.flops - 2 * op.macs) / plain_peak if plain_peak else 0.0
+        other = self.plain_seconds(op, max(0, op.flops - 2 * op.macs))
         return products + other, op.bytes / self._bandwidth
 
-    def _op_bound(self, op: Op) -> Bound | None:
+    def op_bound(self, op: Op) -> Bound | None:
+        """Returns what limits the op, or None if that is unknown or no peak is near."""
         limits, seconds = self._limits(op), op.seconds
         if seconds and (limits is None or 2 * max(limits) < seconds):
             if device_seconds_of(op) is not None:
@@ -119,21 +116,21 @@ class Roofline:
         return "compute" if limits[0] >= limits[1] else "memory"
 
     def op_split(self, op: Op) -> list[float]:
-        """Seconds for each of BOUNDS. On the meta device, those at the roofline stand in."""
+        """Returns an op's seconds for each of BOUNDS. An untimed op gets its roofline time."""
         seconds = self.least_seconds(op) if op.seconds is None else op.seconds
         split = [0.0] * len(BOUNDS)
-        split[BOUNDS.index(self._op_bound(op))] = seconds or 0.0
+        split[BOUNDS.index(self.op_bound(op))] = seconds or 0.0
         return split
 
     @cached_property
     def _splits(self) -> tuple[dict[tuple[str | None, str], list[float]], ...]:
-        """For each module and phase: its own split, and that with its children's."""
+        """The seconds for each bound by module and phase: without children, and with them."""
         own = {(name, phase): [0.0] * len(BOUNDS) for name in self._nodes for phase in PHASES}
         for op in self._profile.ops:
             if device_seconds_of(op) is not None or not self._on_stream:
                 own[op.module, op.phase] = _sum([own[op.module, op.phase], self.op_split(op)])
         for row in self._profile.collectives:
-            # Waiting for other ranks is no overhead of the host's, nor bound by any peak.
+            # A wait for other ranks is not the host's overhead, and no peak limits it.
             own[row.module, row.phase][0] += row.wait_seconds or 0.0
         counted = self._profile.total.forward.flops is not None
         whole: dict[tuple[str | None, str], list[float]] = {}
@@ -145,7 +142,7 @@ class Roofline:
                 elif counted:
                     split[-1] += max(0.0, (cost.host_seconds or 0.0) - sum(split))
                 below = [whole[child.name, phase] for child in node.children]
-                whole[name, phase] = _sum([split, *below]) if below else split
+                whole[name, phase] = _sum([split, *below])
         return own, whole
 
 

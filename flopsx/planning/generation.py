@@ -1,30 +1,30 @@
-"""Counts the generation of many tokens from the prompt and two of them.
+"""Plans the generation of many tokens by running only the prompt and two or three tokens.
 
-A token's cost rises evenly with the length of the cache, so the one in the middle stands for all.
+A token's cost rises linearly with the length of the cache, so the middle token gives the mean.
 """
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from flopsx.analysis.op_groups import grouped, sum_by_key
 from flopsx.capture.modules.regions import region
 from flopsx.facade import Profile
 from flopsx.planning.device_emulation import emulate_device
 from flopsx.planning.request import Request
 from flopsx.profiler import Profiler
-from flopsx.result.cost import PHASES, PhaseCosts, total_cost
 from flopsx.result.memory import Memory
 from flopsx.result.node import Node
 from flopsx.result.op import Op
-from flopsx.result.tables import combine_rows
+from flopsx.result.tables import Columns, combine_rows, node_table, nodes_in
 
-_CACHES = ("cache", "past_key_values", "cache_params")  # as releases of Transformers call it
-_COUNTS = ("macs", "flops", "bytes")
+_CACHES = ("cache", "past_key_values", "cache_params")  # the output's key varies by release
+_COUNTS = ("calls", "macs", "flops", "bytes", "masked_macs")
 
 
 class Generated(NamedTuple):
@@ -44,7 +44,7 @@ class _Stage(NamedTuple):
 def generate(
     model: Any, make_inputs: Callable[[], Mapping[str, Any]], request: Request, counted: bool
 ) -> Generated:
-    """Unless it is to be `counted`, only its memory is right."""
+    """Profiles generation. If `counted` is false, fewer tokens run and only the memory is right."""
     if not (hasattr(model, "can_generate") and model.can_generate()):
         raise ValueError(f"--new-tokens does not apply: {type(model).__name__} generates no text")
     model.eval()
@@ -66,7 +66,8 @@ def generate(
             profiler.step()
         return profiler.result(), output
 
-    first, output = run("prefill", lambda: _without(make_inputs(), "decoder_input_ids"))
+    start = {"decoder_input_ids": token} if is_decoder else {}  # a decoder begins with one token
+    first, output = run("prefill", lambda: {**make_inputs(), **start})
     key = next((key for key in output if key in _CACHES), None)
     if key is None:
         raise ValueError(f"--new-tokens does not apply: {type(model).__name__} returns no cache")
@@ -77,20 +78,16 @@ def generate(
     def decode(index: int, times: int) -> _Stage:
         grown = copy.deepcopy(carried)
         _lengthen(grown[key], index)
-        # The second copy is one whose memory is followed.
+        # The cache is copied again under the profiler, so that its memory is tracked.
         profile, after = run("decode", lambda: copy.deepcopy(grown))
         return _Stage(profile, _cache_bytes(after[key]), times)
 
     count = (request.new_tokens or 1) - 1  # the prompt gives the first token
     samples = {count // 2: count} if count % 2 else {0: count // 2, count - 1: count // 2}
-    samples = {count - 1: 0} | (samples if counted else {})  # the last has the most memory
+    samples = {count - 1: 0} | (samples if counted else {})  # the last token has the peak
     stages = [_Stage(first, _cache_bytes(output[key]), 1)]
     stages += [decode(index, times) for index, times in samples.items() if count]
     return _joined(stages)
-
-
-def _without(inputs: Mapping[str, Any], name: str) -> dict[str, Any]:
-    return {key: value for key, value in inputs.items() if key != name}
 
 
 def _layers(cache: Any) -> Sequence[Any]:
@@ -99,7 +96,7 @@ def _layers(cache: Any) -> Sequence[Any]:
 
 
 def _lengthen(cache: Any, tokens: int) -> None:
-    """A recurrent layer has no keys, and its state does not grow."""
+    """Adds positions to a key-value cache. A recurrent layer's state does not grow."""
     for layer in _layers(cache) if tokens else ():
         held = (getattr(layer, "keys", None), getattr(layer, "values", None))
         tensors = [each for each in held if isinstance(each, Tensor) and each.dim() == 4]
@@ -114,67 +111,54 @@ def _cache_bytes(cache: Any) -> int:
 
 
 def _joined(stages: Sequence[_Stage]) -> Generated:
-    prefill, *decodes = stages
+    """Adds up the stages' counts, and takes the memory of the stage with the highest peak."""
+    prefill, decodes = stages[0].profile, [each for each in stages[1:] if each.times]
     fullest = max(stages, key=lambda each: getattr(each.profile.memory, "peak_bytes", 0))
-    decodes = [each for each in decodes if each.times]
-    counted = [prefill, *decodes]
-    tables = [{node.name: node for node in each.profile.modules} for each in counted]
-    held = {node.name: node.memory for node in fullest.profile.modules}
-
-    def whole(node: Node, parts: Sequence[tuple[Node, int]]) -> Node:
-        def below(child: Node) -> Node:
-            pairs = zip(tables, counted, strict=True)
-            found = [(table[child.name], s.times) for table, s in pairs if child.name in table]
-            return replace(whole(child, found), memory=held.get(child.name))
-
-        return replace(
-            node,
-            calls=sum(part.calls * times for part, times in parts),
-            own=PhaseCosts(**_costs([(part.own, times) for part, times in parts])),
-            children=tuple(map(below, node.children)),
-            **_costs(parts),
-        )
-
-    total = whole(prefill.profile.total, [(each.profile.total, each.times) for each in counted])
+    trees = [(prefill.total, 1), *((each.profile.total, each.times) for each in decodes)]
     regions = [(each.profile["decode"], each.times) for each in decodes]
-    decode_ops = list(_repeated(decodes))
+    decode_ops = [
+        op._replace(**{name: getattr(op, name) * each.times for name in _COUNTS})
+        for each in decodes
+        for op in each.profile.ops
+    ]
     profile = replace(
-        prefill.profile,
-        total=replace(total, memory=fullest.profile.total.memory),
-        regions=(*prefill.profile.regions, *([whole(regions[0][0], regions)] if regions else [])),
-        ops=combine_rows(Op, [*prefill.profile.ops, *decode_ops]),
+        prefill,
+        total=_summed(trees, fullest.profile.total),
+        regions=(*prefill.regions, *([_summed(regions, regions[0][0])] if regions else [])),
+        ops=combine_rows(Op, [*prefill.ops, *decode_ops]),
         memory=_as_activations(fullest.profile.memory),
     )
-    return Generated(profile, _few(prefill.profile.ops), _few(decode_ops), fullest.cache_bytes)
+    return Generated(profile, _few(prefill.ops), _few(decode_ops), fullest.cache_bytes)
 
 
-def _costs(parts: Sequence[tuple[PhaseCosts, int]]) -> dict[str, Any]:
-    def times(cost: Any, count: int) -> Any:
-        return replace(cost, **{name: getattr(cost, name) * count for name in _COUNTS})
+def _summed(trees: Sequence[tuple[Node, int]], fullest: Node) -> Node:
+    """Returns the first tree with the counts of all the (tree, times), and `fullest`'s memory."""
 
-    return {
-        phase: total_cost(times(getattr(part, phase), count) for part, count in parts)
-        for phase in PHASES
-    }
+    def by_name(table: Columns, column: str) -> dict[str | None, Any]:
+        return dict(zip((None, *table["name"][1:]), table[column], strict=True))
 
-
-def _repeated(stages: Sequence[_Stage]) -> Iterator[Op]:
-    for stage in stages:
-        for op in stage.profile.ops:
-            names = ("calls", "masked_macs", *_COUNTS)
-            yield op._replace(**{name: getattr(op, name) * stage.times for name in names})
+    tables = [(node_table(root), times) for root, times in trees]
+    first, held = tables[0][0], by_name(node_table(fullest), "memory")
+    summed: dict[str, Any] = {"memory": [held.get(name) for name in by_name(first, "name")]}
+    for column in (each for each in first if each.rpartition(".")[2] in _COUNTS):
+        totals = sum_by_key(
+            (name, count * times)
+            for table, times in tables
+            for name, count in by_name(table, column).items()
+        )
+        summed[column] = [totals[name] for name in by_name(first, "name")]
+    return nodes_in(first | summed)[0]
 
 
 def _few(ops: Sequence[Op]) -> tuple[Op, ...]:
-    """Rows of calls that are alike, whatever their modules."""
-    sizes: dict[int, list[Op]] = {}
-    for op in ops:
-        sizes.setdefault(op.bytes // max(1, op.calls), []).append(op._replace(module=None))
+    """Joins the rows of calls that have the same sizes, whichever modules they ran in."""
+    anywhere = (op._replace(module=None) for op in ops)
+    sizes = grouped(anywhere, lambda op: op.bytes // max(1, op.calls))
     return tuple(row for rows in sizes.values() for row in combine_rows(Op, rows))
 
 
 def _as_activations(memory: Memory | None) -> Memory | None:
-    """All but the weights: the cache was made outside the step, but forward passes fill it."""
+    """Counts all but the weights as activations, including a cache made before the step."""
     if memory is None:
         return None
     by_kind = dict.fromkeys(memory.by_kind, 0)

@@ -1,21 +1,20 @@
-"""Attention that is written out as products and a softmax."""
+"""Finds attention that runs as separate matrix multiplications and a softmax."""
 
 from collections.abc import Iterator, Sequence
 
-from flopsx.analysis.findings.evidence import Evidence, slowest
+from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
-from flopsx.analysis.findings.remedies import BATCHED_PRODUCTS, matrix_sizes
-from flopsx.analysis.op_groups import grouped, seconds_of
+from flopsx.analysis.op_groups import BATCHED_PRODUCTS, grouped, matrix_sizes, seconds_of, slowest
 from flopsx.result.op import Op
 
 _LEAST_SHARE = 0.2
-# What scaled_dot_product_attention calls where it has no fused kernel.
+# scaled_dot_product_attention calls this op when it cannot use a fused implementation.
 _FALLBACK = "aten::_safe_softmax"
 _ON_SCORES = ("masked_fill", "where", "mul", "div", "add")
 
 
 def unfused_ops(evidence: Evidence, ops: Sequence[Op]) -> list[Op]:
-    """Empty unless they are worth a finding."""
+    """Returns the ops of unfused attention, or none if they take too little time to report."""
     by_module = grouped(ops, lambda op: op.module).values()
     found = [op for group in by_module for op in _on_scores(group)]
     return found if seconds_of(found) >= _LEAST_SHARE * evidence.wall else []
@@ -27,7 +26,7 @@ def _on_scores(ops: Sequence[Op]) -> list[Op]:
         return []
     batched = [op for op in ops if op.name in BATCHED_PRODUCTS]
     sizes = list(filter(None, (matrix_sizes(op) for op in batched if op.phase != "backward")))
-    # The result of one product, the scores, is the first operand of another.
+    # In attention, the result of one matrix multiplication is the first operand of another.
     if not {(rows, columns) for rows, _, columns in sizes} & {each[:2] for each in sizes}:
         return []
     # The same ops also work on queries and keys, which are smaller.
@@ -53,13 +52,12 @@ def unfused(evidence: Evidence, ops: Sequence[Op]) -> Iterator[Finding]:
             "shapes rule them out."
         )
     module, places = evidence.places(ops)
-    main = slowest(ops, lambda op: op.name)
+    main = slowest(ops, lambda op: op.name)[0].name
     text = (
-        f"Unfused attention takes {evidence.time(seconds_of(ops))}, {places}, and {main[0].name} "
+        f"Unfused attention takes {evidence.time(seconds_of(ops))}, {places}, and {main} "
         f"has the largest part. {remedy}"
     )
-    share = min(1.0, seconds_of(ops) / evidence.wall)
-    yield Finding("attention", share, text, module, main[0].name, type=kind)
+    yield Finding("attention", evidence.share(seconds_of(ops)), text, module, main, type=kind)
 
 
 def _works_on_scores(op: Op) -> bool:

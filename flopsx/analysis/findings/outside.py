@@ -1,9 +1,10 @@
-"""Time outside the models and the optimizer: what it was, or that it is unknown."""
+"""Finds time that passes outside the models and the optimizer, and names its cause if known."""
 
 from collections.abc import Iterator
 
 from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
+from flopsx.analysis.op_groups import seconds_of
 from flopsx.result.metrics import device_seconds_of
 
 _LEAST_OUTSIDE = 0.2
@@ -17,11 +18,11 @@ def garbage(evidence: Evidence) -> Iterator[Finding]:
             f"Python's garbage collection takes {evidence.time(seconds)}. Call gc.freeze() once "
             "the model and the data are set up, and gc.collect() less often."
         )
-        yield Finding("garbage collection", min(1.0, seconds / evidence.wall), text)
+        yield Finding("garbage collection", evidence.share(seconds), text)
 
 
 def outside(evidence: Evidence) -> Iterator[Finding]:
-    """What is left after the waits for data and other ranks, which have findings of their own."""
+    """Reports the time outside the models, less waits for data or ranks and garbage collection."""
     profile, least = evidence.profile, _LEAST_OUTSIDE * evidence.wall
     if not any(node.calls for node in profile.modules):
         return
@@ -29,7 +30,7 @@ def outside(evidence: Evidence) -> Iterator[Finding]:
     if (run := profile.run) and run.data:
         left -= evidence.wall * run.data / (run.training + run.data)
 
-    # A region may lie within a module. Those outside share what the total has as its own.
+    # A region may lie within a module. Those outside must fit into the total's own time.
     own = profile.total.own
     room = (own.all_phases.host_seconds or 0.0) - (own.optimizer.host_seconds or 0.0)
     times = ((node.own.all_phases.host_seconds or 0.0, node.name) for node in profile.regions)
@@ -50,8 +51,7 @@ def outside(evidence: Evidence) -> Iterator[Finding]:
                 )
             yield Finding("outside", seconds / evidence.wall, text, region=name)
 
-    ops = (op for op in evidence.ops_in.get(None, ()) if op.phase != "optimizer")
-    left -= sum(op.seconds or 0.0 for op in ops)
+    left -= seconds_of(op for op in evidence.ops_in.get(None, ()) if op.phase != "optimizer")
     if left >= least:
         text = (
             f"{evidence.time(left)} passes outside the model and the optimizer, and its cause is "
@@ -67,4 +67,4 @@ def _seconds_outside(evidence: Evidence) -> float:
     # While the host waits outside the model for a busy device, nothing is lost.
     seconds = evidence.wall - max(inside.host_seconds or 0.0, device_seconds_of(inside) or 0.0)
     phases = ("forward", "backward", "recompute")
-    return seconds - sum(evidence.waits_in.get((None, phase), 0.0) for phase in phases)
+    return seconds - sum(evidence.waits_in[None, phase] for phase in phases)

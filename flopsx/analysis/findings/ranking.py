@@ -1,4 +1,4 @@
-"""What to fix first."""
+"""Runs every search for findings, and orders the results by what to fix first."""
 
 import math
 from collections.abc import Iterator
@@ -13,16 +13,14 @@ from flopsx.analysis.findings.steps import step_findings
 from flopsx.analysis.roofline import Roofline
 from flopsx.result.profile import ProfileData
 
-# What costs no time comes after any finding with this much of the time at stake.
+# A finding that saves no time comes after any finding with this share of the time at stake.
 _LARGE_SHARE = 0.25
 _SAVES_MEMORY = ("checkpoint", "logits", "optimizer state")
 
 
 def findings(profile: ProfileData, roofline: Roofline, wall: float | None) -> tuple[Finding, ...]:
     evidence = Evidence(profile, roofline, wall)
-    found = [*training.recompute(evidence), *precision(evidence)]
-    if again := recompiling(profile, evidence.wall):
-        found.append(Finding("recompile", *again))
+    found = [*training.recompute(evidence), *precision(evidence), *recompiling(evidence)]
     if evidence.wall:
         found += _about_time(evidence)
         found += products.dominant(evidence, tuple(found))
@@ -37,7 +35,7 @@ def findings(profile: ProfileData, roofline: Roofline, wall: float | None) -> tu
             return math.inf, finding.share + (finding.kind == "out of memory")
         if finding.kind in _SAVES_MEMORY:
             return min(finding.share, _LARGE_SHARE), finding.share
-        if finding.kind == "recompile":  # the other shares are of a time that leaves compiling out
+        if finding.kind == "recompile":  # other shares leave compiling out of the wall time
             return finding.share / max(1 - finding.share, 1e-9), 0
         if finding.kind == "unused" and never_learns:
             return _LARGE_SHARE, 1
@@ -54,7 +52,7 @@ def _about_time(evidence: Evidence) -> Iterator[Finding]:
     ops = [op for op in evidence.ops if op.seconds]
     # On a device, the ops around slow code look host-bound for that reason alone.
     if small_calls or (slow_code and evidence.on_device):
-        ops = [op for op in ops if op.module is None or evidence.roofline.bound(op) != "host"]
+        ops = [op for op in ops if op.module is None or evidence.roofline.op_bound(op) != "host"]
     on_scores = attention.unfused_ops(evidence, ops)
     yield from attention.unfused(evidence, on_scores)
     named = set(map(id, on_scores))

@@ -1,23 +1,21 @@
-"""Waiting for communication, and the ranks that the others wait for."""
+"""Finds waits for communication, and the ranks that the others wait for."""
 
 from collections.abc import Iterator
 
-from flopsx.analysis.findings.evidence import Evidence, describe_seconds
+from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
-from flopsx.units import block_pattern, where
+from flopsx.analysis.op_groups import sum_by_key
+from flopsx.units import block_pattern, describe_seconds, where
 
 _LEAST_WAITING = 0.1
 
 
 def communication(evidence: Evidence) -> Iterator[Finding]:
-    profile = evidence.profile
-    waits: dict[tuple[str, str | None], float] = {}
-    for row in profile.collectives:
-        key = (row.name, block_pattern(row.module))
-        waits[key] = waits.get(key, 0.0) + (row.wait_seconds or 0.0)
-    for each in profile.transfers:  # the host did not wait for these, but the device did
-        key = (each.name, block_pattern(each.module))
-        waits[key] = waits.get(key, 0.0) + (each.busy_seconds or 0.0)
+    # `busy_seconds` is a wait of the device's, which the host did not share.
+    waits = sum_by_key(
+        ((row.name, block_pattern(row.module)), (row.wait_seconds or 0) + (row.busy_seconds or 0))
+        for row in evidence.profile.collectives
+    )
     seconds = sum(waits.values())
     if seconds >= _LEAST_WAITING * evidence.wall:
         name, module = max(waits, key=waits.__getitem__)
@@ -25,7 +23,7 @@ def communication(evidence: Evidence) -> Iterator[Finding]:
             f"{evidence.time(seconds)} is spent waiting for communication, most of all for {name} "
             f"{where(module)}. {_remedy(evidence, name)}"
         )
-        yield Finding("communication", min(1.0, seconds / evidence.wall), text, module, name)
+        yield Finding("communication", evidence.share(seconds), text, module, name)
 
 
 def _remedy(evidence: Evidence, name: str) -> str:
@@ -43,7 +41,7 @@ def _remedy(evidence: Evidence, name: str) -> str:
 
 
 def _reductions_a_step(evidence: Evidence) -> int:
-    """The model's calls in a step, if the backward of each sent as much as it has to train."""
+    """Returns the model's calls per step if each backward reduced all gradients, and else 1."""
     total = evidence.profile.total
     trained = total.param_bytes * total.trainable_params / (total.params or 1)
     model = max(total.children, key=lambda node: node.trainable_params, default=total)

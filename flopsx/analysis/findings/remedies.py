@@ -1,15 +1,13 @@
-"""What to change about an op, as far as its name, its shapes and its neighbours tell."""
+"""Chooses the advice for a slow op, from its name, family and shapes."""
 
 from collections.abc import Sequence
 
 from flopsx.analysis.findings.evidence import Evidence
-from flopsx.analysis.op_groups import grouped, seconds_of
+from flopsx.analysis.op_groups import matrix_sizes, seconds_of, slowest_first
 from flopsx.analysis.prediction.benchmarks import benchmark_of
 from flopsx.result.op import Op
 
-NOT_COMPILED = ("RNN", "GRU", "LSTM")  # torch.compile leaves them as they are
-BATCHED_PRODUCTS = ("aten::bmm", "aten::baddbmm")
-_MATRIX_PRODUCTS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", *BATCHED_PRODUCTS)
+NOT_COMPILED = ("RNN", "GRU", "LSTM")  # torch.compile does not compile these modules
 
 _LOSS = (
     "A loss over many classes passes over the logits several times: fuse it with the head, or "
@@ -19,8 +17,7 @@ _JOINING = (
     "Each call copies all its inputs: join once, or write into a tensor that is allocated "
     "beforehand, as a static cache does."
 )
-_CUSTOM = "{it} is a custom op: tune its kernel, or call it less often."
-# By an op's name, or else by its family.
+# The keys are op names and op families. A name takes precedence.
 _REMEDIES = {
     "aten::embedding_dense_backward": "{it} writes a gradient for the whole table: use "
     "sparse=True with an optimizer that takes it, or freeze the table.",
@@ -29,7 +26,7 @@ _REMEDIES = {
     **dict.fromkeys(("aten::cat", "aten::stack"), _JOINING),
     "declared": "{it} is the cost that this region declares: tune that kernel, or call it less.",
     "fused": "{it} is a fused kernel already: give it less data, or a narrower dtype.",
-    "custom": _CUSTOM,
+    "custom": "{it} is a custom op: tune its kernel, or call it less often.",
     "dropout": "Dropout draws a mask for each call: use less of it, or set p=0. "
     "For inference, call eval().",
     "random": "Draw fewer random numbers, or reuse them.",
@@ -43,20 +40,11 @@ _REMEDIES = {
     "indices are regular.",
     "resampling": "If the model is not in channels_last, try that, or else a lower resolution.",
 }
-# The part of a group's time that an op needs, to speak for all of it.
+# An op's advice stands for a whole group of ops only if the op has this share of their time.
 _LEAST_MAIN = 0.3
 # Matrix units take operands whose rows are multiples of 16 bytes.
 _ALIGNMENT = {"tf32": 4, "float16": 8, "bfloat16": 8, "float8": 16, "int8": 16}
 _TILE = 64
-
-
-def matrix_sizes(op: Op) -> tuple[int, int, int] | None:
-    """The rows, the inner size and the columns, if it is a product of matrices."""
-    operands = [shape for shape in op.shapes or () if len(shape) >= 2]
-    if op.name not in _MATRIX_PRODUCTS or len(operands) < 2:
-        return None
-    rows, inner = operands[-2][-2:]
-    return rows, inner, operands[-1][-1]
 
 
 def for_small_calls(evidence: Evidence) -> str:
@@ -69,12 +57,12 @@ def for_small_calls(evidence: Evidence) -> str:
 
 
 def for_other_ops(evidence: Evidence, ops: Sequence[Op]) -> str:
-    """For ops that are no products."""
+    """Returns the advice for slow ops without MACs."""
     if evidence.type_of(ops) in NOT_COMPILED:
         return "A recurrent layer runs these for each position: use shorter sequences."
     if evidence.roofline.ops_bound(ops) == "host":
         return f"The calls are too small. {for_small_calls(evidence)}"
-    by_name = sorted(grouped(ops, lambda op: op.name).values(), key=seconds_of, reverse=True)
+    by_name = slowest_first(ops, lambda op: op.name)
     for main in by_name:
         name = main[0].name
         if seconds_of(main) < _LEAST_MAIN * seconds_of(ops):
@@ -90,10 +78,10 @@ def for_other_ops(evidence: Evidence, ops: Sequence[Op]) -> str:
 
 
 def for_product(evidence: Evidence, op: Op) -> str:
-    """For one that is slow for its size."""
+    """Returns the advice for an op with MACs that is slow for its size."""
     roofline, shapes = evidence.roofline, op.shapes or ()
     on_cpu = op.device == "cpu"
-    if roofline.bound(op) == "host":
+    if roofline.op_bound(op) == "host":
         return f"The calls are too small. {for_small_calls(evidence)}"
     if on_cpu and (op.dtype or "").endswith("float16"):
         return "Few CPUs have fast 16-bit products: try float32."

@@ -9,7 +9,7 @@ from flopsx import units
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary.overview import achieved, headline
 from flopsx.reports.summary.remarks import remarks
-from flopsx.reports.table.grid import Grid, full_name, grid_of, missing
+from flopsx.reports.table.grid import Grid, grid_of, missing
 from flopsx.reports.table.rows import Row
 from flopsx.reports.table.selection import select
 from flopsx.reports.table.side_by_side import Comparison
@@ -29,17 +29,17 @@ _ESCAPES = {
     '"': r"\texttt{\char34}",
     "×": r"$\times$",
 }
-# Grave, acute, circumflex, tilde and diaeresis, which every engine and font encoding has.
+# Letters with a grave, acute, circumflex, tilde or diaeresis work in every engine and encoding.
 _ACCENTED = re.compile("[AEIOUaeiou][\u0300\u0301\u0302\u0308]|[ANOano]\u0303")
 # The rules are those of booktabs, if the document uses it.
 _RULES = "".join(rf"\providecommand{{\{at}rule}}{{\hline}}" for at in ("top", "mid", "bottom"))
-# pdfLaTeX stops at a character that it does not know, so there it is given by its number.
+# pdfLaTeX stops at a character that it does not know, so there the code point is printed instead.
 _GLYPH = r"\providecommand{\flopsxglyph}[2]{\ifdefined\Umathchar#1\else[U+#2]\fi}"
 _DEEPEST_INDENT = 16
 
 
 def render(profile: Analyzed, view: View) -> str:
-    shown, hidden = select(profile, view, hide_small=True, outline=True)
+    shown, hidden = select(profile, view, compact=True)
     grid = grid_of(profile, view, shown, *_KEYS)
     if view.by == "tree":
         # The work outside the model gets no row of zeros.
@@ -89,7 +89,7 @@ def _name(row: Row, view: View) -> str:
     if row.is_region:
         return _text(f"region {row.name}")
     if not row.depth:
-        return _text(full_name(row))
+        return _text(row.full_name)
     return rf"\hspace*{{{min(row.depth, _DEEPEST_INDENT)}em}}" + _text(row.label)
 
 
@@ -101,7 +101,7 @@ def _line(cells: Sequence[str]) -> str:
 
 def _text(text: str) -> str:
     escaped = "".join(map(_character, unicodedata.normalize("NFC", units.printable(text))))
-    return re.sub(r"([-,])(?=\1)", r"\1{}", escaped)  # two of them are one ligature
+    return re.sub(r"([-,])(?=\1)", r"\1{}", escaped)  # "--" and ",," would become ligatures
 
 
 def _character(char: str) -> str:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from flopsx import units
-from flopsx.analysis.op_groups import is_backward_op
+from flopsx.analysis.op_groups import grouped, is_backward_op, sum_by_key
 from flopsx.analysis.summary import Analyzed
 from flopsx.result.cost import Cost
 from flopsx.result.node import Node
@@ -19,13 +19,10 @@ def explanations(profile: Analyzed) -> list[str]:
 
 
 def _own_work(profile: Analyzed) -> Iterator[str]:
-    """A tree has no row for what a model does between the calls of its children."""
-    ops: dict[str | None, list[Op]] = {}
-    for op in profile.ops:
-        if op.phase != "optimizer":
-            ops.setdefault(op.module, []).append(op)
+    """Describes the work that models do between their children, which has no row in a tree."""
+    ops = grouped((op for op in profile.ops if op.phase != "optimizer"), lambda op: op.module)
     whole = profile.total.all_phases
-    # Shares are of the wall time, as those of findings are. Ranks' times add up to more.
+    # Shares are of the wall time, as in findings, unless the summed times of ranks exceed it.
     every = max(_size(whole, whole), (whole.seconds and profile.analysis.usage.seconds) or 0)
     for model in profile.total.children:
         # Wrappers, such as PEFT's, put the module that computes the loss a few levels down.
@@ -56,10 +53,9 @@ def _describe(node: Node, ops: Sequence[Op], whole: Cost, every: float) -> Itera
 
 def _parts(ops: Sequence[Op], own: Cost, whole: Cost) -> str:
     loss = _loss_of(ops)
-    sizes: dict[str, float] = {}
-    for op in ops:
-        name = "the loss" if op.name in loss else op.name
-        sizes[name] = sizes.get(name, 0.0) + _size(op.cost, whole)
+    sizes = sum_by_key(
+        ("the loss" if op.name in loss else op.name, _size(op.cost, whole)) for op in ops
+    )
     rest = _size(own, whole) - sum(sizes.values())
     largest = sorted(sizes, key=lambda name: (name != "the loss", -sizes[name]))[:2]
     parts = {name: sizes.pop(name) for name in largest}
@@ -73,7 +69,7 @@ def _parts(ops: Sequence[Op], own: Cost, whole: Cost) -> str:
 
 
 def _loss_of(ops: Sequence[Op]) -> set[str]:
-    """The names of a loss's ops. Cross entropy is a log-softmax, and then a look-up."""
+    """Returns the names of the ops that compute a loss, with the log-softmax of a cross entropy."""
     # Only its name tells that a fused or custom op computes a loss.
     unknown = (op.name for op in ops if op.family in ("fused", "custom", None))
     loss = {op.name for op in ops if op.family == "loss"} | set(filter(_LOSS.search, unknown))

@@ -1,4 +1,4 @@
-"""What a reader must know to trust a report: what it could not see, and its conventions."""
+"""The remarks that end a report: what the profile could not see, and its conventions."""
 
 from flopsx import units
 from flopsx.analysis.summary import Analyzed
@@ -7,14 +7,13 @@ from flopsx.reports.summary.ranks import rank_remarks
 from flopsx.result.environment import COUNTING_RULES
 from flopsx.result.op import UncountedOp
 from flopsx.result.unused import describe_unused
-from flopsx.units import excerpt
 
 _CONVENTIONS = "FLOPs are 2 × MACs plus all other arithmetic. See flopsx's docs/reports.md."
 _NOTABLE_OVERHEAD = 0.005
 
 
 def remarks(profile: Analyzed, peaks: bool = True) -> list[str]:
-    """The caveats that apply, and then the conventions."""
+    """Returns the caveats that apply to the profile, and then the counting conventions."""
     whole = profile.total.all_phases
     found = []
     if masked := sum(op.masked_macs for op in profile.ops):
@@ -53,14 +52,10 @@ def remarks(profile: Analyzed, peaks: bool = True) -> list[str]:
 
 
 def peaks_used(profile: Analyzed) -> dict[str, float]:
-    """The peaks of the precisions that products ran in, or else that of plain arithmetic."""
+    """Returns the peaks of the precisions that ops with MACs ran in, or else that of float32."""
     roofline = profile.analysis.roofline
     used = {roofline.precision(op) for op in profile.ops if op.macs} or {"float32"}
-    return (
-        {name: rate for name, rate in roofline.peaks.flops if name in used}
-        if roofline.peaks
-        else {}
-    )
+    return {name: rate for name, rate in roofline.peak_flops.items() if name in used}
 
 
 def _peaks(profile: Analyzed) -> list[str]:
@@ -87,5 +82,5 @@ def _uncounted(profile: Analyzed, total_seconds: float | None) -> str:
         of_time = f", {share} of the time" if share else ""
         return f"{op.name} ({units.plural(op.calls, 'call')}{of_time})"
 
-    parts = excerpt(profile.uncounted, describe, "uncounted")
+    parts = units.excerpt(profile.uncounted, describe, "uncounted")
     return f"Uncounted, for want of a formula: {'; '.join(parts)}."

@@ -1,4 +1,4 @@
-"""The lines about steps, with which a report leads."""
+"""The lines about step times, which open a report."""
 
 from collections.abc import Iterator
 
@@ -33,15 +33,11 @@ def describe_slow_step(step: SlowStep) -> str:
 
 def _one_step(times: StepTimes, padding: float | None) -> Iterator[str]:
     parts = [f"One step: {_spread(times)}"] if times.count > 1 else []
-    rates = {"samples": times.samples_per_second, "tokens": times.tokens_per_second}
-    if known := [f"{_rate(rate)} {unit}/s" for unit, rate in rates.items() if rate is not None]:
+    rates = {"samples/s": times.samples_per_second, "tokens/s": times.tokens_per_second}
+    if known := [f"{units.short_rate(n)} {unit}" for unit, n in rates.items() if n is not None]:
         parts.append(", ".join(known) + (f" ({padding:.0%} padding)" if padding else ""))
     if parts:
         yield "; ".join(parts) + "."
-
-
-def _rate(rate: float) -> str:
-    return f"{rate:.3g}" if rate < 100 else units.count(rate)
 
 
 def _spread(times: StepTimes) -> str:
@@ -59,7 +55,7 @@ def _generation(generation: Generation) -> str:
 
 def _run(run: RunTimes) -> Iterator[str]:
     least = _LEAST_PART * run.seconds
-    # Where all is steps, the headline has said it.
+    # If the steps took nearly the whole run, the headline already gives that time.
     if max(run[1:-1]) > least or run.other > max(0.1 * run.seconds, 0.1):
         parts = zip(_PARTS, run, strict=True)
         shares = (f"{each / run.seconds:.0%} {name}" for name, each in parts if each > least)

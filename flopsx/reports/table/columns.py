@@ -12,19 +12,19 @@ from typing import Any, Literal
 
 from flopsx import units
 from flopsx.reports.table.rows import Row, row_of
-from flopsx.result.cost import COST_METRICS, PHASES, Cost
+from flopsx.result.cost import COST_METRICS, Cost
 from flopsx.result.metrics import METRICS, Metric, Unit, clock_of
 from flopsx.result.node import own_memory
 from flopsx.result.profile import ProfileData
-from flopsx.units import describe_shapes
 
 
 @dataclass(frozen=True)
 class Column:
-    """`key` is its name in `--sort`, in a CSV file and in a diff. `value` is None if unknown.
+    """A column of a table. `key` is its name in `--sort`, in a CSV file and in a diff.
 
-    A column that is not `per_phase` is about the row's nodes. A `listed` one is in every report of
-    a profile whose total has a value for it. `graph` names its flame graph, if it has one.
+    `value` gives a row's figure, or None if it is unknown. A column that is not `per_phase`
+    describes the row's modules. A `listed` column appears in every report of a profile that has a
+    value for it. `graph` is the title of the column's flame graph, if it has one.
     """
 
     key: str
@@ -40,11 +40,6 @@ class Column:
             return "n/a" if value is None else str(value)
         return units.duration(value) if self.unit == "seconds" else units.count(value)
 
-    def cell(self, row: Row) -> str:
-        """Blank where the column says nothing of such a row, as of an op's parameters."""
-        value = self.value(row)
-        return "" if value is None and not self.per_phase else self.show(value)
-
 
 def _of_metric(metric: Metric) -> Column:
     return Column(
@@ -58,14 +53,18 @@ def _of_metric(metric: Metric) -> Column:
 
 
 def _time(row: Row) -> float | None:
-    """Nothing is timed on the meta device, and a prediction stands in."""
+    """Returns the row's measured time, or its predicted time on the meta device."""
     seconds = row.cost.seconds
     return row.cost.predicted_seconds if seconds is None else seconds
 
 
 def time_source(cost: Cost) -> str:
-    is_predicted = cost.seconds is None and cost.predicted_seconds is not None
-    return "predicted_seconds" if is_predicted else clock_of(cost)
+    is_untimed = cost.seconds is None and cost.predicted_seconds is not None
+    return "predicted_seconds" if is_untimed else clock_of(cost)
+
+
+def is_predicted(profile: ProfileData) -> bool:
+    return time_source(profile.total.all_phases) == "predicted_seconds"
 
 
 def _bytes_per_second(row: Row) -> float | None:
@@ -97,9 +96,9 @@ def _of_size(key: str, title: str, unit: Unit = "count") -> Column:
 
 
 def _output_shapes(row: Row) -> str | None:
-    """Modules that share a row may differ in it."""
+    """Returns the output shapes of the row's modules, or "various" if they differ."""
     found = {node.output_shapes for node in row.nodes if node.output_shapes}
-    return "various" if len(found) > 1 else describe_shapes(found.pop()) if found else None
+    return "various" if len(found) > 1 else units.describe_shapes(found.pop()) if found else None
 
 
 MEMORY = (
@@ -130,15 +129,14 @@ COLUMNS = {
         _of_size("param_bytes", "weights", "bytes"),
     )
 }
-_LISTED = [column for column in COLUMNS.values() if column.listed]
-_LISTED_COSTS = [metric.name for metric in COST_METRICS if metric.listed]
+_WORK = ("flops", "bytes", "seconds", *(metric.name for metric in COST_METRICS if metric.listed))
 SORT_KEYS = (
     *("time", "flops", "macs", "bytes", "params", "calls", "name"),
-    *(column.key for column in _LISTED),
+    *(column.key for column in COLUMNS.values() if column.listed),
 )
 
 
-# A column may be asked for by its heading too, and by what people are apt to call it.
+# A column may be named by its key, by its heading, or by a common synonym.
 _SPELLINGS = {
     **{column.title.lower(): key for key, column in COLUMNS.items()},
     **dict.fromkeys(("shape", "shapes", "output_shape", "outputs"), "output_shapes"),
@@ -148,7 +146,7 @@ _SPELLINGS = {
 
 
 def keys_of(names: str | Iterable[str]) -> tuple[str, ...]:
-    """From a list of names, or one string with commas."""
+    """Returns the column keys for a list of names, or for one string with commas."""
     given = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     if not all(isinstance(each, str) for each in given):
         raise TypeError(f"columns must be names, such as 'params,macs', not {names!r}")
@@ -161,13 +159,13 @@ def keys_of(names: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def asked_for(keys: Iterable[str]) -> list[Column]:
-    """The name comes first, whether or not it is among them."""
+    """Returns the columns with these keys, always with the name column first."""
     return [COLUMNS[key] for key in dict.fromkeys(["name", *keys])]
 
 
 def layout(profile: ProfileData, *keys: str) -> list[Column]:
-    """These columns, and then the listed ones. The clock is there once, as "time" or as itself."""
-    whole = row_of("", "", [profile.total], PHASES)
+    """Returns the columns with these keys, then the listed ones. The main time appears once."""
+    whole = row_of([profile.total])
     clock = time_source(whole.cost)
     named = {*keys, clock} if "time" in keys else set(keys)
     more = [each for each in COLUMNS.values() if each.listed or each.key == clock]
@@ -177,12 +175,13 @@ def layout(profile: ProfileData, *keys: str) -> list[Column]:
 
 
 def graphs(profile: ProfileData) -> list[Column]:
-    """What a flame graph's widths can stand for."""
-    return [each for each in layout(profile, "time", "flops", "params") if each.graph]
+    """Returns the columns that a flame graph's widths can stand for."""
+    time, *others = [each for each in layout(profile, "time", "flops", "params") if each.graph]
+    return [replace(time, graph="predicted time") if is_predicted(profile) else time, *others]
 
 
 def device_clock(cost: Cost) -> Metric | None:
-    """The metric that its time is taken from, unless that is the host's."""
+    """Returns the metric that the cost's time comes from, or None if that is host time."""
     clock = clock_of(cost)
     return None if clock == "host_seconds" else METRICS[clock]
 
@@ -194,6 +193,4 @@ def named_by_clock(column: Column, profile: ProfileData) -> Column:
 
 
 def has_work(cost: Cost) -> bool:
-    return bool(cost.flops or cost.bytes or cost.seconds) or any(
-        getattr(cost, name) for name in _LISTED_COSTS
-    )
+    return any(getattr(cost, name) for name in _WORK)
