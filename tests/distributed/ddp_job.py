@@ -1,4 +1,4 @@
-"""Trains under DistributedDataParallel. test_ddp.py checks what it returns."""
+"""Trains under DistributedDataParallel. test_ddp.py checks what it returns and saves."""
 
 import contextlib
 import io
@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flopsx
 from flopsx.deepspeed import from_config
+from tests.distributed import slow_loader_job
 from tests.distributed.launch import serve
 from tests.distributed.models import error_of, faulty, sound
 from tests.helpers import Calls, batch, linear
@@ -49,6 +50,7 @@ def checkpointed(reentrant):
 
 def main():
     dist.init_process_group("gloo")
+    slow_loader_job.save_profiles()
     found = {"bare": raised(lambda _: None)}
     for marked in (True, False):
         found[f"raise marked={marked}"] = raised(

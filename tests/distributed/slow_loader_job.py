@@ -1,4 +1,4 @@
-"""DDP with a buffer, and one rank whose data comes late. test_slow_loader.py reads the files."""
+"""DDP with a buffer, and one rank whose data comes late. It runs as part of ddp_job.py."""
 
 import sys
 import time
@@ -9,7 +9,6 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader
 
 import flopsx
-from tests.distributed.launch import serve
 from tests.distributed.models import sound
 from tests.helpers import batch
 
@@ -28,15 +27,8 @@ def train(name, model, steps, micro_batches=1):
     profiler.result().save(f"{sys.argv[1]}/{name}{dist.get_rank()}.json")
 
 
-def main():
-    dist.init_process_group("gloo")
+def save_profiles():
     model = sound()
     model.register_buffer("frequencies", torch.ones(8))
     train("late", DDP(model), DataLoader([batch()] * 6, batch_size=None, collate_fn=late))
     train("accumulating", DDP(sound()), map(late, [batch()] * 4), micro_batches=3)
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    serve(main)

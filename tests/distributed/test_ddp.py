@@ -1,13 +1,19 @@
 import pytest
 
+import flopsx
 from tests.deepspeed.reading import summary_of
 from tests.distributed.launch import launch
 from tests.distributed.models import FAULTS, SOUND_MACS
 
 
 @pytest.fixture(scope="module")
-def ranks():
-    return launch("tests.distributed.ddp_job")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def ranks(folder):
+    return launch("tests.distributed.ddp_job", folder=folder)
 
 
 @pytest.mark.parametrize("case", ["raise marked=True", "raise marked=False", "raise config"])
@@ -47,3 +53,33 @@ def test_only_rank_zero_reports_a_configured_step(ranks):
     assert 2 * SOUND_MACS == 1280
     assert summary_of(ranks[0]["report"])["fwd MACs per GPU"] == "1.28 KMACs"
     assert ranks[1]["report"] == ""
+
+
+@pytest.mark.usefixtures("ranks")
+def test_the_wait_for_buffers_belongs_to_their_broadcast(folder):
+    profile = flopsx.load(folder / "late0.json")
+    (row,) = (row for row in profile.collectives if row.name == "broadcast")
+    assert (row.calls, row.bytes) == (4, 4 * 8 * 4)
+    assert row.wait_seconds > 4 * 0.1
+    first = profile.analysis.findings[0]
+    assert (first.kind, first.op) == ("communication", "broadcast")
+
+
+@pytest.mark.usefixtures("ranks")
+def test_the_rank_with_the_slow_loader_is_the_straggler(folder):
+    merged = flopsx.merge([folder / "late0.json", folder / "late1.json"])
+    assert [(each.rank, each.module) for each in merged.job.stragglers] == [(1, None)]
+    merged.save(folder / "merged.json")
+    first = flopsx.load(folder / "merged.json").analysis.findings[0]
+    assert first.text.startswith("Rank 1 is a straggler")
+    assert "longer for its DataLoader" in first.text
+
+
+@pytest.mark.usefixtures("ranks")
+def test_only_gradients_that_are_reduced_for_each_micro_batch_call_for_no_sync(folder):
+    accumulating, plain = (
+        flopsx.load(folder / f"{name}0.json").analysis.findings[0].text
+        for name in ("accumulating", "late")
+    )
+    assert "reduced 3 times a step" in accumulating
+    assert "no_sync" not in plain

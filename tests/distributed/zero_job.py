@@ -21,6 +21,9 @@ from tests.distributed.launch import serve
 from tests.distributed.models import error_of, faulty, sound
 from tests.helpers import Calls, batch, linear
 
+# DeepSpeed would otherwise compile its shared-memory collectives, which only inference uses.
+deepspeed.ops.__compatible_ops__ = {}
+
 
 def make_engine(make_model, stage, *, zero=None, section=None, in_file=False, **settings):
     torch.manual_seed(0)

@@ -1,14 +1,17 @@
 """Runs the Python examples and the `flopsx` commands of the README and the docs."""
 
 import json
+import multiprocessing
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
 import pytest
 
+from flopsx.cli.main import main
 from tests.helpers import ROOT
 from tests.planning.jobs import CONFIGS
 
@@ -50,15 +53,18 @@ os.environ |= {"LOCAL_RANK": "0", "GLOO_SOCKET_IFNAME": "lo"}
 meeting = pathlib.Path("meeting").absolute().as_uri()
 torch.distributed.init_process_group("gloo", meeting, rank=0, world_size=1)
 """
+# DeepSpeed would otherwise compile its shared-memory collectives, which only inference uses.
+FOR_DEEPSPEED = "import deepspeed\ndeepspeed.ops.__compatible_ops__ = {}"
 # Runs before an example that mentions the key.
 SETUPS = {
     "pandas.": "import pandas",
     "transformers.Trainer": FOR_TRANSFORMERS,
     "lightning.Trainer": FOR_LIGHTNING,
-    "deepspeed.initialize": f"import deepspeed{FOR_ONE_RANK}",
+    "deepspeed.initialize": FOR_DEEPSPEED + FOR_ONE_RANK,
     "torch.distributed.get_rank": FOR_ONE_RANK,
 }
 CONFIG = '{"train_batch_size": 4, "flops_profiler": {"enabled": true, "profile_step": 1}}'
+GPT2 = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
 TRAIN = """
 import torch
 model = torch.nn.Linear(8, 8)
@@ -91,19 +97,35 @@ def run(arguments, folder, **variables):
     assert finished.returncode == 0, finished.stdout[-2000:] + finished.stderr[-4000:]
 
 
-def with_rank_files(command, folder):
-    """Does what a launcher and then a shell would."""
-    names = [f"p.rank{rank}.json" for rank in range(2)]
-    for rank, name in enumerate(names):
-        if not (folder / name).exists():
-            arguments = ["-m", "flopsx", "run", "-o", "p.json", "train.py"]
-            run(arguments, folder, RANK=str(rank), WORLD_SIZE="2")
-    position = command.index("p.rank*.json")
-    return [*command[:position], *names, *command[position + 1 :]]
+def run_forked(code):
+    """Runs a program in a process of its own, forked from one that has only imported torch."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo"])  # every optimizer imports it
+    process = context.Process(target=exec, args=(code, {"__name__": "__main__"}))
+    process.start()
+    process.join(600)
+    status = process.exitcode
+    process.kill()
+    assert status == 0
+
+
+@pytest.fixture(scope="module")
+def given_files(tmp_path_factory):
+    """The files that the commands take for granted."""
+    folder = tmp_path_factory.mktemp("given")
+    (folder / "train.py").write_text(TRAIN)
+    # Transformers prefers a folder to the model of that name on the Hugging Face Hub.
+    for name, config in {"DIR": CONFIGS["llama"], "openai-community/gpt2": GPT2}.items():
+        (folder / name).mkdir(parents=True)
+        (folder / name / "config.json").write_text(json.dumps(config))
+    run(["-m", "flopsx", "run", "-o", "old.json", "--skip", "2", "train.py"], folder)
+    for rank in "01":
+        run(["-m", "flopsx", "run", "-o", "p.json", "train.py"], folder, RANK=rank, WORLD_SIZE="2")
+    return folder
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_the_python_examples_run(page, tmp_path):
+def test_the_python_examples_run(page, tmp_path, monkeypatch):
     program = [GIVEN]
     for block in blocks(page, "python"):
         for key in (key for key in SETUPS if key in block):
@@ -112,19 +134,22 @@ def test_the_python_examples_run(page, tmp_path):
         program.append(block)
     (tmp_path / "ds_config.json").write_text(CONFIG)
     (tmp_path / "example.py").write_text("\n".join(program))
-    run(["example.py"], tmp_path)
+    monkeypatch.chdir(tmp_path)
+    run_forked("import runpy; runpy.run_path('example.py', run_name='__main__')")
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda p: p.name)
-def test_the_commands_run(page, tmp_path):
-    (tmp_path / "train.py").write_text(TRAIN)
-    (tmp_path / "DIR").mkdir()
-    (tmp_path / "DIR/config.json").write_text(json.dumps(CONFIGS["llama"]))
-    run(["-m", "flopsx", "run", "-o", "old.json", "--skip", "2", "train.py"], tmp_path)
+def test_the_commands_run(page, given_files, tmp_path, monkeypatch):
+    shutil.copytree(given_files, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
     for command in commands(page):
         if "p.rank*.json" in command:
-            command = with_rank_files(command, tmp_path)
-        run(["-m", *command], tmp_path)
+            position = command.index("p.rank*.json")
+            command[position : position + 1] = ["p.rank0.json", "p.rank1.json"]
+        if command[1] == "run":
+            run(["-m", *command], tmp_path)
+        else:
+            assert main(command[1:]) == 0, command
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
