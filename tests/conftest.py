@@ -1,7 +1,33 @@
+import os
+
+# Set before torch and Transformers read them. The programs that tests start inherit them.
+os.environ["HF_HUB_OFFLINE"] = "1"
+# Inductor would start a pool of processes, and compile a trial kernel for each instruction set.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+
 import pytest
 import torch
 
 from tests.reports.browser import browser, show, tabs  # noqa: F401
+
+# The files that take longest, roughly in that order.
+LONG_FILES = (
+    "tests/device/test_in_own_process.py",
+    "tests/house/test_examples.py",
+    "tests/compiled/test_architectures.py",
+    "tests/reports/test_html.py",
+    "tests/cli/test_imports.py",
+    "tests/cli/test_run.py",
+    "tests/distributed/test_zero.py",
+    "tests/distributed/test_torchrun.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    """Starts the long files first, so that no worker is still busy long after the others."""
+    places = {path: place for place, path in enumerate(LONG_FILES)}
+    items.sort(key=lambda item: places.get(item.nodeid.partition("::")[0], len(places)))
 
 
 @pytest.fixture(autouse=True)

@@ -88,14 +88,12 @@ def test_a_bad_config_is_refused(count, capsys):
     assert "no such file" in errors
 
 
+@pytest.mark.slow
 def test_a_timm_model_is_counted(count):
     try:
         import timm  # noqa: F401
-    except (
-        ImportError,
-        RuntimeError,
-    ) as error:  # torchvision raises the latter beside another torch
-        pytest.skip(f"timm cannot be imported: {error}")
+    except (ImportError, RuntimeError) as error:  # torchvision's error beside another torch
+        pytest.skip(f"timm cannot be imported here, as it can in scripts/test-slow: {error}")
     profile = count("timm/resnet18.a1_in1k", "--batch", "2")
     assert profile.total.params == 11_689_512
     assert profile["conv1"].forward.macs == 2 * 112 * 112 * 64 * 3 * 7 * 7

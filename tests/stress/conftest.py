@@ -5,5 +5,5 @@ import pytest
 
 @pytest.fixture(scope="session")
 def at_length():
-    """scripts/stress sets this. CI runs the same tests briefly."""
+    """`scripts/stress long` sets this. Otherwise, as under the sanitizers, soak tests are brief."""
     return os.environ.get("FLOPSX_STRESS") == "long"

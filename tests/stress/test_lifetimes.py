@@ -11,6 +11,7 @@ import flopsx
 from tests.helpers import Calls, assert_consistent, batch, linear, macs, observe, run_python
 
 
+@pytest.mark.soak
 def test_starting_stopping_and_reading_while_threads_come_and_go(at_length):
     def forward(self, x):
         with flopsx.region("inner"):

@@ -6,12 +6,13 @@ import os
 import pytest
 
 import flopsx
-from tests.helpers import ROOT, Calls, batch, linear, observe
+from tests.helpers import Calls, batch, linear, observe
+from tests.result.samples import FORMAT_1
 
+pytestmark = pytest.mark.soak
 hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies
 
-SAMPLE = (ROOT / "tests" / "result" / "format-1.json").read_bytes()
 seeded = hypothesis.settings(
     max_examples=5000 if os.environ.get("FLOPSX_STRESS") == "long" else 150,
     derandomize=True,
@@ -26,6 +27,15 @@ VALUES = (
     | st.lists(SCALARS, max_size=3)
     | st.dictionaries(st.text(max_size=4), SCALARS, max_size=2)
 )
+
+
+@pytest.fixture(scope="module", params=["format 1", "current format"])
+def sample(request, tmp_path_factory):
+    if request.param == "format 1":
+        return FORMAT_1.read_bytes()
+    path = tmp_path_factory.mktemp("sample") / "sample.json"
+    flopsx.load(FORMAT_1).save(path)
+    return path.read_bytes()
 
 
 def load_and_show(content, folder):
@@ -53,8 +63,8 @@ def places(value):
 
 @seeded
 @hypothesis.given(st.data())
-def test_changed_and_missing_values(tmp_path, data):
-    document = json.loads(SAMPLE)
+def test_changed_and_missing_values(tmp_path, sample, data):
+    document = json.loads(sample)
     for _ in range(data.draw(st.integers(1, 3))):
         holder, key = data.draw(st.randoms()).choice(list(places(document)))
         if data.draw(st.integers(0, 4)):
@@ -65,9 +75,10 @@ def test_changed_and_missing_values(tmp_path, data):
 
 
 @seeded
-@hypothesis.given(st.integers(0, len(SAMPLE)), st.integers(0, 40), st.binary(max_size=6))
-def test_changed_bytes(tmp_path, start, length, replacement):
-    load_and_show(SAMPLE[:start] + replacement + SAMPLE[start + length :], tmp_path)
+@hypothesis.given(st.data(), st.integers(0, 40), st.binary(max_size=6))
+def test_changed_bytes(tmp_path, sample, data, length, replacement):
+    start = data.draw(st.integers(0, len(sample)))
+    load_and_show(sample[:start] + replacement + sample[start + length :], tmp_path)
 
 
 @hypothesis.settings(seeded, max_examples=seeded.max_examples // 5)

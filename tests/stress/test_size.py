@@ -5,6 +5,7 @@ from torch import nn
 from tests.helpers import batch, linear, macs, observe, run_python
 
 
+@pytest.mark.soak
 def test_memory_stays_flat_with_changing_shapes_and_short_lived_modules(at_length):
     steps = 1_000_000 if at_length else 40_000
     program = f"""
@@ -37,6 +38,7 @@ def test_memory_stays_flat_with_changing_shapes_and_short_lived_modules(at_lengt
     assert growth < 2_000_000
 
 
+@pytest.mark.soak
 def test_a_very_large_model(at_length):
     blocks = 25_000 if at_length else 2500
     model = nn.Sequential(

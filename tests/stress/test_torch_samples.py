@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 import flopsx
 
+pytestmark = pytest.mark.soak
 pytest.importorskip("expecttest")
 
 # Their results are uninitialized memory, or differ from one plain run to the next.
