@@ -24,7 +24,7 @@ def test_report_and_diff_need_no_torch_and_no_unicode(tmp_path):
         """,
         env={"PYTHONIOENCODING": "ascii"},
     )
-    assert "+ first" in run.stdout
+    assert "\\u251c first" in run.stdout
     assert "listed for A100 40GB" in run.stdout
     assert len(list(tmp_path.iterdir())) == 4
 
