@@ -20,7 +20,9 @@ pytest.importorskip("transformers")
 )
 def test_training_has_eagers_macs_in_every_module(make):
     model, loss = make()
-    compiled = torch.compile(model, fullgraph=True)
+    # In so small a transformer, copies to channels-last would move more bytes than fusion saves.
+    options = {"layout_optimization": make is not models.vision_transformer}
+    compiled = torch.compile(model, fullgraph=True, options=options)
     eager, profile = trained(model, lambda: loss(model)), trained(model, lambda: loss(compiled))
     assert_like_eager(profile, eager)
     assert eager.total.backward.macs > eager.total.forward.macs > 0
