@@ -15,12 +15,14 @@ from tests.reports.browser import browser, show, tabs  # noqa: F401
 LONG_FILES = (
     "tests/device/test_in_own_process.py",
     "tests/house/test_examples.py",
+    "tests/capture/test_life_cycle.py",
     "tests/compiled/test_architectures.py",
     "tests/reports/test_html.py",
     "tests/cli/test_imports.py",
     "tests/cli/test_run.py",
     "tests/distributed/test_zero.py",
     "tests/distributed/test_torchrun.py",
+    "tests/memory/test_life_cycle.py",
 )
 
 
