@@ -7,7 +7,7 @@ from tests.cli.programs import python
 
 OUTPUTS = [f"-op.{suffix}" for suffix in ("json", "html", "csv", "md", "speedscope.json")]
 # Those that torch can do without.
-NAMES = ["html", "statistics", "fractions", "colorsys", "csv", "rich", "msgspec", "hjson"]
+NAMES = ["html", "statistics", "fractions", "colorsys", "csv", "rich", "msgspec", "hjson", "wrapt"]
 WORK = "torch.nn.Linear(8, 16, bias=False)(torch.ones(4, 8))"
 
 

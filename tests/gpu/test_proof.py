@@ -13,7 +13,7 @@ from torch.autograd import DeviceType
 import flopsx
 from benchmarks.gpu import class_times, hooks
 from benchmarks.gpu.trial import Figures
-from benchmarks.gpu.verdicts import RankTables, passes, summary
+from benchmarks.gpu.verdicts import ResultTables, passes, summary
 from benchmarks.gpu.workloads import WORKLOADS, build
 from tests.helpers import ROOT
 
@@ -107,11 +107,11 @@ def test_each_figure_is_held_against_its_target(workload, ratios, linear, missed
     figures = Figures(workload, ratios={name: [each] * 5 for name, each in ratios.items() if each})
     for name, seconds in {"torch.profiler": 1, "events": 3, "kernels": linear}.items():
         figures.times[name] = [("Linear", True, seconds / 4), ("Linear", False, seconds * 3 / 4)]
-    sheet = RankTables(figures)
-    found = [(each.source, each.subject) for each in sheet.verdicts if not each.is_met]
+    tables = ResultTables(figures)
+    found = [(each.source, each.subject) for each in tables.verdicts if not each.is_met]
     assert sorted(found) == [("events", "Linear"), *(("kernels", each) for each in missed)]
-    assert (sheet.text.count("MISS"), passes(sheet.verdicts)) == (len(found), not missed)
-    assert "| events | 0 of 1, MISS |" in summary(sheet.verdicts)
+    assert (tables.text.count("MISS"), passes(tables.verdicts)) == (len(found), not missed)
+    assert "| events | 0 of 1, MISS |" in summary(tables.verdicts)
 
 
 def test_a_rehearsal_needs_only_torch_and_a_crash_loses_only_its_own_part(tmp_path):
