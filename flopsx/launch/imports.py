@@ -9,14 +9,9 @@ import os
 import sys
 from _thread import get_ident
 from collections.abc import Iterator
-from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
-
-import wrapt
-
-import flopsx
 
 _STANDARD = os.path.dirname(os.__file__)
 _DEPENDENCIES = {"hjson", "msgspec", "rich", "typing_extensions", "wrapt"}
@@ -130,18 +125,3 @@ def _file_of(module: ModuleType | None) -> str | None:
 def _take(package: str) -> dict[str, ModuleType]:
     names = [name for name in list(sys.modules) if name.partition(".")[0] == package]
     return {name: sys.modules.pop(name) for name in names}
-
-
-def put_torch_first() -> None:
-    """Import torch before capture. Its import starts the profile, which needs capture whole."""
-    look_up = vars(flopsx)["__getattr__"]
-
-    # Earlier than the hook below: by then this thread holds a module's lock, which the start needs
-    # if another thread is importing torch.
-    def after_torch(name: str) -> Any:
-        if name in flopsx.__all__:
-            import_module("torch")
-        return look_up(name)
-
-    vars(flopsx)["__getattr__"] = after_torch
-    wrapt.register_post_import_hook(lambda _: import_module("torch"), "flopsx.capture")

@@ -8,14 +8,15 @@ import sys
 import tempfile
 import threading
 import time
-from typing import TYPE_CHECKING, Literal
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Literal
 
 import wrapt
 
 import flopsx
 from flopsx.facade import Profile, public
 from flopsx.launch import signals
-from flopsx.launch.imports import OwnImports, put_torch_first
+from flopsx.launch.imports import OwnImports
 from flopsx.launch.rewriting import Rewriter
 from flopsx.options import Options
 from flopsx.reports.formats import files, text
@@ -57,7 +58,7 @@ class ProfiledRun:
         atexit.register(self.end)
         # Programs set variables such as OMP_NUM_THREADS first, so torch must not be imported early.
         wrapt.register_post_import_hook(lambda _: self._start(), "torch")
-        put_torch_first()
+        _put_torch_first()
 
     def _start(self) -> None:
         options = self._options
@@ -184,3 +185,18 @@ def with_peaks(profile: Profile, peaks: str | None) -> Profile:
     if peaks == "measure":
         tell("measuring this machine's peaks")
     return profile if peaks is None else profile.with_peaks(peaks)
+
+
+def _put_torch_first() -> None:
+    """Import torch before capture. Its import starts the profile, which needs capture whole."""
+    look_up = vars(flopsx)["__getattr__"]
+
+    # Earlier than the hook below: by then this thread holds a module's lock, which the start needs
+    # if another thread is importing torch.
+    def after_torch(name: str) -> Any:
+        if name in flopsx.__all__:
+            import_module("torch")
+        return look_up(name)
+
+    vars(flopsx)["__getattr__"] = after_torch
+    wrapt.register_post_import_hook(lambda _: import_module("torch"), "flopsx.capture")
