@@ -4,10 +4,10 @@ A table of nodes lists parents before their children. It has a `parent` column o
 column for each phase and metric, such as `forward.macs` and `own.forward.macs`.
 """
 
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
-from functools import cache
-from itertools import repeat
+from itertools import compress, islice, repeat
 from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
@@ -29,9 +29,9 @@ def row_table(kind: Any, rows: Iterable[tuple[Any, ...]]) -> dict[str, Sequence[
     return dict(zip(kind._fields, columns, strict=True))
 
 
-def rows_in(kind: Any, table: Columns) -> tuple[Any, ...]:
+def rows_in(kind: Any, table: Columns, chosen: Iterable[bool] | None = None) -> tuple[Any, ...]:
     rows = zip(*(table[name] for name in kind._fields), strict=True)
-    return tuple(map(tuple.__new__, repeat(kind), rows))
+    return tuple(map(tuple.__new__, repeat(kind), compress(rows, chosen) if chosen else rows))
 
 
 def node_table(*roots: Node) -> dict[str, Sequence[Any]]:
@@ -45,21 +45,37 @@ def node_table(*roots: Node) -> dict[str, Sequence[Any]]:
 
 def nodes_in(table: Columns) -> tuple[Node, ...]:
     """The roots of a table of nodes, each with its descendants."""
-    shared_cost = cache(Cost)  # most costs are empty, or equal the node's own
+    own = {phase: _costs(table, f"own.{phase}") for phase in PHASES}
+    return _nodes(table, own, {phase: _costs(table, phase) for phase in PHASES})
 
-    def costs(prefix: str) -> list[list[Cost]]:
-        names = ([f"{prefix}{phase}.{each.name}" for each in COST_METRICS] for phase in PHASES)
-        return [list(map(shared_cost, *(table[name] for name in each))) for each in names]
 
-    columns = {**table, **dict(zip(PHASES, costs(""), strict=True))}
-    columns |= {"own": list(map(PhaseCosts, *costs("own."))), "children": table["parent"]}
-    names = [each.name for each in fields(Node)]
-    at, rows = names.index("children"), list(zip(*(columns[name] for name in names), strict=True))
-    children: dict[int | None, list[Node]] = {}
-    for index, row in reversed(list(enumerate(rows))):
-        values: Any = (*row[:at], tuple(children.pop(index, ()))[::-1], *row[at + 1 :])
-        children.setdefault(row[at], []).append(Node(*values))
-    return tuple(children.get(None, ()))[::-1]
+def _costs(table: Columns, prefix: str) -> list[Cost]:
+    columns = {each.name: table[f"{prefix}.{each.name}"] for each in COST_METRICS}
+    count = len(columns["macs"])
+    # A phase without work shares one cost among all nodes.
+    is_constant = count and all(each.count(each[0]) == count for each in columns.values())
+    return _records(Cost, columns, 1) * count if is_constant else _records(Cost, columns, count)
+
+
+def _nodes(table: Columns, own: Columns, whole: Columns) -> tuple[Node, ...]:
+    count = len(table["parent"])
+    columns = {**whole, "own": _records(PhaseCosts, own, count), "children": [()] * count}
+    nodes = _records(Node, columns | {name: table[name] for name in NODE_COLUMNS}, count)
+    children = defaultdict(list)
+    for node, parent in zip(nodes, table["parent"], strict=True):
+        children[parent].append(node)
+    roots = children.pop(None, ())
+    for parent, below in children.items():
+        object.__setattr__(nodes[parent], "children", tuple(below))
+    return tuple(roots)
+
+
+def _records(kind: Any, columns: Columns, count: int) -> list[Any]:
+    """Fills the slots of frozen dataclasses by column, in a third of the constructor's time."""
+    made = list(map(object.__new__, repeat(kind, count)))
+    for name, column in columns.items():
+        deque(map(getattr(kind, name).__set__, made, column), maxlen=0)
+    return made
 
 
 def add_into(totals: list[Any], targets: Iterable[int], values: Iterable[Any]) -> None:
@@ -75,14 +91,24 @@ def with_descendants(own: Sequence[Any], parents: Sequence[Any]) -> Sequence[Any
     if not own[0] and own.count(own[0]) == len(own):
         return own
     totals = list(own)
-    add_into(totals, parents[:0:-1], map(totals.__getitem__, range(len(own) - 1, 0, -1)))
+    add_into(totals, parents[:0:-1], islice(reversed(totals), len(own) - 1))
     return totals
 
 
 def tree_of(table: Columns) -> Node:
     """The root of a table of nodes, with each inclusive cost summed from the own costs."""
-    whole = {name: with_descendants(table[f"own.{name}"], table["parent"]) for name in COST_COLUMNS}
-    return nodes_in({**table, **whole})[0]
+    parents = table["parent"]
+    inner = list(set(parents[1:]))
+    own, whole = {}, {}
+    for phase in PHASES:
+        own[phase] = _costs(table, f"own.{phase}")
+        whole[phase] = list(own[phase])  # a leaf shares its own cost
+        names = (f"{phase}.{each.name}" for each in COST_METRICS)
+        sums = {name: with_descendants(table[f"own.{name}"], parents) for name in names}
+        of_inner = {name: list(map(each.__getitem__, inner)) for name, each in sums.items()}
+        for index, cost in zip(inner, _costs(of_inner, phase), strict=True):
+            whole[phase][index] = cost
+    return _nodes(table, own, whole)[0]
 
 
 def combiners_of(kind: Any) -> dict[str, Combiner]:

@@ -163,7 +163,7 @@ def test_a_collective_has_its_true_duration_and_the_share_that_is_hidden(sim, al
     for number in range(2):
         replace(profile, rank=Rank(number, 2, "j")).save(tmp_path / f"{number}.json")
     merged = flopsx.merge(sorted(tmp_path.iterdir()))
-    assert merged.transfers[0][-2:] == (ms(20), ms(12))
+    assert [(t.kernel_seconds, t.busy_seconds) for t in merged.transfers] == [(ms(20), ms(12))]
     assert merged["first"].forward.kernel_seconds == ms(8)
     assert flopsx.diff(profile, merged).total.growth("kernel_seconds") == pytest.approx(1)
 

@@ -40,10 +40,9 @@ class Rows:
         columns["is_account"] = [name is None for name in columns["name"]]
         return Rows(columns, counted, not _ran_on_meta(columns))
 
-    def where(self, chosen: Sequence[bool], kind: Any = None) -> "Rows":
-        """Return the chosen rows. Given a `kind` of record, only the columns that it needs."""
-        names = self.columns.keys() & {"place", *kind._fields} if kind else self.columns
-        return replace(self, columns={n: list(compress(self.columns[n], chosen)) for n in names})
+    def where(self, chosen: Sequence[bool]) -> "Rows":
+        columns = {name: list(compress(column, chosen)) for name, column in self.columns.items()}
+        return replace(self, columns=columns)
 
     def outside(self, regions: Collection[Region]) -> "Rows":
         if not regions:
@@ -58,8 +57,9 @@ class Rows:
 
     def ops(self) -> tuple[Op, ...]:
         rows = zip(self.columns["name"], self.columns["accuracy"], strict=True)
-        ops = self.where([name is not None and kind != "collective" for name, kind in rows], Op)
-        return ops._records(Op, family=list(map(FAMILIES.__getitem__, ops.columns["name"])))
+        chosen = [name is not None and kind != "collective" for name, kind in rows]
+        families = [name and FAMILIES[name] for name in self.columns["name"]]
+        return self._records(Op, chosen, family=families)
 
     def collectives(self) -> tuple[Collective, ...]:
         if "collective" not in self.columns["accuracy"]:
@@ -69,6 +69,7 @@ class Rows:
         groups = [shapes or ((0,), ()) for shapes in rows.columns["shapes"]]
         return rows._records(
             Collective,
+            None,
             group_size=[size or None for (size,), _ in groups],
             group=[bytes(name).decode(errors="replace") or None for _, name in groups],
         )
@@ -87,9 +88,10 @@ class Rows:
         starts = {phase: index * count for index, phase in enumerate(PHASES)}
         cells = list(map(add, map(starts.__getitem__, columns["phase"]), owners))
         costs: dict[str, list[Any]] = {}
+        empty = Cost()
         for metric in COST_METRICS:
             column, is_known = columns[metric.name], self._knows(metric)
-            blank = getattr(Cost(), metric.name) if is_known else None
+            blank = getattr(empty, metric.name) if is_known else None
             totals = [blank] * (len(PHASES) * count)
             if is_known and column.count(blank) < len(column):
                 add_into(totals, cells, column)
@@ -99,13 +101,15 @@ class Rows:
     def _knows(self, metric: Metric) -> bool:
         return {"counted": self.counted, "timed": self.timed}.get(metric.known, True)
 
-    def _records(self, kind: Any, **more: Sequence[Any]) -> tuple[Any, ...]:
+    def _records(
+        self, kind: Any, chosen: Iterable[bool] | None, **more: Sequence[Any]
+    ) -> tuple[Any, ...]:
         places = self.columns["place"]
         columns = {**self.columns, **more, "module": [place.branch.module for place in places]}
         if not self.timed:
             times = (name for name, each in METRICS.items() if each.known == "timed")
             columns |= dict.fromkeys(times, (None,) * len(places))
-        return combine_rows(kind, rows_in(kind, columns))
+        return combine_rows(kind, rows_in(kind, columns, chosen))
 
 
 def _ran_on_meta(columns: Mapping[str, Sequence[Any]]) -> bool:

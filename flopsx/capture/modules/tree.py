@@ -89,6 +89,8 @@ class Tree:
         sum_of = functools.cache(_sum_of)  # layers repeat
         for branch in self._bottom_up():
             site = None if branch.is_removed else branch.site
+            if not (branch.children or (site and (site.weights or site.children))):
+                continue
             found = weights[branch.number] = {}
             for weight in site.weights.values() if site else ():
                 found[weight] = weight.size
@@ -141,7 +143,7 @@ class Tree:
             branch = self._first[site] = self._attach(site, parent, label)
             branch.is_removed |= is_removed
             self._unlisted.append(site)
-            for name, child in reversed(site.children.items()):
+            for name, child in reversed(site.children.items()) if site.children else ():
                 pending.append((child.unwrapped(), branch, name))
 
     def _first_branch(self, site: Site) -> Branch:
