@@ -1,8 +1,10 @@
 """Combine the profiles of a distributed job's ranks."""
 
 import argparse
+import contextlib
+import gc
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from flopsx.cli.options import add_report_options, checked_view
 from flopsx.cli.report import deliver
@@ -28,12 +30,16 @@ def execute(options: argparse.Namespace) -> int:
         os.stat(path)
     view = checked_view(options, paths)
     console = Console(stderr=True)
-    if console.is_terminal:
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        with Progress(*columns, console=console, transient=True) as bar:
-            profile = merge(bar.track(paths, description="merging"), partial=options.partial)
-    else:
-        profile = merge(_logged(paths), partial=options.partial)
+    with contextlib.ExitStack() as stack:
+        # Merging makes millions of tuples and no cycles. Collecting would add a third to its time.
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(0)
+        tracked: Iterable[str] = _logged(paths)
+        if console.is_terminal:
+            columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+            bar = stack.enter_context(Progress(*columns, console=console, transient=True))
+            tracked = bar.track(paths, description="merging")
+        profile = merge(tracked, partial=options.partial)
     deliver(profile, options, view)
     return 0
 

@@ -133,12 +133,23 @@ class OpSums:
         self._keys = [name for name in Op._fields if name not in combiners]
         self._plain, self._shaped = Sums(self._keys, combiners), _ShapeSums(self._keys, combiners)
         self._order: dict[_Row, int] = {}
+        self._last: Columns = {}
+        self._is_plain: list[bool] = []
+        self._plain_part: dict[str, Sequence[Any]] = {}
+        self._shaped_part: dict[str, Sequence[Any]] = {}
 
     def add(self, ops: Columns) -> None:
         self._order = self._order or {key: at for at, key in enumerate(self._keys_in(ops))}
         is_plain = list(map(not_, ops["shapes"]))
-        for sums, chosen in ((self._plain, is_plain), (self._shaped, ops["shapes"])):
-            sums.add({name: tuple(compress(column, chosen)) for name, column in ops.items()})
+        # Most columns, such as the names, equal those of the rank before, and are split only once.
+        known = self._last if is_plain == self._is_plain else {}
+        for name, column in ops.items():
+            if column != known.get(name):
+                self._plain_part[name] = tuple(compress(column, is_plain))
+                self._shaped_part[name] = tuple(compress(column, ops["shapes"]))
+        self._last, self._is_plain = ops, is_plain
+        self._plain.add(self._plain_part)
+        self._shaped.add(self._shaped_part)
 
     def rows(self) -> tuple[Op, ...]:
         """The first rank's rows in their order, and then the rows that the first rank lacks."""
