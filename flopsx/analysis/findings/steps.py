@@ -14,6 +14,7 @@ _STALL_RATIO = 2
 _LEAST_STALL_SECONDS = 0.02
 _LEAST_STALL_SHARE = 0.005
 _STRIKING_RATIO = 10  # such a step is reported however rare it is
+_GENERATION_SHARE = 0.75  # of the lost time, from which on generate() explains the slow steps
 _LEAST_DRIFT_STEPS = 32
 _LEAST_DRIFT = 1.2
 _LEAST_LOADING = 0.1
@@ -32,7 +33,7 @@ _NO_CAUSE = "To see where, observe every step and keep a timeline."
 def step_findings(profile: ProfileData) -> Iterator[Finding]:
     times = profile.step_times
     if times and times.count >= _LEAST_STEPS and times.median and times.mean:
-        yield from _stalls(times, profile.slowest_steps)
+        yield from _stalls(times, profile.slowest_steps, _occasional_generation(profile, times))
         yield from _drift(times)
     run = profile.run
     if run and run.training and (share := run.data / (run.data + run.training)) >= _LEAST_LOADING:
@@ -51,7 +52,23 @@ def step_findings(profile: ProfileData) -> Iterator[Finding]:
         )
 
 
-def _stalls(times: StepTimes, slowest: tuple[SlowStep, ...]) -> Iterator[Finding]:
+def _occasional_generation(profile: ProfileData, times: StepTimes) -> float:
+    """Return the seconds spent in generate(), or 0 if the usual step may call it too."""
+    if profile.generation is None:
+        return 0.0
+    first, between = profile.generation.first_token, profile.generation.between_tokens
+    seconds = first.mean * first.count + (between.mean * between.count if between else 0.0)
+    # Speculative decoding has no times between tokens.
+    stages = (each for each in profile.regions if each.name in ("prefill", "decode"))
+    ranks = max(1, sum(number for _, number in times.histogram) / times.count)
+    seconds = max(seconds, sum(each.all_phases.host_seconds or 0.0 for each in stages) / ranks)
+    is_rare = 2 * first.count <= times.count or seconds / first.count > times.median
+    return seconds if is_rare else 0.0
+
+
+def _stalls(
+    times: StepTimes, slowest: tuple[SlowStep, ...], generating: float
+) -> Iterator[Finding]:
     least = max(_STALL_RATIO * times.median, times.median + _LEAST_STALL_SECONDS)
     slow = [step for step in slowest if step.seconds >= least]
     # The first step warms up, and recompiles have a finding of their own.
@@ -67,6 +84,8 @@ def _stalls(times: StepTimes, slowest: tuple[SlowStep, ...]) -> Iterator[Finding
         excused = [step.seconds - times.median for step in slow if step not in stalls]
         count = max(count, round(sum(number for _, number in above)) - len(excused))
         lost = max(lost, sum((each - times.median) * n for each, n in above) - sum(excused))
+    if generating >= _GENERATION_SHARE * lost:
+        return  # these steps do more work, as the rollouts of reinforcement learning do
     share, worst = min(1.0, lost / (times.mean * times.count)), stalls[0]
     if share < _LEAST_STALL_SHARE and worst.seconds < _STRIKING_RATIO * times.median:
         return
@@ -81,6 +100,8 @@ def _stalls(times: StepTimes, slowest: tuple[SlowStep, ...]) -> Iterator[Finding
         who = "The" if number == len(stalls) else f"{number} of the"
         who = "It" if len(stalls) == 1 else f"{who} slowest {len(stalls)}"
         text += f" {who} lost the time {cause}."
+    if generating:
+        text += f" Calls of generate() explain up to {generating / lost:.0%} of the lost time."
     text += " " + _REMEDIES.get(typical.cause or "", _NO_CAUSE)
     yield Finding("stall", share, text, typical.module, region=typical.region, phase=typical.phase)
 

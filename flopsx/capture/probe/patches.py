@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterable
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +17,19 @@ Method = Callable[..., Any]
 
 class Patch(NamedTuple):
     module: str
-    owner: str  # a class in that module, or "" for the module itself
+    owner: str | type  # a class in that module or its name, or "" for the module itself
     attribute: str
     around: Method  # is called with the original method, and then the call's arguments
+
+
+class _Active(list[Method]):
+    """Holds a wrapper's `around` until the wrapper is removed. A pickled copy is empty.
+
+    cloudpickle copies a script's classes with the closures of their methods.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ()
 
 
 class Patches:
@@ -39,15 +49,17 @@ class Patches:
         for patch in self._patches:
             if only_in not in (None, patch.module):
                 continue
-            if module := sys.modules.get(patch.module):
-                self._apply_in(module, patch)
+            if isinstance(patch.owner, type):
+                self.wrap(patch.owner, patch.attribute, patch.around)
+            elif module := sys.modules.get(patch.module):
+                self._apply_in(module, patch.owner, patch)
             elif patch.module not in _awaited:
                 _awaited.add(patch.module)
                 wrapt.register_post_import_hook(_on_import, patch.module)
 
-    def _apply_in(self, module: ModuleType, patch: Patch) -> None:
-        owner = getattr(module, patch.owner, None) if patch.owner else module
-        name = ".".join(filter(None, patch[:3]))
+    def _apply_in(self, module: ModuleType, kind: str, patch: Patch) -> None:
+        owner = getattr(module, kind, None) if kind else module
+        name = ".".join(filter(None, (patch.module, kind, patch.attribute)))
         if isinstance(owner, type | ModuleType) and callable(vars(owner).get(patch.attribute)):
             self.wrap(owner, patch.attribute, patch.around)
             self.missing.discard(name)  # its module may have been half imported at the last try
@@ -58,18 +70,18 @@ class Patches:
         if (owner, attribute, around) in self._undo:
             return
         original = vars(owner)[attribute]
-        is_active = True
+        active = _Active([around])
 
         @functools.wraps(original)
         @passes_through
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if not is_active or torch.compiler.is_dynamo_compiling():
-                return original(*args, **kwargs)
-            return around(original, *args, **kwargs)
+            if not torch.compiler.is_dynamo_compiling():
+                for each in active:
+                    return each(original, *args, **kwargs)
+            return original(*args, **kwargs)
 
         def undo() -> None:
-            nonlocal is_active
-            is_active = False  # If another library has wrapped the wrapper, it has to stay.
+            active.clear()  # If another library has wrapped the wrapper, it has to stay.
             if vars(owner).get(attribute) is wrapper:
                 setattr(owner, attribute, original)
 
@@ -91,11 +103,18 @@ _awaited: set[str] = set()  # wrapt cannot remove a hook, so each module gets at
 def _on_import(module: ModuleType) -> None:
     _awaited.discard(module.__name__)
     for patches in list(_applied):
-        patches.apply(only_in=module.__name__)
+        # A target may have been missed because its module was only half imported.
+        patches.apply(only_in=None if patches.missing else module.__name__)
 
 
 # The first hook adds wrapt's finder to sys.meta_path for good. A profile must leave that unchanged.
 wrapt.register_post_import_hook(_on_import, "torch")
+
+
+def in_classes(kinds: Iterable[type], attribute: str, around: Method) -> list[Patch]:
+    """Return a patch for each of the classes that defines this method itself."""
+    owners = (each for each in kinds if isinstance(vars(each).get(attribute), FunctionType))
+    return [Patch(each.__module__, each, attribute, around) for each in owners]
 
 
 def scoped(enter: Callable[..., int]) -> Method:

@@ -1,12 +1,14 @@
 """Gives `generate()` its regions, and times its tokens.
 
-Generation is prefill until some model is called for the second time, and then decode.
+Transformers' `generate` is wrapped. A program's own is found among the frames that call a model,
+since pickles and TorchScript would see a wrapper on the program's class.
 """
 
 import inspect
 import threading
 import time
 from collections.abc import Callable, Mapping
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -19,18 +21,24 @@ from flopsx.capture.modules.sites import Site
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.frames import RunningCall, calling_frames
 from flopsx.capture.probe.heap import with_subclasses
-from flopsx.capture.probe.patches import Method
+from flopsx.capture.probe.patches import Method, Patch
 from flopsx.capture.steps.figures import step_times
-from flopsx.capture.steps.sources.model_calls import CalledAgain
 from flopsx.capture.windows.snapshots import WindowCursor
 from flopsx.result.steps import Generation
 
 _FIRST, _BETWEEN = range(2)
+# The `generate` methods of these packages end in that of Transformers' GenerationMixin.
+_WRAPPED_PACKAGES = ("transformers", "peft")
+_RUNS_LATER = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class _Call:
-    """One call of generate(). Of concurrent calls, only the one that `leads` is timed on a GPU."""
+    """One call of generate(). Of concurrent calls, only the one that `leads` is timed on a GPU.
+
+    A token is out when a model is called again, unless that pass still works on the same token.
+    """
 
     def __init__(self, on_token: Callable[["_Call"], None], leads: bool) -> None:
         self.leads = leads
@@ -38,48 +46,79 @@ class _Call:
         self.depth = 1
         self.region = 0
         self.has_called = False
+        self.is_speculative = False  # a pass may then give any number of tokens
         self.stage = _FIRST
         self.since = time.perf_counter()
-        self._called_again = CalledAgain(lambda: on_token(self))
+        self.running: RunningCall | None = None  # for a call that was found by its frame
+        self._on_token = on_token
+        self._called: set[Site] = set()
+        self._prompt_end: tuple[int, int | None] | None = None
 
-    def __call__(self, site: Site, *_: object) -> None:
-        if threading.get_ident() == self.thread and not site.is_bare:
-            self.has_called = True
-            self._called_again(site)
+    def __call__(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if threading.get_ident() != self.thread or site.is_bare or self.depth == 0:
+            return
+        self.has_called = True
+        callers = _callers_in_transformers(is_nested=self.depth > 1)
+        self.is_speculative |= "_assisted_decoding" in callers
+        if "get_candidates" in callers:  # a draft for the next pass of the main model
+            if self._called:
+                self._end_token()
+        elif "logits_process" not in callers and "encoder" not in callers:
+            is_prompt = self.stage == _FIRST and (
+                self._continues_prompt(_token_ids(args, kwargs)) or "_prefill" in callers
+            )
+            if site in self._called and not is_prompt:
+                self._end_token()
+            self._called.add(site)
+
+    def _end_token(self) -> None:
+        self._called.clear()
+        self._on_token(self)
+
+    def _continues_prompt(self, ids: torch.Tensor | None) -> bool:
+        """Whether the ids are the next slice of the same tensor, and not a token written to it."""
+        if ids is None:
+            return False
+        version = None if ids.is_inference() else ids._version
+        start, earlier = ids.storage_offset(), self._prompt_end
+        self._prompt_end = (start + ids.size(1), version)
+        return (
+            start > 0 and earlier == (start, version) and (version is not None or ids.size(1) > 1)
+        )
 
 
 class Generating(Probe):
-    """Wraps `generate` in every module class that has such a method, whatever its library."""
-
     def __init__(self, context: Context) -> None:
-        super().__init__(context)
+        mixin = ("transformers.generation.utils", "GenerationMixin")
+        super().__init__(context, [Patch(*mixin, "generate", self.call)])
         self._logs: list[native.StepLog] = []  # of first tokens and of later ones, made when needed
         self._calls = context.probe(ModuleCalls)
         self._counts = [0, 0]
         self._open: dict[int, _Call] = {}  # by thread
-        self._hook: Any = None
+        self._methods: set[CodeType] = set()  # the program's own `generate` methods
 
     def start(self) -> None:
-        for kind in [each for each in with_subclasses(nn.Module) if hasattr(each, "generate")]:
-            self._wrap(kind)
-        # Without a given model, the program may not have defined its classes yet.
-        if self.context.model is None and "__init_subclass__" not in vars(nn.Module):
+        super().start()
+        self._learn(with_subclasses(nn.Module))
 
-            @never_compiled
-            def on_subclass(kind: Any, /, **kwargs: Any) -> None:
-                super(nn.Module, kind).__init_subclass__(**kwargs)  # type: ignore[misc]
-                if self._hook is not None:
-                    self._wrap(kind)
+    def on_site(self, site: Site, module: nn.Module) -> None:
+        """Learn of the classes that were defined after the start."""
+        if not self.context.is_running or self.context.model is not None:
+            return
+        if not self._open and any(each.f_code.co_name == "generate" for each in calling_frames()):
+            self._learn(with_subclasses(nn.Module))
+        owner: Site | None = site
+        while owner is not None:
+            self._learn([type(owner.module())])
+            owner = owner.owner
 
-            self._hook = classmethod(on_subclass)
-            setattr(nn.Module, "__init_subclass__", self._hook)  # noqa: B010
+    def on_step(self, index: int, was_observed: bool) -> None:
+        if self._open:
+            self._current()
 
     def stop(self) -> None:
-        if self._hook is not None and vars(nn.Module).get("__init_subclass__") is self._hook:
-            del nn.Module.__init_subclass__
-        self._hook = None
         super().stop()
-        self._open = {}
+        self._open, self._methods = {}, set()
 
     def snapshot(self, cursor: WindowCursor, waits: bool) -> Mapping[str, Any]:
         for log in self._logs if waits else ():
@@ -92,18 +131,47 @@ class Generating(Probe):
             draft.fields["generation"] = Generation(first, between)
 
     def is_open(self) -> bool:
-        return threading.get_ident() in self._open
+        """Whether this thread is in a call of generate()."""
+        call = self._open.get(threading.get_ident())
+        return (call is not None and call.running is None) or self._own_frame() is not None
 
-    def _wrap(self, kind: type) -> None:
-        owner = next((each for each in kind.__mro__ if "generate" in vars(each)), None)
-        if owner and _runs_in_its_call(vars(owner)["generate"]):
-            self.patches.wrap(owner, "generate", self._generate)
+    def _learn(self, kinds: list[type[Any]]) -> None:
+        """Note the classes' own `generate` methods. Model calls are watched once there is one."""
+        for kind in kinds:
+            if hasattr(kind, "generate") and (code := _own_generate(kind)):
+                if not self._methods:
+                    self._calls.watch(self._on_model_call)
+                self._methods.add(code)
 
-    @passes_through
-    def _generate(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
-        if not _makes_tokens(args, kwargs):
-            return method(*args, **kwargs)
-        return self.call(method, *args, **kwargs)
+    def _own_frame(self) -> FrameType | None:
+        """Return the outermost frame of the program's own generate()."""
+        frames = calling_frames() if self._methods else ()
+        found = [
+            each
+            for each in frames
+            if each.f_code.co_name == "generate" and each.f_code in self._methods
+        ]
+        return found[-1] if found else None
+
+    def _on_model_call(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._current() or _token_ids(args, kwargs) is None or not (frame := self._own_frame()):
+            return
+        call = self._begin()
+        call.running = RunningCall(frame, lambda has_returned: self._on_freed(call, has_returned))
+        call(site, args, kwargs)
+
+    def _on_freed(self, call: _Call, has_returned: bool) -> None:
+        if call.thread == threading.get_ident() and not native.is_in_module():
+            self._end(call, has_returned)
+
+    def _current(self) -> _Call | None:
+        """Return this thread's call, after ending one that has raised."""
+        call = self._open.get(threading.get_ident())
+        if call and call.running and not call.running.is_on_stack():
+            call.running.cancel()
+            self._end(call, has_ended=False)
+            return None
+        return call
 
     @passes_through
     def call(self, function: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -120,7 +188,7 @@ class Generating(Probe):
 
     @never_compiled
     def _begin(self) -> _Call:
-        if call := self._open.get(threading.get_ident()):
+        if call := self._current():
             call.depth += 1  # a wrapper's generate() calls its model's
             return call
         if not self._logs:
@@ -151,6 +219,8 @@ class Generating(Probe):
         started, call.since = call.since, time.perf_counter()
         if self.context.clock.index < self.context.clock.skip:
             return
+        if call.is_speculative and call.stage == _BETWEEN:
+            return
         log = self._logs[call.stage]
         facts = (self._counts[call.stage], call.since - started, False, 0.0, 0.0, None, None)
         self._counts[call.stage] += 1
@@ -162,24 +232,37 @@ class Generating(Probe):
         if call.depth == 0:
             native.leave(call.region)
             self._calls.unwatch(call)
-            if self._open.pop(call.thread, None) and has_ended and call.has_called:
-                self._time_token(call)
+            if self._open.get(call.thread) is call:
+                del self._open[call.thread]
+                if has_ended and call.has_called:
+                    self._time_token(call)
 
 
-def _runs_in_its_call(method: object) -> bool:
-    """Return False for a generator, a coroutine, or a method that TorchScript has to compile."""
-    later = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
-    return (
-        inspect.isfunction(method)
-        and not any(test(method) or test(inspect.unwrap(method)) for test in later)
-        and not hasattr(method, "_torchscript_modifier")
-    )
+def _own_generate(kind: type) -> CodeType | None:
+    """Return the code of a class's `generate`, unless a library's wrapper covers that method."""
+    method = next((vars(each)["generate"] for each in kind.__mro__ if "generate" in vars(each)), 0)
+    method = inspect.unwrap(method) if inspect.isfunction(method) else None
+    if not inspect.isfunction(method) or method.__code__.co_flags & _RUNS_LATER:
+        return None
+    return None if str(method.__module__).split(".")[0] in _WRAPPED_PACKAGES else method.__code__
 
 
-@never_compiled
-def _makes_tokens(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Tell a language model's generate(), which takes token ids, from an image decoder's."""
-    if args and any(each.__name__ == "GenerationMixin" for each in type(args[0]).__mro__):
-        return True
+def _callers_in_transformers(is_nested: bool) -> set[str]:
+    """Name the parts of Transformers' generation that lead to the current model call."""
+    callers = set()
+    for frame in calling_frames():
+        module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        if name == "generate" and not is_nested:
+            break
+        if module.startswith("transformers."):
+            is_encoder = "encoder" in name and name.endswith("_for_generation")
+            callers |= {"encoder" if is_encoder else name, module.rpartition(".")[2]}
+    return callers
+
+
+def _token_ids(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """Return a call's first tensor if it holds token ids, which an image decoder's does not."""
     first = next((each for each in (*args, *kwargs.values()) if torch.is_tensor(each)), None)
-    return first is not None and first.ndim == 2 and first.dtype in (torch.int64, torch.int32)
+    if first is None or first.is_nested or first.layout != torch.strided:
+        return None
+    return first if first.ndim == 2 and first.dtype in (torch.int64, torch.int32) else None
