@@ -1,25 +1,33 @@
 """A callback for Lightning's Trainer."""
 
-import sys
-from importlib.util import find_spec
+import importlib
 from typing import Any
 
+from flopsx.capture.probe.patches import in_classes
 from flopsx.capture.steps.excluded import EVALUATION, SAVING
 from flopsx.integrations.training import ProfilingCallback
-
-# Lightning comes under two names, and a trainer only takes the callbacks of its own.
-if "lightning" not in sys.modules and (
-    "pytorch_lightning" in sys.modules
-    or (find_spec("pytorch_lightning") and not find_spec("lightning"))
-):
-    from pytorch_lightning import Callback
-else:
-    from lightning.pytorch import Callback
 
 __all__ = ["FlopsxCallback"]
 
 
-class FlopsxCallback(ProfilingCallback, Callback):
+def _callback_classes() -> list[type]:
+    """Lightning comes under two names, and a trainer only takes the callbacks of its own."""
+    found, errors = [], []
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        try:
+            package = importlib.import_module(name)
+        except Exception as error:  # the package that the program does not use may be broken
+            errors.append(error)
+        else:
+            # Lightning 2 rejects the hooks of version 1.
+            if not (found and package.__version__.startswith(("0.", "1."))):
+                found.append(package.Callback)
+    if not found:
+        raise errors[0]
+    return list(dict.fromkeys(found))
+
+
+class FlopsxCallback(ProfilingCallback, *_callback_classes()):  # type: ignore[misc]
     """Logs flopsx's live figures every `log_every_n_steps`, and writes the reports at the end.
 
     They go to `directory`, or else to the first logger's folder. `skip` and `every` choose among
@@ -37,7 +45,9 @@ class FlopsxCallback(ProfilingCallback, Callback):
             # A save of the weights alone calls no hook of a callback's.
             savers = (each for each in type(trainer).__mro__ if "save_checkpoint" in vars(each))
             saves = [(each.__module__, each.__name__, "save_checkpoint") for each in savers]
-            self._begin(module, directory or trainer.default_root_dir, dict.fromkeys(saves, SAVING))
+            steps = in_classes(type(trainer.strategy).__mro__, "training_step", self._train)
+            directory = directory or trainer.default_root_dir
+            self._begin(module, directory, dict.fromkeys(saves, SAVING), steps)
 
     def on_train_batch_start(
         self, trainer: Any, module: Any, batch: Any, *_: Any, **__: Any

@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from flopsx.capture.compile.uncompiled import passes_through
-from flopsx.capture.memory.allocations import is_out_of_memory
+from flopsx.capture.compile.uncompiled import never_compiled, passes_through
 from flopsx.capture.probe.patches import Method, Patch
 from flopsx.capture.steps.excluded import UNNAMED
 from flopsx.capture.steps.sources.excluded_calls import Place
@@ -65,18 +64,11 @@ class ProfilingCallback:
         default_directory: PathLike,
         excluded: Mapping[Place, str],
         patches: Iterable[Patch] = (),
-        allocating: Iterable[Place] = (),
     ) -> None:
-        """`excluded` maps the trainer's methods that are not training to their regions.
-
-        `allocating` is for a trainer that tells no callback of an error: if one of these methods
-        runs out of memory, the files are written before the error propagates.
-        """
+        """`excluded` maps the trainer's methods that are not training to their regions."""
         if self._source is not None:
             self._source.abort()  # the last run raised an error, and so never ended
         self._result, self._default_directory = None, default_directory
-        if self._options.memory:
-            patches = [*patches, *(Patch(*each, self._call_allocating) for each in allocating)]
         self._source = TrainerSteps(model, self._options, excluded, patches)
         self._source.with_peaks = self._with_peaks
         self._resume()
@@ -112,14 +104,25 @@ class ProfilingCallback:
         self._source = None
 
     @passes_through
-    def _call_allocating(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    def _train(self, training_step: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the trainer's own training step, all of whose work belongs to the step."""
+        source = self._source
+        if source is None or source.is_training:  # a subclass's step calls that of its base
+            return training_step(*args, **kwargs)
         try:
-            return method(*args, **kwargs)
-        except RuntimeError as error:
-            if self._source is not None and self._source.is_running and is_out_of_memory(error):
-                self._write()  # if the trainer recovers, the next step resumes the profile
-            raise
+            source.is_training = True
+            self._on_training_step(source, args, kwargs)
+            return training_step(*args, **kwargs)
+        finally:
+            source.is_training = False
 
+    @never_compiled
+    def _on_training_step(
+        self, source: TrainerSteps, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        """A subclass may take the batch from the step's arguments."""
+
+    @never_compiled
     def _write(self) -> None:
         if (source := self._source) is None:
             return

@@ -94,3 +94,31 @@ def test_the_whole_run_and_its_work_are_known_and_each_rank_has_its_files(tmp_pa
     train(tmp_path, FlopsxCallback(ranks="all"))
     profile = flopsx.load(tmp_path / "flopsx.rank0.json")
     assert (profile.run, profile.samples) == ((12, 0, 120, 200, 0, 0), 5 * 8)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["lightning.pytorch", "pytorch_lightning"])
+def test_both_packages_take_the_callback_and_a_rollout_belongs_to_its_step(tmp_path, name):
+    package = pytest.importorskip(name)
+
+    class Rolling(package.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.inner = torch.nn.Embedding(9, 8), linear()
+
+        def training_step(self, batch):
+            _, text = batch
+            with torch.no_grad():
+                self.inner.eval()(torch.ones(10, 8))
+            return self.inner.train()(self.embedding(text)).sum()
+
+        configure_optimizers = Model.configure_optimizers
+
+    callback = FlopsxCallback(tmp_path)
+    rows = [(torch.ones(3, dtype=torch.long), torch.ones(5, dtype=torch.long))] * 8
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = package.Trainer(accelerator="cpu", max_epochs=1, callbacks=callback, **quiet)
+    trainer.fit(Rolling(), torch.utils.data.DataLoader(rows, batch_size=2))
+    profile = callback.profile
+    assert (profile.steps, profile.total.forward.macs) == (3, 3 * (10 + 2 * 5) * 128)
+    assert (profile.samples, profile.tokens) == (6, 30)

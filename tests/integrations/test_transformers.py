@@ -1,7 +1,12 @@
+import contextlib
+import pickle
+
 import pytest
 import torch
+from torch import nn
 
 import flopsx
+from tests.cli.test_steps import found
 from tests.helpers import Calls, linear
 
 transformers = pytest.importorskip("transformers")
@@ -124,3 +129,131 @@ def test_only_the_ranks_that_are_asked_for_are_profiled(tmp_path):
     assert (callback.profile, list(tmp_path.glob("flopsx*"))) == (None, [])
     with pytest.raises(TypeError, match='"all" or a list'):
         FlopsxCallback(ranks=1)
+
+
+def trainer_of(folder, model, data, *callbacks, kind=transformers.Trainer, **options):
+    """Four steps of one batch of four."""
+    arguments = transformers.TrainingArguments(
+        folder,
+        max_steps=4,
+        per_device_train_batch_size=4,
+        save_strategy="no",
+        disable_tqdm=True,
+        use_cpu=True,
+    )
+    return kind(model, arguments, train_dataset=data, callbacks=list(callbacks), **options)
+
+
+ROWS = [{"x": torch.ones(8), "labels": 0}] * 16
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+@pytest.mark.parametrize("method", ["get_batch_samples", "training_step", "compute_loss"])
+def test_an_error_leaves_the_files_and_no_wrapper(tmp_path, method, error):
+    def fail(self, *args, **kwargs):
+        if self.state.global_step == 3:
+            raise error("planted")
+        return getattr(transformers.Trainer, method)(self, *args, **kwargs)
+
+    kind = type("Failing", (transformers.Trainer,), {method: fail})
+    before = [dict(vars(each)) for each in kind.__mro__]
+    trainer = trainer_of(tmp_path, Model(None, inner=linear()), ROWS, FlopsxCallback(), kind=kind)
+    with pytest.raises(error, match="planted") as kept:
+        trainer.train()
+    profile = flopsx.load(tmp_path / "flopsx.json")
+    assert (profile.steps, profile.total.forward.macs, profile.samples) == (2, 2 * 512, 8)
+    assert [dict(vars(each)) for each in kind.__mro__] == before
+    flopsx.profile().start().stop()
+    del kept
+
+
+def test_an_error_in_a_subclasss_own_loop_leaves_the_files(tmp_path):
+    class Looping(transformers.Trainer):
+        def _inner_training_loop(self, args, **_):
+            self.callback_handler.on_train_begin(args, self.state, self.control)
+            for _ in range(3):
+                self.callback_handler.on_step_begin(args, self.state, self.control)
+                self.model(torch.ones(4, 8), None)
+                self.callback_handler.on_step_end(args, self.state, self.control)
+            raise KeyError
+
+    model = Model(None, inner=linear())
+    with contextlib.suppress(KeyError):
+        trainer_of(tmp_path, model, ROWS, FlopsxCallback(), kind=Looping).train()
+    assert flopsx.load(tmp_path / "flopsx.json").total.forward.macs == 2 * 512
+
+
+def test_a_rollout_in_eval_mode_belongs_to_its_step(tmp_path):
+    class Rolling(transformers.Trainer):
+        def training_step(self, model, inputs, *args):
+            with torch.no_grad():
+                model.eval()(torch.ones(10, 8), None)
+            return super().training_step(model, inputs, *args)
+
+    callback = FlopsxCallback()
+    trainer_of(tmp_path, Model(None, inner=linear()), ROWS, callback, kind=Rolling).train()
+    profile = callback.profile
+    assert (profile.steps, profile.total.forward.macs, profile.samples) == (3, 3 * 14 * 128, 12)
+    assert not profile.run.evaluation
+
+
+def test_a_subclass_can_be_pickled_while_it_trains(tmp_path):
+    cloudpickle = pytest.importorskip("cloudpickle")
+    sent = []
+
+    class Sending(transformers.Trainer):
+        def training_step(self, *args):
+            return super().training_step(*args)
+
+    class Sender(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            sent.append(cloudpickle.dumps(Sending.training_step))
+
+    model = Model(None, inner=linear())
+    trainer_of(tmp_path, model, ROWS, FlopsxCallback(), Sender(), kind=Sending).train()
+    assert [pickle.loads(each).__name__ for each in sent] == ["training_step"] * 4
+
+
+class Text(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(9, 2)
+
+    def forward(self, labels=None, text=None, tags=None, input_ids=None, **_):
+        return {"loss": self.embedding(input_ids if text is None else text).sum()}
+
+
+def ones(length):
+    return torch.ones(length, dtype=torch.long)
+
+
+def padded(rows):
+    positions = torch.tensor([[*range(6)] * len(rows) + [0] * 8])
+    return {"input_ids": torch.ones_like(positions), "position_ids": positions}
+
+
+flattening = transformers.DataCollatorWithFlattening
+
+
+@pytest.mark.parametrize("has_callback", [True, False])
+@pytest.mark.parametrize(
+    ("row", "collator", "tokens"),
+    [
+        ({"labels": ones(3), "text": ones(20)}, None, 12 * 20),
+        ({"text": ones(20), "labels": ones(3)}, None, 12 * 20),
+        ({"tags": ones(3), "text": ones(20)}, None, None),
+        ({"input_ids": [1] * 6}, flattening(), 12 * 6),
+        ({"input_ids": [1] * 6}, flattening(position_ids_start=2), 12 * 6),
+        (
+            {"input_ids": [1] * 6},
+            flattening(return_position_ids=False, return_flash_attn_kwargs=True),
+            12 * 6,
+        ),
+        ({"input_ids": [1] * 6}, padded, 12 * 6 + 3 * 8),
+    ],
+)
+def test_samples_and_tokens_of_a_batch(tmp_path, row, collator, tokens, has_callback):
+    callbacks = [FlopsxCallback()] * has_callback
+    train = trainer_of(tmp_path, Text(), [row] * 16, *callbacks, data_collator=collator).train
+    profile = (train() and callbacks[0].profile) if has_callback else found(train, skip=1)
+    assert (profile.samples, profile.tokens) == (12, tokens)

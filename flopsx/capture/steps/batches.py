@@ -1,8 +1,11 @@
 """Counts a step's samples and tokens from its models' inputs. An ambiguous count is None."""
 
 import contextlib
+import inspect
+import re
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +15,15 @@ from flopsx.capture.modules.contents import parameters_of
 from flopsx.capture.native import native
 
 Work = tuple[int | None, int | None]  # samples and tokens
+_Text = tuple[Tensor, Mapping[str, Any]]  # token ids, and the inputs that come with them
 
 _UNKNOWN: Work = (None, None)
 _MOST_CALLS = 4096  # in one step
 _EMBEDDINGS = ("Embedding", "EmbeddingBag")
 _INTEGERS = (torch.int64, torch.int32)
+# Inputs with these names are not the text, though they may be matrices of integers.
+_NOT_TOKENS = re.compile(r"label|target|mask|position|type_ids|segment|^y$")
+_MOST_TEXTS = 16  # in one call, such as an anchor, a positive and some negatives
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -25,6 +32,7 @@ class _Model:
 
     def __init__(self, module: nn.Module) -> None:
         self.takes_tokens = takes_tokens(module)
+        self.input_names = _input_names(module)
         layers = list(module.modules())
         self.is_batch_first = all(vars(each).get("batch_first") is not False for each in layers)
         first = next((each for each in layers if any(True for _ in each.parameters(False))), None)
@@ -46,13 +54,14 @@ class _Call(NamedTuple):
     model: _Model
     work: Work
     stamp: object
+    is_batch: bool  # a trainer's batch, and not the inputs of a model
 
 
 class Batches:
     """Sums a model's calls if a backward pass lies between them. Several models must agree.
 
-    A figure that is ambiguous in one step is unknown for all. With `from_trainer`, each call is
-    known to be a batch of its own.
+    A figure that is ambiguous in one step is unknown for all. With `from_trainer`, the key None
+    marks a batch of the trainer's. The models' calls then give only what the batches leave open.
     """
 
     def __init__(self, from_trainer: bool) -> None:
@@ -62,6 +71,8 @@ class Batches:
         self._marked = 0
         self._is_ambiguous = [False, False]
         self._positions = 0
+        self._batch_count = 0
+        self._batch_has_tokens = False
         self._attended: dict[torch.device, int | Tensor] = {}
 
     def add(
@@ -77,16 +88,24 @@ class Batches:
         try:
             if len(self._calls) >= _MOST_CALLS:
                 return self.give_up()
+            is_batch = self._from_trainer and key is None
+            if self._batch_has_tokens and not is_batch:
+                return None
             model = self._models.get(key) or self._models.setdefault(key, _Model(module))
             if len(args) == 1 and isinstance(args[0], Mapping):
                 kwargs = {**args[0], **kwargs}
                 args = ()
-            _, tokens = work = _work_of(model, args, kwargs)
-            stamp = object() if self._from_trainer else model.gradient_stamp()
-            self._calls.append(_Call(model, work, stamp))
-            mask = kwargs.get("attention_mask")
-            if is_observed and tokens and isinstance(mask, Tensor):
-                native.call_muted(lambda: self._count_padding(mask, tokens))
+            texts = _texts_of(model, args, kwargs, is_batch)
+            work = _work_of(model, texts, (*args, *kwargs.values()))
+            if is_batch:
+                self._batch_count += 1
+                self._batch_has_tokens = bool(texts)
+            if texts or is_batch or not self._from_trainer:
+                stamp = (self._batch_count, model.gradient_stamp())
+                self._calls.append(_Call(model, work, stamp, is_batch))
+            for ids, fields in texts if is_observed else ():
+                if isinstance(mask := fields.get("attention_mask"), Tensor):
+                    native.call_muted(partial(self._count_padding, mask, ids.numel()))
         except Exception:
             self.give_up()
 
@@ -138,15 +157,79 @@ class Batches:
         return samples, tokens
 
 
-def _work_of(model: _Model, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Work:
-    tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each.ndim]
+def _input_names(module: nn.Module) -> list[str]:
+    try:
+        return list(inspect.signature(module.forward).parameters)
+    except (TypeError, ValueError):
+        return []
+
+
+def _texts_of(
+    model: _Model, args: Sequence[Any], kwargs: Mapping[str, Any], is_batch: bool
+) -> list[_Text]:
+    """Find the token ids among the inputs. A loss may take several texts for each sample."""
+    names = [] if is_batch else model.input_names
+    named = {names[i] if i < len(names) else str(i): each for i, each in enumerate(args)}
+    named |= kwargs
+    if isinstance(ids := named.get("input_ids"), Tensor):
+        return [(ids, named)]
+    for value in () if is_batch else named.values():
+        parts = value if isinstance(value, list | tuple) else [value]
+        if 0 < len(parts) <= _MOST_TEXTS and all(map(_has_ids, parts)):
+            return [(each["input_ids"], each) for each in parts]
+    if not model.takes_tokens:
+        return []
+    inputs = [
+        each
+        for name, each in named.items()
+        if isinstance(each, Tensor) and each.ndim >= 2 and not _NOT_TOKENS.search(str(name))
+    ]
+    found = [each for each in inputs if each.ndim == 2 and each.dtype in _INTEGERS]
+    if not found or (args and found[0] is not inputs[0]):
+        return []
+    # A model's first argument is its input, but the fields of a batch have no order.
+    is_clear = (args and not is_batch) or all(each.shape == found[0].shape for each in found)
+    return [(found[0], named)] if is_clear else []
+
+
+def _has_ids(value: object) -> bool:
+    return isinstance(value, Mapping) and isinstance(value.get("input_ids"), Tensor)
+
+
+def _sequences_in(ids: Tensor, fields: Mapping[str, Any]) -> int | None:
+    """Count the rows, or the sequences that are packed into them."""
+    bounds, positions = fields.get("cu_seq_lens_q"), fields.get("position_ids")
+    if isinstance(bounds, Tensor):
+        return bounds.numel() - 1
+    if ids.ndim != 2:
+        return None
+    if not isinstance(positions, Tensor) or positions.shape != ids.shape or ids.size(1) < 2:
+        return ids.size(0)
+    mask = fields.get("attention_mask")
+    mask = mask if isinstance(mask, Tensor) and mask.shape == ids.shape else None
+    if not positions.is_cpu:  # reading the positions would wait for the device
+        return None if mask is None and ids.size(0) == 1 else ids.size(0)
+    return ids.size(0) + native.call_muted(lambda: _count_restarts(positions, mask))
+
+
+def _count_restarts(positions: Tensor, mask: Tensor | None) -> int:
+    is_first = positions == positions.min()
+    # A run of first positions at the end of a row is padding.
+    restarts = (is_first & ((~is_first).flip(1).cumsum(1).flip(1) > 0))[:, 1:]
+    if mask is not None:
+        restarts &= mask[:, 1:].bool() & mask[:, :-1].bool()
+    return int(restarts.count_nonzero())
+
+
+def _work_of(model: _Model, texts: Sequence[_Text], inputs: Sequence[Any]) -> Work:
+    if texts:
+        counts = {_sequences_in(*each) for each in texts}
+        samples = counts.pop() if len(counts) == 1 and model.is_batch_first else None
+        return samples, sum(ids.numel() for ids, _ in texts)
+    tensors = [each for each in inputs if isinstance(each, Tensor) and each.ndim]
     if not tensors:
         return _UNKNOWN
-    first, ids = tensors[0], kwargs.get("input_ids")
-    if ids is None and model.takes_tokens and first.ndim == 2 and first.dtype in _INTEGERS:
-        ids = first
-    if isinstance(ids, Tensor):
-        return ids.size(0) if ids.ndim == 2 and model.is_batch_first else None, ids.numel()
+    first = tensors[0]
     size = first.size(0)
     is_batch = model.is_batch_first and all(each.size(0) == size for each in tensors)
     is_batch = is_batch and any(each.ndim >= model.least_dimensions for each in tensors)
@@ -154,6 +237,16 @@ def _work_of(model: _Model, args: Sequence[Any], kwargs: Mapping[str, Any]) -> W
 
 
 def _sum_of(calls: Sequence[_Call]) -> Work:
+    batches = [each for each in calls if each.is_batch]
+    samples, tokens = _sum_by_model([each for each in calls if not each.is_batch])
+    if not batches:
+        return samples, tokens
+    given = [_total([each.work[figure] for each in batches]) for figure in (0, 1)]
+    samples = samples if batches[0].model.is_batch_first else None
+    return given[0] or samples, given[1] or tokens
+
+
+def _sum_by_model(calls: Sequence[_Call]) -> Work:
     if len(calls) == 1:
         return calls[0].work
     by_model: dict[_Model, list[_Call]] = {}

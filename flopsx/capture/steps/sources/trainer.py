@@ -1,11 +1,13 @@
 """The steps of a training run, as a trainer's callback reports them."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from flopsx.capture.modules.module_calls import ModuleCalls
+from flopsx.capture.modules.sites import Site
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.patches import Patch
 from flopsx.capture.source import StepSource
@@ -29,6 +31,7 @@ class TrainerSteps(StepSource):
     ) -> None:
         super().__init__(options)
         self._model = model
+        self.is_training = False  # the trainer is in its own training step
         self.context.clock.batches = self._batches = Batches(from_trainer=True)
         self._evaluations = Evaluations(self.context)  # for those that a callback runs itself
         self.add(self._evaluations)
@@ -43,7 +46,7 @@ class TrainerSteps(StepSource):
         """Count what follows as training. This starts the session if it is not running."""
         if not self.is_running:
             self.start(self._model)
-            self.context.probe(ModuleCalls).watch(self._evaluations.on_model_call)
+            self.context.probe(ModuleCalls).watch(self._on_model_call)
         self._evaluations.stop()
         self.context.excluded.end_all()
 
@@ -60,6 +63,15 @@ class TrainerSteps(StepSource):
             parts = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
             is_observed = self.context.clock.is_observing
             self._batches.add(None, self._model, parts, {}, is_observed=is_observed)
+
+    def _on_model_call(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # In a training step, a call without gradients is a rollout or a reference model's.
+        if not self.is_training or torch.is_grad_enabled():
+            self._evaluations.on_model_call(site)
+        if self.is_training and torch.is_grad_enabled() and not site.is_bare:
+            module, is_observed = site.unwrapped().module(), self.context.clock.is_observing
+            if module is not None and not self.context.excluded.open:
+                self._batches.add(site, module, args, kwargs, is_observed=is_observed)
 
     def run_stopped(self, function: Callable[[], _Result]) -> _Result:
         """Call a function that needs a profiler of its own, and then go on as before."""
