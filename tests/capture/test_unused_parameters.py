@@ -1,6 +1,10 @@
+import contextlib
+
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import flopsx
@@ -203,3 +207,44 @@ def test_warn_speaks_once_and_ignore_never():
     assert run("ignore") == ()
     with pytest.raises(ValueError, match="unused_parameters must be one of"):
         run("shout")
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def branching():
+    def forward(self, x, on):
+        return self.b(self.a(x)) if on else self.a(x)
+
+    return Calls(forward, a=linear(), b=linear(16, 2))
+
+
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize("sound_batches", [0, 1, 4, 5])
+def test_raise_speaks_before_ddp_between_the_batches_of_a_step(sound_batches):
+    model = DistributedDataParallel(branching())
+    with flopsx.profile(model, unused_parameters="raise") as profiler:
+        for index in range(sound_batches + 1):
+            model(batch(), index < sound_batches).sum().backward()
+            if index == 3:
+                profiler.step()
+        with pytest.raises(RuntimeError, match=r"(?s)flopsx.*b\.weight"):
+            model(batch(), True)
+
+
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize("is_allowed", [True, False])
+def test_batches_that_ddp_does_not_check_raise_no_alarm(is_allowed):
+    model = DistributedDataParallel(branching(), find_unused_parameters=is_allowed)
+    with flopsx.profile(model, unused_parameters="raise") as profiler:
+        for _ in range(2):
+            with contextlib.nullcontext() if is_allowed else model.no_sync():
+                model(batch(), False).sum().backward()
+            model(batch(), True).sum().backward()
+            profiler.step()
+    assert profiler.result().unused_parameters == ()

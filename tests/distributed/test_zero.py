@@ -81,6 +81,7 @@ def test_the_config_chooses_the_policy(ranks):
         error, updates = rank["raise"]
         assert re.match(r"(?s)RuntimeError: flopsx.*idle\.weight.*ignore_unused_parameters", error)
         assert updates == 0
+        assert re.match(r"(?s)RuntimeError: flopsx.*idle\.weight", rank["raise in a profile"])
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -144,6 +144,9 @@ def main():
     found["bare"] = error_of(train, make_engine(faulty, 2, **options))
     engine = make_engine(faulty, 2, **options)
     found["raise"] = [error_of(attached, engine), engine.global_steps]
+    engine = make_engine(faulty, 2, section={"enabled": False}, **options)
+    with contextlib.suppress(RuntimeError), flopsx.profile(engine, unused_parameters="raise"):
+        found["raise in a profile"] = error_of(train, engine)
     found["strict and sound"] = attached(
         make_engine(sound, 2, zero={"ignore_unused_parameters": False})
     )

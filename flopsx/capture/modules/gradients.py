@@ -6,10 +6,13 @@ and gradient accumulation leaves it set for unused ones.
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from flopsx.capture.assemble.draft import Draft
+from flopsx.capture.compile.uncompiled import never_compiled, passes_through
 from flopsx.capture.modules.contents import address_of, parameters_of
 from flopsx.capture.modules.module_calls import ModuleCalls
 from flopsx.capture.modules.sharding import is_sharded
@@ -19,6 +22,7 @@ from flopsx.capture.modules.uncalled import Activity, with_owners
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.patches import Method, Patch
 from flopsx.capture.warning import as_message, warn
 from flopsx.options import Options
 from flopsx.result.caveat import Kind
@@ -59,8 +63,10 @@ _Misses = dict[int, bool]
 
 class Gradients(Probe):
     def __init__(self, context: Context) -> None:
-        super().__init__(context)
         self._policy = context.options.unused_parameters
+        update = ("deepspeed.runtime.engine", "DeepSpeedEngine", "_take_model_step")
+        super().__init__(context, [Patch(*update, self._update)] * (self._policy != "report"))
+        self._has_strict_ddp = False
         self._recording = context.recording
         self._calls = context.probe(ModuleCalls)
         self._optimizer_steps = 0
@@ -75,7 +81,8 @@ class Gradients(Probe):
         return options.unused_parameters != "ignore"
 
     def start(self) -> None:
-        if self._policy != "report" and self.context.clock.index == 0:
+        super().start()
+        if self._policy != "report" and (self.context.clock.index == 0 or self._has_strict_ddp):
             self._calls.watch(self._on_model_call)
 
     def on_site(self, site: Site, module: nn.Module) -> None:
@@ -96,7 +103,7 @@ class Gradients(Probe):
                 self._by_address[address] = watched
 
     def on_step(self, index: int, was_observed: bool) -> None:
-        if index == 0:
+        if index == 0 and not self._has_strict_ddp:
             self._calls.unwatch(self._on_model_call)
         if was_observed:
             self._end_step()
@@ -113,12 +120,22 @@ class Gradients(Probe):
     def check_open_step(self) -> None:
         self._announce(self._misses())
 
-    def _on_model_call(self, *_: object) -> None:
-        """Without step(), the first call after an update is the last chance to speak before DDP."""
-        if self._recording.optimizer_steps() != self._optimizer_steps:
-            self._optimizer_steps = self._recording.optimizer_steps()
+    def _on_model_call(self, site: Site, *_: object) -> None:
+        """The call after a synchronized backward pass is the last chance to speak before DDP."""
+        ddp = _strict_ddp(site)
+        self._has_strict_ddp |= ddp is not None
+        updates, self._optimizer_steps = self._optimizer_steps, self._recording.optimizer_steps()
+        is_unmarked_step = self.context.clock.index == 0 and updates != self._optimizer_steps
+        if is_unmarked_step or (ddp is not None and ddp.require_forward_param_sync):
             self._end_step()
 
+    @passes_through
+    def _update(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """Speak before a DeepSpeed engine updates the weights, where ZeRO-2 asserts."""
+        self._end_step()
+        return method(*args, **kwargs)
+
+    @never_compiled
     def _end_step(self) -> None:
         missed = self._recording.end_gradient_step()
         misses = self._with_activity(missed) if missed else {}
@@ -206,6 +223,15 @@ class Gradients(Probe):
                 return self._models.setdefault(site, len(self._models))
             site = site.owner
         return None
+
+
+def _strict_ddp(site: Site | None) -> DistributedDataParallel | None:
+    """Return the model's DDP wrapper, if that wants every gradient in each backward pass."""
+    while site is not None:
+        if isinstance(module := site.module(), DistributedDataParallel):
+            return None if module.find_unused_parameters or module.static_graph else module
+        site = site.wrapped
+    return None
 
 
 def _called_for(site: Site) -> Site:
