@@ -12,7 +12,8 @@ __all__ = ["FlopsxCallback"]
 
 def _callback_classes() -> list[type]:
     """Lightning comes under two names, and a trainer only takes the callbacks of its own."""
-    found, errors = [], []
+    found: list[type] = []
+    errors = []
     for name in ("lightning.pytorch", "pytorch_lightning"):
         try:
             package = importlib.import_module(name)

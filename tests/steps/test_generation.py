@@ -198,6 +198,16 @@ def test_slices_of_the_prompt_are_prefill_and_new_tokens_in_its_buffer_are_not(e
     assert (profile.generation.first_token.max, profile.generation.between_tokens.count) == (5, 2)
 
 
+def test_passes_that_take_turns_are_not_timed_as_tokens(elapse):
+    class Guided(type(generator(elapse))):
+        def generate(self, ids):
+            for _ in range(3):
+                self(ids) - self(ids * 0)
+
+    model = Guided()
+    assert observe(lambda: model.generate(PROMPT), model).generation is None
+
+
 def language_model(elapse, seconds, kind="Llama"):
     """Each pass takes `seconds`."""
     transformers = pytest.importorskip("transformers")

@@ -46,9 +46,11 @@ class RunningCall:
         self._tracer = weakref.ref(tracer)
         self._finalizer = weakref.finalize(tracer, self._end)
 
-    def is_on_stack(self) -> bool:
+    def instruction(self) -> int | None:
+        """Return where in its code the call is, or None if it is not on this thread's stack."""
         tracer = self._tracer()
-        return tracer is not None and any(each.f_trace is tracer for each in calling_frames())
+        frames = () if tracer is None else calling_frames()
+        return next((each.f_lasti for each in frames if each.f_trace is tracer), None)
 
     def cancel(self) -> None:
         self._finalizer.detach()

@@ -23,6 +23,8 @@ _EMBEDDINGS = ("Embedding", "EmbeddingBag")
 _INTEGERS = (torch.int64, torch.int32)
 # Inputs with these names are not the text, though they may be matrices of integers.
 _NOT_TOKENS = re.compile(r"label|target|mask|position|type_ids|segment|^y$")
+_NO_LABEL = -100
+_BOUNDS_PADDING = 16
 _MOST_TEXTS = 16  # in one call, such as an anchor, a positive and some negatives
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -197,25 +199,30 @@ def _has_ids(value: object) -> bool:
 
 
 def _sequences_in(ids: Tensor, fields: Mapping[str, Any]) -> int | None:
-    """Count the rows, or the sequences that are packed into them."""
-    bounds, positions = fields.get("cu_seq_lens_q"), fields.get("position_ids")
-    if isinstance(bounds, Tensor):
-        return bounds.numel() - 1
-    if ids.ndim != 2:
-        return None
-    if not isinstance(positions, Tensor) or positions.shape != ids.shape or ids.size(1) < 2:
-        return ids.size(0)
-    mask = fields.get("attention_mask")
-    mask = mask if isinstance(mask, Tensor) and mask.shape == ids.shape else None
-    if not positions.is_cpu:  # reading the positions would wait for the device
-        return None if mask is None and ids.size(0) == 1 else ids.size(0)
-    return ids.size(0) + native.call_muted(lambda: _count_restarts(positions, mask))
+    """Count the rows, or the sequences that are packed into them. A device is never read."""
+    positions, mask, labels = (
+        each if isinstance(each, Tensor) and each.shape == ids.shape else None
+        for each in map(fields.get, ("position_ids", "attention_mask", "labels"))
+    )
+    rows = ids.size(0) if ids.ndim == 2 else None
+    if rows and positions is not None and positions.is_cpu and ids.size(1) > 1:
+        return rows + native.call_muted(lambda: _count_restarts(positions, mask, labels))
+    if isinstance(bounds := fields.get("cu_seq_lens_q"), Tensor):
+        if bounds.is_cpu:
+            return len(set(native.call_muted(bounds.tolist))) - 1
+        # TRL pads the bounds with empty sequences.
+        return bounds.numel() - 1 if bounds.numel() % _BOUNDS_PADDING else None
+    may_be_packed = rows == 1 and positions is not None and mask is None and ids.size(1) > 1
+    return None if may_be_packed else rows
 
 
-def _count_restarts(positions: Tensor, mask: Tensor | None) -> int:
+def _count_restarts(positions: Tensor, mask: Tensor | None, labels: Tensor | None) -> int:
     is_first = positions == positions.min()
-    # A run of first positions at the end of a row is padding.
-    restarts = (is_first & ((~is_first).flip(1).cumsum(1).flip(1) > 0))[:, 1:]
+    if not is_first[:, 1:].any():
+        return 0
+    # The end of a row is padding if its positions do not rise, or if it has no labels.
+    is_text = ~is_first if labels is None else ~is_first & (labels != _NO_LABEL)
+    restarts = (is_first & (is_text.flip(1).cumsum(1).flip(1) > 0))[:, 1:]
     if mask is not None:
         restarts &= mask[:, 1:].bool() & mask[:, :-1].bool()
     return int(restarts.count_nonzero())

@@ -51,7 +51,9 @@ class _Call:
         self.since = time.perf_counter()
         self.running: RunningCall | None = None  # for a call that was found by its frame
         self._on_token = on_token
-        self._called: set[Site] = set()
+        self.is_irregular = False  # its passes take turns, so they cannot each be a token
+        self._called: dict[Site, int | None] = {}  # with the place of the call in generate()
+        self._patterns: dict[object, int] = {}  # the order in which values of `_called` first came
         self._prompt_end: tuple[int, int | None] | None = None
 
     def __call__(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -69,9 +71,12 @@ class _Call:
             )
             if site in self._called and not is_prompt:
                 self._end_token()
-            self._called.add(site)
+            self._called[site] = self.running.instruction() if self.running else None
 
     def _end_token(self) -> None:
+        if self.running:
+            order = self._patterns.setdefault(tuple(self._called.items()), len(self._patterns))
+            self.is_irregular |= order < len(self._patterns) - 1
         self._called.clear()
         self._on_token(self)
 
@@ -80,7 +85,7 @@ class _Call:
         if ids is None:
             return False
         version = None if ids.is_inference() else ids._version
-        start, earlier = ids.storage_offset(), self._prompt_end
+        start, earlier = int(ids.storage_offset()), self._prompt_end
         self._prompt_end = (start + ids.size(1), version)
         return (
             start > 0 and earlier == (start, version) and (version is not None or ids.size(1) > 1)
@@ -94,6 +99,7 @@ class Generating(Probe):
         self._logs: list[native.StepLog] = []  # of first tokens and of later ones, made when needed
         self._calls = context.probe(ModuleCalls)
         self._counts = [0, 0]
+        self._are_tokens_known = True
         self._open: dict[int, _Call] = {}  # by thread
         self._methods: set[CodeType] = set()  # the program's own `generate` methods
 
@@ -127,7 +133,7 @@ class Generating(Probe):
 
     def contribute(self, draft: Draft) -> None:
         first, between = [*map(step_times, draft.totals["token_logs"])] or (None, None)
-        if first and draft.rows.timed:
+        if first and draft.rows.timed and self._are_tokens_known:
             draft.fields["generation"] = Generation(first, between)
 
     def is_open(self) -> bool:
@@ -167,7 +173,7 @@ class Generating(Probe):
     def _current(self) -> _Call | None:
         """Return this thread's call, after ending one that has raised."""
         call = self._open.get(threading.get_ident())
-        if call and call.running and not call.running.is_on_stack():
+        if call and call.running and call.running.instruction() is None:
             call.running.cancel()
             self._end(call, has_ended=False)
             return None
@@ -209,6 +215,7 @@ class Generating(Probe):
             self._logs[call.stage].restart()
 
     def _on_token(self, call: _Call) -> None:
+        self._are_tokens_known &= not call.is_irregular
         self._time_token(call)
         if call.stage == _FIRST:
             call.stage = _BETWEEN
