@@ -224,6 +224,10 @@ KnownModule* ready(const CallArguments& call) {
       (is_unusual ? unusual_call : original_call)(function, arguments, count, keywords);
   --open_calls;
   leave(token);
+  if (!known && open_calls == 0) {
+    // A call in a skipped step has no frame, but its end may be that of the last step.
+    if (auto* own = ThreadState::current().thread_recording) own->stack.note_work(clock::now());
+  }
   return result;
 }
 

@@ -23,6 +23,7 @@ ThreadRecording& Recording::join(std::uint64_t thread) {
     if (thread_recording->log.has_nodes()) reused_ = true;
     thread_recording->thread = 0;
     thread_recording->log.clear();
+    thread_recording->update.set(UpdateWatch::Stage::none);
     thread_recording->stack.clear();
   } else {
     thread_recording =
@@ -79,7 +80,16 @@ const GraphNodes* Recording::keep(const GraphNodes& nodes) {
 void Recording::end_step() const {
   threads_.for_each([](const MapKey&, const ThreadRecording& thread_recording) {
     thread_recording.log.settle();
+    thread_recording.update.interrupt();
   });
+}
+
+double Recording::idle_seconds() const {
+  Tick last = 0;
+  threads_.for_each([&](const MapKey&, const ThreadRecording& thread_recording) {
+    last = std::max(last, thread_recording.stack.last_work());
+  });
+  return static_cast<double>(clock::between(last, clock::now())) * seconds_per_tick;
 }
 
 double Recording::own_seconds() const {

@@ -38,6 +38,8 @@ class Recording {
   bool has_reused_threads() const { return reused_.load(std::memory_order_relaxed); }
   void end_step() const;
   double own_seconds() const;
+  // The time since any thread last finished a module call, a backward node or an optimizer's step.
+  double idle_seconds() const;
 
   // Turns the timeline on. Call it before any thread has joined.
   Timeline& keep_timeline(std::size_t last, std::size_t slowest);
@@ -59,6 +61,7 @@ class Recording {
   Repeats repeats;
   ScopeTree scopes;
   WeightOwners weights;
+  ParameterShapes parameter_shapes;
   DeviceStatus device_status;
   GradientLedger gradients;
   RangeNames range_names;

@@ -112,6 +112,9 @@ void ScopeStack::pop(std::uint64_t token, std::uint64_t sequence, Tick now, bool
   charge(top().account, now);
   const Frame& frame = frames_[depth];
   if (frame.in_engine) trail_ = {frame.account, frame.place, frame.task, depth};
+  const bool is_outside = frame.place.scope == frame.place.regions && !frame.opaque_op &&
+                          frame.place.phase == Phase::forward;
+  if (frame.account && !is_outside) note_work(now);
   while (frames_.size() > depth) frames_.pop_back();
   log_.enter(top().place.scope, sequence);
   if (!keep_spans && affects_device()) switch_spans(now);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <vector>
@@ -89,6 +90,10 @@ class ScopeStack {
   }
   // Moves the top frame to another scope, after charging its time so far.
   void move_top(ScopeId scope, Row& account, std::uint64_t sequence, Tick now);
+
+  // When a frame last ended that was neither a region nor muted. Any thread may ask.
+  Tick last_work() const { return last_work_.load(std::memory_order_relaxed); }
+  void note_work(Tick now) { last_work_.store(now, std::memory_order_relaxed); }
 
   void note_op(Tick ticks) { op_ticks_ += ticks; }
   bool is_traced() const { return trace_; }
@@ -187,6 +192,7 @@ class ScopeStack {
   std::vector<Frame> frames_;
   Tick since_ = 0;
   Tick op_ticks_ = 0;
+  std::atomic<Tick> last_work_{0};
   ThreadTrace* trace_ = nullptr;  // only for a timeline
   bool running_ = false;
   bool is_followed_ = false;  // the timer or a graph capture needs to know each change of scope

@@ -13,6 +13,7 @@
 #include "recording/gradient_ledger.h"
 #include "recording/repeats.h"
 #include "recording/scope_stack.h"
+#include "recording/update_watch.h"
 
 namespace flopsx {
 
@@ -25,6 +26,7 @@ struct ThreadRecording {
 
   OwnCost own_cost;
   Repeats::Cursor repeat_cursor;
+  UpdateWatch update;
   Table::Cursor account_cursor;
   SequenceLog log;
   CaptureState capture;

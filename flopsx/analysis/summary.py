@@ -9,6 +9,7 @@ from flopsx.analysis.prediction.capacity import fits
 from flopsx.analysis.prediction.step import Prediction, predict
 from flopsx.analysis.roofline import Bound, Roofline
 from flopsx.analysis.utilization import Usage, usage
+from flopsx.combine.warm_up import without_warm_up
 from flopsx.result.caveat import HIDDEN_WORK
 from flopsx.result.hardware import Hardware
 from flopsx.result.node import Node
@@ -20,8 +21,9 @@ from flopsx.result.profile import ProfileData
 class Analysis:
     """The rates, utilization and findings of a profile. A figure that cannot be known is None.
 
-    Rates are over wall time, and MFU and HFU are fractions. `is_lower_bound` says that flopsx saw
-    work that it could not count, so the FLOPs and the MFU are too low. `predicted_seconds` is the
+    Rates are over wall time, and MFU and HFU are fractions. They and the findings leave out the
+    extra time of a warm-up step. `is_lower_bound` says that flopsx saw work that it could not
+    count, so the FLOPs and the MFU are too low. `predicted_seconds` is the
     time of one step, from its ops and the peaks alone. `fits` says whether the peak memory, with
     room for the runtime, is within the device's memory.
     """
@@ -59,13 +61,16 @@ def analyze(profile: ProfileData) -> Analysis:
     roofline = Roofline(profile)
     used = usage(profile, roofline)
     prediction, unknown_peak = predict(profile, roofline)
+    steady = without_warm_up(profile)
+    steady_roofline = roofline if steady is profile else Roofline(steady)
+    rates = used if steady is profile else usage(steady, steady_roofline)
     return Analysis(
-        used.per_second(used.flops),
-        used.per_second(used.bytes),
-        used.per_second(used.model_seconds),
-        used.per_second(used.hardware_seconds),
+        rates.per_second(rates.flops),
+        rates.per_second(rates.bytes),
+        rates.per_second(rates.model_seconds),
+        rates.per_second(rates.hardware_seconds),
         roofline.peaks,
-        findings(profile, roofline, used.seconds),
+        findings(steady, steady_roofline, rates.seconds),
         used,
         roofline,
         bool(profile.uncounted) or any(each.kind == HIDDEN_WORK for each in profile.caveats),

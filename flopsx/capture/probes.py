@@ -20,6 +20,8 @@ from flopsx.capture.steps.figures import StepFigures
 from flopsx.capture.steps.sources.garbage import GcProbe
 from flopsx.capture.steps.sources.generation import Generating
 from flopsx.capture.steps.sources.loading import Loading
+from flopsx.capture.steps.updates import Updates
+from flopsx.capture.steps.warm_up import WarmUps
 from flopsx.capture.taps import Taps
 from flopsx.capture.timeline.recorder import TimelineRecorder
 
@@ -33,6 +35,7 @@ PROBES: list[type[Probe]] = [
     GraphReplays,
     KernelRecords,
     Checkpoints,
+    Updates,
     Waits,
     StreamWaits,
     Fsdp,
@@ -45,5 +48,6 @@ PROBES: list[type[Probe]] = [
     Allocations,
     TimelineRecorder,
     StepFigures,  # reads the module tree, so it follows the probes that add to the nodes
+    WarmUps,  # corrects the step times, so it follows StepFigures
     Gradients,  # may raise at the end of a step, so it comes last
 ]

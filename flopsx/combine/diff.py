@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from flopsx.combine.noise import Interval, interval
+from flopsx.combine.warm_up import without_warm_up
 from flopsx.result.cost import COST_METRICS, Cost
 from flopsx.result.node import own_memory
 from flopsx.result.profile import ProfileData
@@ -81,6 +82,7 @@ def diff(a: _Profile, b: _Profile, by: str | None, per: str | None = None) -> Di
             )
         if profile.steps == 0:
             raise ValueError(f"the {which} profile has no observed step to compare")
+    given, a, b = (a, b), without_warm_up(a), without_warm_up(b)
     per = _fair_unit(a, b) if per is None else per
     first, second = _work(a, per, "first"), _work(b, per, "second")
     total = Change("total", _total(a, first), _total(b, second))
@@ -97,7 +99,7 @@ def diff(a: _Profile, b: _Profile, by: str | None, per: str | None = None) -> Di
         _changes(_ops(a, first), _ops(b, second), order) if has_ops else (),
         by,
         tuple(_cautions(a, b)),
-        (a, b),
+        given,
         per,
         interval(a.step_times, b.step_times, more_work) if "time" in known else None,
     )

@@ -8,7 +8,8 @@ from typing import Any
 
 from flopsx.result.caveat import Kind
 from flopsx.result.profile import ProfileData
-from flopsx.result.steps import Generation, RunTimes, SlowStep, StepTimes, quantiles
+from flopsx.result.steps import Excess, Generation, RunTimes, SlowStep, StepTimes, WarmUp, quantiles
+from flopsx.result.tables import combine_rows
 from flopsx.storage.document import ProfileTables
 
 SPLIT_MODEL = Kind(
@@ -41,6 +42,7 @@ def step_fields(ranks: Mapping[int, ProfileData], is_split: bool) -> dict[str, A
     return {
         "step_times": times,
         "slowest_steps": _slowest(by_rank),
+        "warm_up": _warm_up(by_rank),
         "samples": None if is_split else _sum(head.samples for head in heads),
         "tokens": None if is_split else _sum(head.tokens for head in heads),
         "padding": sum(a * n for a, n in padded) / sum(n for _, n in padded) if padded else None,
@@ -88,6 +90,19 @@ def _slowest(heads: Mapping[int, ProfileData]) -> tuple[SlowStep, ...]:
             by_index.setdefault(step.index, []).append(replace(step, rank=rank))
     steps = sorted(map(_culprit, by_index.values()), key=lambda step: -step.seconds)
     return tuple(steps[: max(len(head.slowest_steps) for head in heads.values())])
+
+
+def _warm_up(heads: Mapping[int, ProfileData]) -> WarmUp | None:
+    """The excesses add up as the modules' times do, and the wall time is the slowest rank's."""
+    if not (known := {rank: head.warm_up for rank, head in heads.items() if head.warm_up}):
+        return None
+    return WarmUp(
+        _culprit([replace(each.step, rank=rank) for rank, each in known.items()]),
+        max(each.wall_seconds for each in known.values()),
+        sum(each.data_seconds for each in known.values()) / len(heads),
+        sum(each.garbage_seconds for each in known.values()),
+        combine_rows(Excess, (row for each in known.values() for row in each.excesses)),
+    )
 
 
 def _culprit(records: Sequence[SlowStep]) -> SlowStep:

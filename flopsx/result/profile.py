@@ -16,7 +16,7 @@ from flopsx.result.node import SIZES, Node
 from flopsx.result.op import Op, UncountedOp
 from flopsx.result.plan import Plan
 from flopsx.result.ranks import Collective, Job, Rank
-from flopsx.result.steps import Generation, RunTimes, SlowStep, StepTimes
+from flopsx.result.steps import Generation, RunTimes, SlowStep, StepTimes, WarmUp
 from flopsx.result.tables import combine_rows
 from flopsx.result.timeline import Timeline
 from flopsx.result.unused import UnusedParameter
@@ -63,6 +63,7 @@ class ProfileData:
     timelines: tuple[Timeline, ...] = ()
     garbage_seconds: float | None = None
     recompile_seconds: float = 0.0
+    warm_up: WarmUp | None = None
 
     @property
     def notes(self) -> tuple[str, ...]:

@@ -75,6 +75,35 @@ class SlowStep:
     rank: int | None = None
 
 
+class Excess(NamedTuple):
+    """The seconds that an op or collective took in the warm-up step beyond a usual step's.
+
+    With no `op`, they are those of the module's own time, its ops included. With no `phase` either,
+    they are the sum of all the small excesses that are not listed.
+    """
+
+    module: str | None
+    phase: str | None
+    op: str | None
+    host_seconds: float
+    device_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class WarmUp:
+    """A first `step` that was much slower than the later ones.
+
+    The other fields say how much longer than usual it spent in all, on data, on garbage collection,
+    and in each module and op.
+    """
+
+    step: SlowStep
+    wall_seconds: float
+    data_seconds: float = 0.0
+    garbage_seconds: float = 0.0
+    excesses: tuple[Excess, ...] = field(default=(), repr=False)
+
+
 class RunTimes(NamedTuple):
     """Seconds on the host's clock, which add up to the whole run.
 

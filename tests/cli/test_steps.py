@@ -1,5 +1,8 @@
 """How `flopsx run` finds steps. A call of `linear()` on `rows(n)` has 128 × n MACs."""
 
+import math
+import time
+
 import pytest
 import torch
 from torch import nn
@@ -187,27 +190,179 @@ def test_the_faster_optimizer_sets_the_pace(order):
     assert (profile.steps, profile[""].calls) == (8, 12)
 
 
-def test_evaluation_is_a_region_and_no_part_of_any_step():
+@pytest.mark.parametrize("changes_mode", [False, True])
+@pytest.mark.parametrize("when", [(0, 3), (1, 4), (2, 3), (5,)])
+def test_evaluation_is_a_region_and_no_part_of_any_step(when, changes_mode):
     def program():
         model, teacher = linear(), linear().eval()
         optimizer = SGD(model.parameters())
-        for _ in range(3):
-            with flopsx.region("validate"), torch.no_grad():
-                model.eval()(rows(10)) @ torch.ones(16, 1)
-            model.train()
+        for step in range(6):
+            if step in when:
+                with flopsx.region("validate"), torch.no_grad():
+                    model.train(not changes_mode)(rows(10)) @ torch.ones(16, 1)
+                model.train()
             x = rows(1) @ torch.ones(8, 8)
             with torch.no_grad():
                 target = teacher(x)
             (model(x) - target).sum().backward()
             optimizer.step()
         with torch.inference_mode():
-            model.eval()(rows(10))
+            model.train(not changes_mode)(rows(10))
+
+    profile, count = found(program), len(when)
+    is_first = 0 in when  # then the first step's input is made after the first model call
+    assert profile.steps == profile.step_times.count + bool(profile.warm_up) == 6
+    assert profile.total.forward.macs == 6 * 2 * 128 + (5 + is_first) * 64
+    evaluation = profile["evaluation"]
+    assert (evaluation.calls, evaluation.forward.macs) == (count + 1, 1280 + count * 1440)
+    assert profile["validate"].forward.macs == count * (1280 + 160)
+
+
+@pytest.mark.parametrize("skip", [0, 1, 2])
+@pytest.mark.parametrize("place", ["before", "after"])
+def test_a_pass_in_eval_mode_that_comes_in_every_step_is_part_of_the_steps(place, skip):
+    def program():
+        model = Calls(lambda self, x: (time.sleep(0.01), self.inner(x))[1], inner=linear())
+        optimizer = SGD(model.parameters())
+
+        def roll_out():
+            with torch.no_grad():
+                model.eval()(rows(10))
+            model.train()
+
+        for _ in range(5):
+            place == "before" and roll_out()
+            model(rows(1)).sum().backward()
+            optimizer.step()
+            place == "after" and roll_out()
+
+    profile, steps = found(program, skip=skip), 5 - skip
+    rollouts = steps - (place == "after" and skip == 0)  # each comes after the step before
+    assert (profile.steps, profile[""].forward.macs) == (steps, steps * 128 + rollouts * 1280)
+    assert (profile.regions, profile.run.evaluation) == ((), 0)
+    assert profile.wall_seconds >= 0.01 * (steps + rollouts)
+    assert profile.step_times.min >= (0.02 if rollouts == steps else 0.01)
+
+
+@pytest.mark.parametrize("calls", [1, 30])
+@pytest.mark.parametrize("mode", ["train", "eval", "backward"])
+def test_passes_after_the_last_update_are_no_step(mode, calls):
+    def program():
+        model = linear()
+        optimizer = SGD(model.parameters())
+        for _ in range(3):
+            model(rows(2)).sum().backward()
+            optimizer.step()
+        for _ in range(calls):
+            loss = model.train(mode != "eval")(rows(7)).sum()
+            mode == "backward" and loss.backward()
 
     profile = found(program)
-    assert (profile.steps, profile.total.forward.macs) == (3, 3 * (64 + 2 * 128))
-    evaluation = profile["evaluation"]
-    assert (evaluation.calls, evaluation.forward.macs) == (4, 4 * 1280 + 3 * 160)
-    assert profile["validate"].forward.macs == 3 * (1280 + 160)
+    assert (profile.steps, profile.samples, profile[""].calls) == (3, 6, 3)
+    assert profile.total.forward.macs == profile.total.backward.macs == 3 * 256
+
+
+def test_a_long_loop_after_the_last_update_is_cut_off_when_snapshots_are_too_costly(monkeypatch):
+    monkeypatch.setattr("flopsx.capture.steps.sources.last_step._FREE_SECONDS", -1)
+
+    def program():
+        training()
+        model = linear()
+        for _ in range(50):
+            model(rows(1))
+
+    profile = found(program)
+    assert (profile.steps, profile.total.forward.macs) == (7, 128 * 127 + 128)
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_the_last_step_of_inference_ends_with_its_model_call(saves, tmp_path):
+    def program():
+        inference()
+        time.sleep(0.3)
+        saves and torch.save(rows(1), tmp_path / "results.pt")
+        time.sleep(0.3)
+
+    profile = found(program)
+    assert profile.steps == 7
+    assert profile.wall_seconds < 0.3
+    assert profile.run.other >= 0.6
+
+
+def test_an_update_that_the_scaler_skips_still_ends_a_step():
+    def program():
+        model, scaler = linear(), torch.amp.GradScaler("cpu")
+        optimizer = SGD(model.parameters())
+        for step in range(6):
+            scaler.scale(model(rows(1)).sum() * (math.inf if step in (0, 3, 4) else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    profile = found(program)
+    assert (profile.steps, profile[""].calls) == (6, 6)
+    assert {op.phase for op in profile.ops if "_amp_" in op.name} == {"optimizer"}
+
+
+def test_a_compiled_optimizer_keeps_its_one_graph_and_still_ends_the_steps():
+    class Sign(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.sub_(parameter.grad.sign())
+
+    graphs = []
+
+    def program():
+        model = linear()
+        optimizer = Sign(model.parameters(), {})
+        update = torch.compile(
+            lambda: optimizer.step(),
+            backend=lambda graph, _: graphs.append(graph) or graph.forward,
+            fullgraph=True,
+        )
+        for _ in range(4):
+            for _ in range(2):
+                model(rows(1)).sum().backward()
+            update()
+
+    profile = found(program)
+    assert (len(graphs), profile.steps, profile[""].calls) == (1, 4, 8)
+
+
+def test_an_optimizer_for_each_parameter_makes_one_step():
+    def program():
+        model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(20)))
+        optimizers = {each: SGD([each]) for each in model.parameters()}
+        for each in optimizers:
+            each.register_post_accumulate_grad_hook(lambda each: optimizers[each].step())
+        for _ in range(3):
+            model(rows(1)).sum().backward()
+
+    assert found(program).steps == 3
+
+
+def test_a_model_that_only_calls_its_parts_keeps_its_names():
+    class Task(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.head = linear(), nn.Linear(16, 2)
+
+        def training_step(self, x):
+            return self.head(self.encoder(x)).sum()
+
+    def program():
+        task = Task()
+        optimizer = SGD(task.parameters())
+        for _ in range(2):
+            task.training_step(rows(1)).backward()
+            optimizer.step()
+
+    profile = found(program)
+    assert [(node.name, node.forward.macs) for node in profile.modules] == [
+        ("", 320),
+        ("encoder", 256),
+        ("head", 64),
+    ]
 
 
 def test_a_program_that_never_trains_keeps_its_work():

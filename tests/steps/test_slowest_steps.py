@@ -61,7 +61,8 @@ def stalled(place, at=5, **options):
             profiler.step()
             stall.step += 1
     profile = profiler.result()
-    return profile, next(step for step in profile.slowest_steps if step.index == at)
+    slow = (*profile.slowest_steps, *([profile.warm_up.step] if profile.warm_up else ()))
+    return profile, next(step for step in slow if step.index == at)
 
 
 @pytest.mark.parametrize(

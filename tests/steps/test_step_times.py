@@ -28,6 +28,7 @@ def found(profile, kind):
 @pytest.mark.parametrize("count", [1, 2, 3, 10, 257, 20_000])
 def test_quantiles_are_within_one_percent_of_numpys(elapse, count):
     given = np.random.default_rng(count).lognormal(-5, 2, count)
+    given[0] = min(given[0], 0.01)  # or else it may be a warm-up step
     profile = stepped(elapse, given, every=7)
     times = profile.step_times
     wanted = np.quantile(given, [0.5, 0.9, 0.99])

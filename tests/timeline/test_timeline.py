@@ -230,8 +230,9 @@ for index in range(4):
     model.train()
     model(torch.empty(4, 8)).sum().backward()
     optimizer.step()
-    with torch.no_grad():
-        model.eval()(torch.empty(7, 8))
+    if index % 2:
+        with torch.no_grad():
+            model.eval()(torch.empty(7, 8))
 """
     )
     arguments = ["run", "-q", "-o", f"{tmp_path}/p.trace.json", f"{tmp_path}/job.py"]

@@ -9,6 +9,7 @@
 #include "recording/steps/step_log.h"
 #include "torch/compiled/generated_code.h"
 #include "torch/device/guard_events.h"
+#include "torch/scopes/updates.h"
 #include "torch/thread/facts.h"
 #include "torch/thread/state.h"
 
@@ -92,10 +93,18 @@ struct KeptSnapshot {
 void bind_steps(py::module_& module) {
   py::class_<Reading>(module, "StepReading", py::module_local())
       .def("figures", figures)
-      .def("slowest", [](const Reading& self) {
-        py::list steps;
-        for (const Step& step : self.statistics.slowest) steps.append(slow_step(step, self));
-        return steps;
+      .def("slowest",
+           [](const Reading& self) {
+             py::list steps;
+             for (const Step& step : self.statistics.slowest) steps.append(slow_step(step, self));
+             return steps;
+           })
+      .def("first",
+           [](const Reading& self) {
+             return self.first ? py::object(slow_step(*self.first, self)) : py::none();
+           })
+      .def("without_first", [](const Reading& self) {
+        return Reading{self.later.value(), self.usual, self.keys, self.seconds_per_tick};
       });
 
   py::class_<StepFacts>(module, "StepFacts", py::module_local()).def(py::init(&facts_of));
@@ -127,6 +136,7 @@ void bind_steps(py::module_& module) {
            })
       .def("garbage_seconds", &StepLog::garbage_seconds)
       .def("add", &StepLog::add)
+      .def("extend", &StepLog::extend)
       .def("wait_for_device",
            [](StepLog& self) {
              const RecordedEvent last = self.laps().last_pending();
@@ -147,6 +157,15 @@ void bind_steps(py::module_& module) {
         return py::reinterpret_steal<py::object>(columns);
       });
 
+  module.def("idle_seconds", [](const Recording& recording) { return recording.idle_seconds(); });
+  module.def("add_parameter_shape",
+             [](Recording& recording, const std::vector<std::int64_t>& sizes) {
+               recording.parameter_shapes.add(sizes);
+             });
+  module.def("enter_update", enter_update);
+  module.def("interrupt_update", [] {
+    if (const auto* own = ThreadState::current().thread_recording) own->update.interrupt();
+  });
   module.def("is_in_module", [] { return ThreadState::current().open_calls > 0; });
 }
 

@@ -62,6 +62,23 @@ void StepLog::end_step(const StepFacts& facts) {
   collect();
 }
 
+void StepLog::extend(std::uint64_t index, double seconds) {
+  const auto lengthen = [&](Step& step) {
+    if (step.index != index) return;
+    step.seconds += seconds;
+    step.host_seconds += seconds;
+    step.added_seconds += seconds;
+  };
+  std::ranges::for_each(pending_, lengthen);
+  if (all_.count > early_.size()) return;
+  std::ranges::for_each(early_, lengthen);
+  all_ = later_ = StepStatistics();
+  for (const Step& step : early_) {
+    if (all_.count) later_.add(step);
+    all_.add(step);
+  }
+}
+
 void StepLog::collect() {
   finished_.clear();
   laps_.collect(finished_);
@@ -83,7 +100,8 @@ void StepLog::collect() {
   for (auto seconds = finished_.begin(); seconds != finished_.end(); ++seconds) {
     Step& step = pending_.front();
     step.follows_device = *seconds && (uses_device || !step.observed);
-    step.seconds = step.follows_device ? std::max(step.seconds, **seconds) : step.host_seconds;
+    step.seconds = step.follows_device ? std::max(step.seconds, **seconds + step.added_seconds)
+                                       : step.host_seconds;
     if (seconds == slowest) step.device_slowdown = device_slowdown_;
     file(step);
     pending_.pop_front();
@@ -93,6 +111,8 @@ void StepLog::collect() {
 
 void StepLog::file(const Step& step) {
   if (step.index < skip_) return;
+  if (all_.count < kEarlySteps) early_.push_back(step);
+  if (all_.count) later_.add(step);
   all_.add(step);
   for (const auto& unread : unread_) {
     if (unread) unread->add(step);
@@ -111,6 +131,10 @@ StepLog::Reading StepLog::read(std::optional<std::size_t> reader,
   auto* unread = reader ? &unread_.at(*reader) : nullptr;
   Reading reading{unread && *unread ? **unread : all_, usual_, {}, recording_->seconds_per_tick};
   if (unread) *unread = std::make_unique<StepStatistics>();
+  if (!reader && !early_.empty()) {
+    reading.first = early_.front();
+    reading.later = later_;
+  }
   if (open && open->index >= skip_) {
     Step step{*open};
     step.collecting = collecting_;
@@ -120,6 +144,7 @@ StepLog::Reading StepLog::read(std::optional<std::size_t> reader,
     }
     if (step.observed) host_times_.peek(recording_->table, step.ticks);
     reading.statistics.add(step);
+    if (reading.later) reading.later->add(step);
     if (reading.statistics.count == 2 && step.seconds < usual_.seconds) reading.usual = step;
   }
   reading.keys = host_times_.keys();

@@ -23,6 +23,9 @@ class StepLog {
     Step usual;
     std::vector<Key> keys;  // the row of each entry in a step's `ticks`
     double seconds_per_tick;
+    // For a reading of all steps: the first step, which may be a warm-up, and the others.
+    std::optional<Step> first = {};
+    std::optional<StepStatistics> later = {};
   };
 
   // Each reader gets the steps that ended since its last read().
@@ -50,6 +53,10 @@ class StepLog {
   void end_step(const StepFacts& facts);
   // Adds a step that ran concurrently with the open step.
   void add(const StepFacts& facts) { file(Step{facts}); }
+
+  // Adds the seconds of a pause to one of the first kEarlySteps steps, while there are no more.
+  static constexpr std::size_t kEarlySteps = 4;
+  void extend(std::uint64_t index, double seconds);
 
   // Takes in the steps that the device has finished. It never waits.
   void collect();
@@ -80,6 +87,8 @@ class StepLog {
   std::optional<Slowdown> device_slowdown_;
   Step usual_;
   StepStatistics all_;
+  StepStatistics later_;  // all but the first
+  std::vector<Step> early_;
 };
 
 }  // namespace flopsx

@@ -28,6 +28,7 @@ struct StepFacts {
   bool observed = false;
   bool follows_device = false;
   std::optional<Slowdown> device_slowdown;
+  double added_seconds = 0;  // of a pause that turned out to be part of the step
 };
 
 struct Step : StepFacts {

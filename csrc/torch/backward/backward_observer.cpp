@@ -213,6 +213,9 @@ struct PassByTaps {
   frame.forward_under_grad = !c10::GradMode::is_enabled();
   if (frame.task > state.newest_task) [[unlikely]] {
     state.newest_task = frame.task;
+    const std::uint64_t steps = state.recording()->optimizer_steps.load();
+    state.thread_recording->update.begin(steps);
+    if (state.forward_thread) state.forward_thread->update.begin(steps);
     const Tick start = clock::now();
     const bool is_left = leave_pass_to_taps(state, frame);
     sample.leave_out(start);

@@ -10,6 +10,7 @@
 #include "torch/scopes/child_weights.h"
 #include "torch/scopes/forks.h"
 #include "torch/scopes/scopes.h"
+#include "torch/scopes/updates.h"
 #include "torch/taps/attention_entry.h"
 #include "torch/taps/cost_rows.h"
 #include "torch/taps/operands/describe.h"
@@ -108,7 +109,7 @@ bool may_be_complex(const Operand* typical, Operands arguments) {
   const OwnCost::Sample sample(state_.thread_recording->own_cost);
   const Frame& top = state_.thread_recording->stack.top();
   if (!is_on_cpu(keys) || (top.has_child_weights & typed.may_use_weights) ||
-      top.task != current_backward_task() ||
+      top.task != current_backward_task() || may_update(*state_.thread_recording, top) ||
       (top.forward_under_grad && c10::GradMode::is_enabled())) [[unlikely]] {
     stage = Stage::to_begin;
     return;
@@ -158,7 +159,9 @@ bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {
       top.has_child_weights && tap_.may_use_weights
           ? child_with_weight(recording, top.place.scope, survey.first_tensors())
           : kNoSite;
-  if (uncounted || owner != kNoSite || !is_in_frame ||
+  updates_ = task == kNoTask && may_update(*state_.thread_recording, top) &&
+             is_update(state_, tap_, survey);
+  if (uncounted || updates_ || owner != kNoSite || !is_in_frame ||
       (top.forward_under_grad && c10::GradMode::is_enabled())) [[unlikely]] {
     if (!begin_frame(uncounted, owner, survey)) return false;
   }
@@ -218,6 +221,7 @@ bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {
       frame.place.phase = Phase::forward;
     }
   }
+  if (updates_) frame.place.phase = Phase::optimizer;
   if (owner != kNoSite) {
     frame.place.scope =
         state_.recording()->scopes.child(frame.place.scope, {Site::Kind::module, owner});

@@ -92,6 +92,7 @@ class OpCall {
   ThreadState& state_;
   std::uint32_t epoch_ = 0;
   bool claims_ = false;
+  bool updates_ = false;
   Key key_;
   Tick start_ = 0;
   Tick end_ = 0;

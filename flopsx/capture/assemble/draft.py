@@ -8,10 +8,11 @@ from flopsx.capture.assemble.nodes import region_nodes, total_node
 from flopsx.capture.assemble.places import locate
 from flopsx.capture.assemble.rows import Rows
 from flopsx.capture.probe.context import Context
-from flopsx.capture.windows.snapshots import TotalsSnapshot
+from flopsx.capture.windows.snapshots import TotalsSnapshot, rows_until
 from flopsx.result.caveat import Caveat, Kind
 from flopsx.result.node import Node
 from flopsx.result.profile import ProfileData
+from flopsx.result.tables import Columns
 
 
 class Draft:
@@ -28,14 +29,23 @@ class Draft:
         self._sites = sites = context.sites
         scopes, columns = totals.columns()
         self.places = locate(scopes, sites, self.tree)
-        self._all_rows = Rows.of_snapshot(columns, self.places, context.options.counts_ops)
-        self.rows = self._all_rows.outside([r for r in sites.regions.values() if not r.counts])
+        self._is_counted = context.options.counts_ops
+        self._excluded = [region for region in sites.regions.values() if not region.counts]
+        self._all_rows = Rows.of_snapshot(columns, self.places, self._is_counted)
+        if context.last_step_end is None:
+            self.rows = self._all_rows.outside(self._excluded)
+        else:
+            self.rows = self.rows_of(rows_until(context.last_step_end.columns()[1], columns))
         self._ops = self.rows.ops()
         modules = (site.module() for site in sites.modules.values())
         self.environment = environment.describe(self._ops, modules)
         self.fields: dict[str, Any] = {"unused_parameters": ()}
         self.node_columns: dict[str, list[Any]] = {}
         self.caveats: list[Caveat] = []
+
+    def rows_of(self, columns: Columns) -> Rows:
+        """Return the rows of an earlier snapshot that belong to steps."""
+        return Rows.of_snapshot(columns, self.places, self._is_counted).outside(self._excluded)
 
     def add_counted(self, *counts: tuple[Kind, int]) -> None:
         """Add a caveat of each kind whose count is not zero."""

@@ -15,6 +15,7 @@ from flopsx.capture.modules.sites import Site
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.holders import running_holder
 from flopsx.result.caveat import HIDDEN_WORK, Kind
 
 # Gets the site of a module that is called from outside any module, and the call's arguments.
@@ -95,6 +96,11 @@ class ModuleCalls(Probe):
         try:
             if is_compilers_own(module):
                 return 0, False, 0
+            is_new_model = not caller and not self._sites.known(module)
+            if is_new_model and any(True for _ in module.parameters()):
+                self._sites.of_module(
+                    module if (holder := running_holder(module)) is None else holder
+                )
             site = self._sites.of_module(module, caller)
         except Exception as error:
             self.problems.warn_once(_UNPLACED(f"{type(module).__name__}, for {error!r}"))

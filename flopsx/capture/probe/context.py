@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -34,11 +35,13 @@ class Context:
             options.counts_ops, kernel_records, PAUSE_SECONDS, PENDING_PER_STREAM
         )
         log = native.StepLog(self.recording, options.skip, not kernel_records)
-        self.clock = StepClock(log, options.skip, options.every, limit)
+        self.clock = StepClock(self.recording, log, options.skip, options.every, limit)
         self.sites = Sites(self._on_site)
         self.excluded = ExcludedPeriods(self.recording, self.sites, self.clock, self._on_observing)
         self.run = WholeRun(self.clock, self.excluded)
         self.model: Site | None = None
+        # Set if the program did more work after its last step. The totals then end here.
+        self.last_step_end: native.Snapshot | None = None
         self.is_running = self.is_observing = False
         self.stepping_thread = 0  # the thread whose time the steps measure
         self.probes: dict[type, Any] = {}
@@ -105,6 +108,13 @@ class Context:
             if in_step and self.is_running:
                 self.clock.resume()
             raise
+
+    def copy_table(self) -> native.Snapshot:
+        """Take a snapshot of the table within a step, in time that does not count for the step."""
+        started = time.perf_counter()
+        snapshot = native.Snapshot(self.recording)
+        self.clock.drop_seconds(time.perf_counter() - started)
+        return snapshot
 
     def _on_site(self, site: Site, module: nn.Module) -> None:
         for handler in self.handlers["on_site"]:

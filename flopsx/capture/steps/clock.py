@@ -1,17 +1,28 @@
 """The step clock: which step is in progress, whether it is observed, and how long steps took."""
 
+import math
 import time
 
 from flopsx.capture.device.accelerator import accelerator_type
 from flopsx.capture.native import native
 from flopsx.capture.steps.batches import Batches
 
+# The last step keeps a pause of this length after its work, as the steps before it do.
+_LONGEST_TAIL_SECONDS = 0.002
+
 
 class StepClock:
     """Times steps. A step source calls `tick()` at the end of each, or `mark()` if it is unsure."""
 
-    def __init__(self, log: native.StepLog, skip: int, every: int, limit: int | None) -> None:
-        self.log = log
+    def __init__(
+        self,
+        recording: native.Recording,
+        log: native.StepLog,
+        skip: int,
+        every: int,
+        limit: int | None,
+    ) -> None:
+        self._recording, self.log = recording, log
         self.batches: Batches | None = None
         self.skip = skip
         self.index = 0  # of the open step
@@ -29,6 +40,9 @@ class StepClock:
         self._open_calls = 0
         self.has_called = False  # a model ran in the open step; set by sources that see every call
         self._mark = (0.0, 0)
+        self._resumed = (0.0, 0)
+        self._idle_seconds = 0.0  # for how long the clock had run without work, at the last pause
+        self._has_time = True  # the open step's time is known
         self._since: tuple[float, int] | None = None  # None while paused
 
     def observes(self, index: int) -> bool:
@@ -51,10 +65,16 @@ class StepClock:
     def resume(self) -> None:
         if self.timeline:
             self.timeline.resume()
-        self._since = self._since or (time.perf_counter(), native.module_call_count())
+        if self._since is None:
+            self._since = self._resumed = (time.perf_counter(), native.module_call_count())
         self.log.resume()
 
     def pause(self) -> None:
+        if self._since:
+            idle, ran = native.idle_seconds(self._recording), time.perf_counter() - self._resumed[0]
+            # The two clocks may differ a little.
+            has_worked = idle < 0.99 * ran or native.module_call_count() != self._resumed[1]
+            self._idle_seconds = min(idle, ran) if has_worked else self._idle_seconds + ran
         self._lap()
         self.log.pause()
         self._since = None
@@ -68,9 +88,6 @@ class StepClock:
         if self.timeline:
             self.timeline.restart()
         self.resume()
-
-    def add_seconds(self, seconds: float) -> None:
-        self._open_seconds += seconds
 
     def count_call(self) -> None:
         self._open_calls += self.is_running
@@ -133,6 +150,38 @@ class StepClock:
         if not (self.open_step_has_calls() or self.has_called):
             self._drop_open_time()
 
+    def drop_seconds(self, seconds: float = math.inf) -> None:
+        """Take the last `seconds` out of the open step's host time. No device event is recorded."""
+        self._lap()
+        self._open_seconds = max(
+            min(self._mark[0], self._open_seconds), self._open_seconds - seconds
+        )
+
+    def drop_open_step(self) -> None:
+        """Forget the open step, which turned out to be no step."""
+        self._lap()
+        self._open_calls, self.has_called = 0, False
+        self._drop_open_time()
+
+    def drop_tail(self) -> None:
+        """End the open step at its last module call, backward node or update, and pause."""
+        self.pause()
+        if (tail := min(self._idle_seconds, self._open_seconds)) < _LONGEST_TAIL_SECONDS:
+            return
+        self._open_seconds -= tail
+        # No device event marks that end, so a long tail leaves the device's time unknown.
+        on_device = accelerator_type() and tail > self._open_seconds / 10
+        self._has_time = not (on_device and self.index > self.skip)
+
+    def extend_step(self, index: int, seconds: float) -> None:
+        """Count a pause as part of the open step, or of one of the first steps."""
+        if index == self.index:
+            self._open_seconds += seconds
+        else:
+            self._observed_seconds += self.observes(index) * seconds
+            self._training_seconds += seconds
+            self.log.extend(index, seconds)
+
     def open_step_has_calls(self) -> bool:
         self._lap()
         return self.is_observing and self._open_calls > 0
@@ -159,7 +208,7 @@ class StepClock:
 
     def open_step_facts(self) -> native.StepFacts | None:
         """Return what the log would record for the open step if the profile ended now."""
-        if not (self._open_step_counts() or self.has_called):
+        if not (self._has_time and (self._open_step_counts() or self.has_called)):
             return None
         loading, compiling = self._open_loading, self._open_compiling
         seconds = self._open_seconds + self._late_seconds + compiling

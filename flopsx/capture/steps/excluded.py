@@ -32,9 +32,13 @@ class ExcludedPeriods:
         self.seconds: dict[str, float] = {}
         self._on_change = on_change
         self._since = 0.0
+        self._trials: dict[str, int] = {}
 
-    def begin(self, name: str) -> None:
-        if not self.open:
+    def begin(self, name: str, trial: int | None = None) -> None:
+        """A `trial` is a region of its own, for a period that `take_back()` may yet undo."""
+        if trial is not None:
+            self._trials[name] = trial
+        elif not self.open:
             self._clock.drop_idle_time()  # such as the time to start the evaluation's loader
         self._change([*self.open, name])
 
@@ -43,9 +47,11 @@ class ExcludedPeriods:
             rest = self.open[::-1]
             rest.remove(name)
             self._change(rest[::-1])
+            self._trials.pop(name, None)
 
     def end_all(self) -> None:
         self._change([])
+        self._trials.clear()
 
     def has_region(self) -> bool:
         return any(self.open[-1:])
@@ -58,11 +64,13 @@ class ExcludedPeriods:
         so_far = time.perf_counter() - self._since if self.open[-1:] == [name] else 0.0
         return self.seconds.get(name, 0.0) + so_far
 
-    def take_back(self, name: str) -> None:
-        """Count this excluded period in the current step."""
-        if name in self.seconds:
-            self._sites.regions[self._sites.of_excluded(name)].counts = True
-            self._clock.add_seconds(self.seconds.pop(name))
+    def take_back(self, name: str, trial: int, index: int, seconds: float) -> None:
+        """Count a trial's work and seconds in the step with this index."""
+        region = self._sites.regions[trial]
+        region.name, region.counts = UNNAMED, True
+        self._clock.extend_step(index, seconds)
+        if (rest := self.seconds.pop(name, 0.0) - seconds) > 1e-9:
+            self.seconds[name] = rest
 
     def _change(self, names: list[str]) -> None:
         before, after = self.open[-1:], names[-1:]
@@ -72,8 +80,11 @@ class ExcludedPeriods:
         started, self._since = self._since, time.perf_counter()
         for name in before:
             self.seconds[name] = self.seconds.get(name, 0.0) + self._since - started
-            self._recording.set_excluded(self._sites.of_excluded(name), False)
+            self._recording.set_excluded(self._region_of(name), False)
         for name in after:
-            self._recording.set_excluded(self._sites.of_excluded(name), True)
+            self._recording.set_excluded(self._region_of(name), True)
         self._clock.pause() if after else self._clock.resume()
         self._on_change()
+
+    def _region_of(self, name: str) -> int:
+        return self._trials.get(name) or self._sites.of_excluded(name)

@@ -41,6 +41,11 @@ _Suspect = tuple[str | None, ...]
 
 
 class StepFigures(Probe):
+    def before_stop(self) -> None:
+        clock = self.context.clock
+        if clock.index and not (clock.open_step_has_calls() or clock.has_called):
+            clock.drop_seconds()  # what follows the last step is part of none
+
     def snapshot(self, cursor: WindowCursor, waits: bool) -> Mapping[str, Any]:
         clock, is_running = self.context.clock, self.context.is_running
         if waits:
@@ -73,7 +78,7 @@ class StepFigures(Probe):
         if clock.totals()[0] == 0:
             draft.caveats.insert(0, _NO_STEPS(str(clock.skip), clock.index))
         regions = self.context.sites.regions.values()
-        draft.caveats += (_EXCLUDED(each.name) for each in regions if each.name and not each.counts)
+        draft.caveats += map(_EXCLUDED, {r.name: None for r in regions if r.name and not r.counts})
         if not draft.rows.timed:
             return
         draft.fields["run"] = RunTimes._make(totals[f"run.{name}"] for name in RunTimes._fields)
@@ -85,7 +90,7 @@ class StepFigures(Probe):
                 busy = whole.busy_seconds or device_seconds_of(whole) or 0
                 times = _at_least(times, busy / draft.environment.device_count)
             draft.fields["step_times"] = times
-            draft.fields["slowest_steps"] = _slowest_steps(totals["step_log"], times, draft.places)
+            draft.fields["slowest_steps"] = slowest_steps(totals["step_log"], times, draft.places)
 
 
 def step_times(reading: native.StepReading, rates: Collection[str] = ()) -> StepTimes | None:
@@ -130,14 +135,14 @@ def _at_least(times: StepTimes, device_seconds: float) -> StepTimes:
     )
 
 
-def _slowest_steps(
+def slowest_steps(
     reading: native.StepReading, times: StepTimes, places: Mapping[int, Place]
 ) -> tuple[SlowStep, ...]:
-    steps = tuple(_explained(step, times.median, places) for step in reading.slowest())
+    steps = tuple(explained(step, times.median, places) for step in reading.slowest())
     return (replace(steps[0], seconds=times.max), *steps[1:])
 
 
-def _explained(step: Mapping[str, Any], median: float, places: Mapping[int, Place]) -> SlowStep:
+def explained(step: Mapping[str, Any], median: float, places: Mapping[int, Place]) -> SlowStep:
     plain = SlowStep(step["index"], step["seconds"], observed=step["observed"])
     if (lost := step["seconds"] - median) <= 0:
         return plain

@@ -7,6 +7,7 @@ from flopsx.capture.native import native
 from flopsx.result.tables import Columns
 
 _KEY = ("scope", "phase", "name", "accuracy", "dtype", "device", "shapes")
+_ON_DEVICE = ("device_seconds", "device_wait_seconds", "kernel_seconds", "busy_seconds")
 _GRID = 2.0**40  # the extension rounds times to this grid too, so that windows add up exactly
 
 
@@ -45,6 +46,23 @@ class WindowCursor:
 
 def on_grid(seconds: float) -> float:
     return round(seconds * _GRID) / _GRID
+
+
+def rows_until(earlier: Columns, final: Columns) -> Columns:
+    """Return the earlier rows with their share of the final device times, which arrive late."""
+    names = ("calls", *_ON_DEVICE)
+    latest = dict(zip(_rows(final, _KEY), _rows(final, names), strict=True))
+    rows = [latest[key] for key in _rows(earlier, _KEY)]
+    shares = [
+        calls / row[0] if row[0] else 1.0 for calls, row in zip(earlier["calls"], rows, strict=True)
+    ]
+    times = {
+        name: [
+            row[at] and on_grid(row[at] * share) for row, share in zip(rows, shares, strict=True)
+        ]
+        for at, name in enumerate(_ON_DEVICE, 1)
+    }
+    return {**earlier, **times}
 
 
 def _changed(before: Columns, after: Columns) -> Columns:

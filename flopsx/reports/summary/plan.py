@@ -29,6 +29,8 @@ def distance(profile: Analyzed) -> list[str]:
     prediction, seconds = profile.analysis.prediction, profile.analysis.usage.seconds
     if not (prediction and prediction.step.seconds and seconds):
         return []
+    if warm_up := profile.warm_up:
+        seconds -= warm_up.wall_seconds
     took = seconds / max(1, profile.steps)
     return [
         f"A step took {units.duration(took)}, {took / prediction.step.seconds:,.2f} × the "

@@ -17,6 +17,9 @@ def step_lines(profile: ProfileData) -> list[str]:
         lines += _one_step(times, profile.padding)
         slow = [each for each in profile.slowest_steps if each.seconds > _SLOW_RATIO * times.median]
         lines += [f"Slowest: {describe_slow_step(each)}." for each in slow[:1]]
+    if profile.warm_up:
+        step = describe_slow_step(profile.warm_up.step)
+        lines.append(f"Warm-up: {step}. Step times, rates and findings leave it out.")
     if profile.generation:
         lines.append(_generation(profile.generation))
     if profile.run:

@@ -167,8 +167,11 @@ void Survey::look_for_device(const at::Tensor& tensor) {
 void Survey::look(const c10::IValue& value) {
   if (value.isTensor()) {
     look(value.toTensor());
-  } else if (finds_device_ && (value.isTensorList() || value.isOptionalTensorList())) {
-    for (const c10::IValue& item : value.toListRef()) look(item);
+  } else if (value.isList()) {
+    const auto items = value.toListRef();
+    if (!first_listed && !items.empty() && items[0].isTensor()) first_listed = &items[0].toTensor();
+    if (!finds_device_ || !(value.isTensorList() || value.isOptionalTensorList())) return;
+    for (const c10::IValue& item : items) look(item);
   }
 }
 

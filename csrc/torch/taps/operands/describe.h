@@ -109,6 +109,7 @@ class Survey {
   template <class T>
   void look(const T& value) {
     if constexpr (std::is_same_v<T, at::TensorList> || std::is_same_v<T, at::ITensorListRef>) {
+      if (!first_listed && !value.empty()) first_listed = &*value.begin();
       if (!finds_device_) return;
       for (const at::Tensor& tensor : value) look_for_device(tensor);
     }
@@ -117,6 +118,7 @@ class Survey {
   std::span<const at::Tensor* const> first_tensors() const { return {tensors_.data(), count_}; }
 
   std::optional<c10::Device> device;
+  const at::Tensor* first_listed = nullptr;  // the first item of the first list of tensors
 
  private:
   void look_for_device(const at::Tensor& tensor);

@@ -13,12 +13,14 @@ from torch.optim.optimizer import Optimizer
 
 from flopsx.capture.modules.module_calls import ModuleCalls
 from flopsx.capture.modules.sites import Site
+from flopsx.capture.probe.base import Probe
+from flopsx.capture.probe.patches import Patch
 from flopsx.capture.source import StepSource
 from flopsx.capture.steps.batches import Batches
-from flopsx.capture.steps.excluded import EVALUATION
 from flopsx.capture.steps.sources.evaluations import Evaluations
 from flopsx.capture.steps.sources.excluded_calls import TRANSFORMERS, ExcludedCalls
 from flopsx.capture.steps.sources.generation import Generating
+from flopsx.capture.steps.sources.last_step import LastStep
 from flopsx.capture.steps.sources.model_calls import CalledAgain
 from flopsx.capture.steps.sources.optimizers import Optimizers
 from flopsx.capture.warning import warn
@@ -30,6 +32,7 @@ StepOn = Literal["auto", "optimizer", "model"]
 
 _NOTHING = Kind("no steps", "No module was called, so nothing was observed.")
 _RULE = Kind("step rule", "{subject}")
+_TRAINING_STEP = ("transformers.trainer", "Trainer", "training_step")
 
 
 class StepFinder(StepSource):
@@ -59,6 +62,8 @@ class StepFinder(StepSource):
         self._evaluations = Evaluations(context, self._optimizers.cycle.all)
         self.add(self._evaluations)
         self.add(ExcludedCalls(context, TRANSFORMERS))
+        self.add(Probe(context, [Patch(*_TRAINING_STEP, self._evaluations.within_step)]))
+        self._last_step = LastStep(context)
         if step_on != "model":
             self.add(self._optimizers)
         self._step_on, self._after_step = step_on, after_step
@@ -86,14 +91,21 @@ class StepFinder(StepSource):
         with self._lock:
             self._optimizers.stop()  # a stop within an optimizer's step had to leave its hooks
             if self._final is None:
-                self._evaluations.stop()
-                self._end_trial()
-                self._clock.drop_idle_time()  # what follows the last step is not part of one
-                if not self._evaluations.has_trained and self.steps == 0:
-                    self.context.excluded.take_back(EVALUATION)  # the program does nothing else
+                self._end_last_step()
                 self.abort()
                 self._final = self.result()
             return self._final
+
+    def _end_last_step(self) -> None:
+        self._evaluations.before_stop()
+        self._end_trial()
+        if not (self._begun and self.is_running):
+            return
+        has_update = self._last_step.has_update or self._optimizers.has_compiled_update()
+        if self._step_on == "optimizer" and self.steps and not has_update:
+            self._last_step.drop_open_step()
+        else:
+            self._clock.drop_tail()
 
     def so_far(self, use: Callable[[ProfileData], None]) -> None:
         """Pass the result so far to `use`, on any thread, without waiting for the device."""
@@ -111,11 +123,6 @@ class StepFinder(StepSource):
             return "A step ends when a model is called again."
         if self.steps == 0:
             return "No optimizer stepped, so all is one step. --step-on model counts model calls."
-        if self._clock.open_step_has_calls():
-            return (
-                "A step ends with an optimizer step. The module calls after the last one count as "
-                "one more step; --steps leaves them out."
-            )
         return "A step ends with an optimizer step."
 
     def _on_optimizer_made(self) -> None:
@@ -138,6 +145,7 @@ class StepFinder(StepSource):
                 clock.is_observing = clock.observes(clock.index)
         self._end_trial()
         verdict = cycle.judge(optimizer)
+        self._last_step.on_update(ends_step=verdict != "may end")
         if verdict == "ends" or clock.is_done:
             self._end_step()
         elif verdict == "late":
@@ -162,11 +170,20 @@ class StepFinder(StepSource):
             if not self._begun:
                 self._begin(in_step=self._optimizers.open_steps() > 0)
             if self._step_on == "optimizer":
-                self._evaluations.on_model_call(site)
+                self._on_training_call(site)
             elif self._is_model(site):
                 self._called_again(site)
-            if self._is_model(site) and not self.context.excluded.open:
+            if self.is_running and self._is_model(site) and not self.context.excluded.open:
                 self._note_batch(site, inputs)
+
+    def _on_training_call(self, site: Site) -> None:
+        if self._optimizers.has_compiled_update():
+            self._last_step.on_update(ends_step=True)
+            self._end_step()
+        if self.is_running:
+            self._evaluations.on_model_call(site)
+            if not self.context.excluded.open:
+                self._last_step.on_model_call()
 
     def _note_batch(self, site: Site, inputs: Any) -> None:
         self._clock.has_called = True
@@ -181,7 +198,8 @@ class StepFinder(StepSource):
     def _begin(self, in_step: bool) -> None:
         self._begun = True
         # The library whose import of torch started the profile was only half imported then.
-        self.context.probe(ExcludedCalls).patches.apply()
+        for kind in (ExcludedCalls, Probe):
+            self.context.probes[kind].patches.apply()
         self._clock.is_observing = self._clock.observes(0)
         self.context.follow_clock()
         self._clock.restart()

@@ -4,6 +4,7 @@ import threading
 from typing import Any
 
 from flopsx.capture.compile.uncompiled import never_compiled, passes_through
+from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
 from flopsx.capture.probe.patches import Method, Patch
@@ -25,6 +26,7 @@ class Loading(Probe):
         if threading.get_ident() in self._waiting:
             return method(*args, **kwargs)
         started = self.context.run.now()
+        native.interrupt_update()
         try:
             self._waiting.add(threading.get_ident())
             return method(*args, **kwargs)
