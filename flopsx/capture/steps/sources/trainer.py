@@ -60,6 +60,7 @@ class TrainerSteps(StepSource):
 
     def add_batch(self, batch: object) -> None:
         if self.is_running:
+            self._evaluations.stop()  # one that a callback ran between two batches of a step
             parts = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
             is_observed = self.context.clock.is_observing
             self._batches.add(None, self._model, parts, {}, is_observed=is_observed)
