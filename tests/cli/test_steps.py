@@ -1,8 +1,10 @@
 """How `flopsx run` finds steps. A call of `linear()` on `rows(n)` has 128 × n MACs."""
 
 import math
+import pickle
 import time
 
+import cloudpickle
 import pytest
 import torch
 from torch import nn
@@ -374,3 +376,29 @@ def test_a_program_that_never_trains_keeps_its_work():
 
     profile = found(program)
     assert (profile.steps, profile.total.forward.macs, profile.wall_seconds > 0) == (1, 128, True)
+
+
+@pytest.mark.parametrize("options", [{}, {"skip": 1}, {"skip": 1, "every": 2}])
+def test_each_step_has_one_moving_average(options):
+    def program():
+        model = linear()
+        optimizer, average = SGD(model.parameters()), model.weight.detach().clone()
+        for _ in range(5):
+            model(rows(1)).sum().backward()
+            optimizer.step()
+            average.lerp_(model.weight.detach(), 0.1)
+
+    profile = found(program, **options)
+    averages = [(op.phase, op.calls) for op in profile.ops if op.name == "aten::lerp_"]
+    assert averages == [("optimizer", profile.steps)]
+
+
+def test_a_script_s_optimizer_can_be_sent_to_a_worker():
+    def program():
+        class Own(SGD):
+            pass
+
+        copied = pickle.loads(cloudpickle.dumps(Own(linear().parameters(), lr=0.5)))
+        assert copied.defaults["lr"] == 0.5
+
+    found(program)

@@ -163,6 +163,11 @@ void bind_steps(py::module_& module) {
                recording.parameter_shapes.add(sizes);
              });
   module.def("enter_update", enter_update);
+  module.def("continue_update", [] {
+    const ThreadState& state = ThreadState::current();
+    if (!state.thread_recording) return;
+    state.thread_recording->update.begin(state.recording()->optimizer_steps.load() - 1);
+  });
   module.def("interrupt_update", [] {
     if (const auto* own = ThreadState::current().thread_recording) own->update.interrupt();
   });

@@ -211,6 +211,8 @@ class StepFinder(StepSource):
         self.step()
         if self._clock.is_done:
             self.finish()
+        elif self._step_on == "optimizer":
+            self._last_step.on_step()
         self._after_step()
 
     def _is_model(self, site: Site) -> bool:

@@ -102,6 +102,7 @@ class Generating(Probe):
         self._are_tokens_known = True
         self._open: dict[int, _Call] = {}  # by thread
         self._methods: set[CodeType] = set()  # the program's own `generate` methods
+        self._searched: set[CodeType] = set()  # functions of that name whose class was looked for
 
     def start(self) -> None:
         super().start()
@@ -111,7 +112,9 @@ class Generating(Probe):
         """Learn of the classes that were defined after the start."""
         if not self.context.is_running or self.context.model is not None:
             return
-        if not self._open and any(each.f_code.co_name == "generate" for each in calling_frames()):
+        codes = {each.f_code for each in calling_frames() if each.f_code.co_name == "generate"}
+        if not self._open and not codes <= self._searched:
+            self._searched |= codes
             self._learn(with_subclasses(nn.Module))
         owner: Site | None = site
         while owner is not None:
@@ -124,7 +127,7 @@ class Generating(Probe):
 
     def stop(self) -> None:
         super().stop()
-        self._open, self._methods = {}, set()
+        self._open, self._methods, self._searched = {}, set(), set()
 
     def snapshot(self, cursor: WindowCursor, waits: bool) -> Mapping[str, Any]:
         for log in self._logs if waits else ():

@@ -28,13 +28,26 @@ class LastStep:
         self._most_calls = max(self._most_calls, self._calls)
         self._calls, self._snapshot, self.has_update = 0, None, not ends_step
 
+    def on_step(self) -> None:
+        """The ops that follow an optimizer's step, such as a moving average, open the next step."""
+        native.continue_update()  # the backward pass may have been in a skipped step
+        if self._context.options.skip:
+            self._take_snapshot()  # the first observed step had such ops too, so the last has none
+
     def on_model_call(self) -> None:
         self._calls += 1
-        if self._snapshot or not self._context.clock.is_observing or not self._context.clock.index:
-            return
-        now = time.perf_counter()
+        if self._calls in (1, self._most_calls + 1):
+            self._take_snapshot(is_needed=self._calls > self._most_calls)
+
+    def _take_snapshot(self, is_needed: bool = False) -> None:
+        clock, now = self._context.clock, time.perf_counter()
         is_affordable = self._spent < _FREE_SECONDS + _SHARE * (now - self._began)
-        if (self._calls == 1 and is_affordable) or self._calls == self._most_calls + 1:
+        if (
+            not self._snapshot
+            and clock.is_observing
+            and clock.index
+            and (is_needed or is_affordable)
+        ):
             self._snapshot = self._context.copy_table()
             self._spent += time.perf_counter() - now
 

@@ -16,6 +16,7 @@ from torch.optim.optimizer import (
 from flopsx.capture.compile.uncompiled import never_compiled, passes_through, runs_while_tracing
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.frames import calling_frames
 from flopsx.capture.probe.patches import Method, Patch, followed_by
 from flopsx.capture.steps.updates import GRAD_SCALER
 
@@ -95,24 +96,23 @@ class Optimizers(Probe):
         self._versions: int | None = None
 
     def start(self) -> None:
+        global _listener
         super().start()
-        self._hooks.append(register_optimizer_step_pre_hook(self._before))
-        self._hooks.append(register_optimizer_step_post_hook(self._after))
+        _listener = self
+        self._hooks.append(register_optimizer_step_pre_hook(_before))
+        self._hooks.append(register_optimizer_step_post_hook(_after))
 
     def stop(self) -> None:
+        global _listener
         super().stop()
+        _listener = None if _listener is self else _listener
         if not self.open_steps():  # otherwise torch is iterating over its hooks
             for hook in self._hooks:
                 hook.remove()
 
     def open_steps(self) -> int:
         """Count the optimizer steps on the stack. A counter would miss those that raised."""
-        frame: FrameType | None = sys._getframe()
-        count = 0
-        while frame is not None:
-            count += frame.f_code is self._step_code
-            frame = frame.f_back
-        return count
+        return sum(frame.f_code is self._step_code for frame in calling_frames())
 
     def _made(self, optimizer: Optimizer, /, *_: Any, **__: Any) -> None:
         if type(optimizer).__hash__ is not None:
@@ -142,22 +142,9 @@ class Optimizers(Probe):
         if not self.open_steps():
             self._on_update(optimizer)
 
-    # torch.compile traces these two with an optimizer's step, and must find nothing in them.
-
-    @never_compiled
-    def _before(self, *_: Any) -> None:
-        if torch.compiler.is_dynamo_compiling():
-            _note_traced_step()
-        else:
-            self._step_code = sys._getframe(1).f_code
-
-    @never_compiled
-    def _after(self, optimizer: Optimizer, *_: Any) -> None:
-        if torch.compiler.is_dynamo_compiling():
-            return
+    def _on_step_end(self, optimizer: Optimizer, caller: FrameType) -> None:
         self._steps, self._versions = self._steps + 1, None
         # A subclass's step() calls its base's, and a wrapper's that of the optimizer that it holds.
-        caller = sys._getframe(1)
         outer = caller.f_back
         while outer is not None and outer.f_code is not caller.f_code:
             outer = outer.f_back
@@ -165,3 +152,22 @@ class Optimizers(Probe):
             self._on_update(optimizer)
         elif optimizer not in outer.f_locals.get("args", ())[:1]:
             self.cycle.note_inner_step(optimizer)
+
+
+# cloudpickle copies torch's hooks with a script's optimizer class, so they must not be methods.
+# torch.compile traces them with an optimizer's step, and must find nothing in them.
+_listener: Optimizers | None = None
+
+
+@never_compiled
+def _before(*_: Any) -> None:
+    if torch.compiler.is_dynamo_compiling():
+        _note_traced_step()
+    elif _listener:
+        _listener._step_code = sys._getframe(1).f_code
+
+
+@never_compiled
+def _after(optimizer: Optimizer, *_: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling() and _listener:
+        _listener._on_step_end(optimizer, sys._getframe(1))
