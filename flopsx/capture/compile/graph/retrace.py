@@ -5,11 +5,8 @@ compile, or was never made if the cache was hit. Nothing is lowered, and no real
 """
 
 import contextlib
-import copy
 import importlib
-import itertools
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
@@ -17,6 +14,7 @@ from typing import Any, cast
 import torch
 from torch import fx, nn
 
+from flopsx.capture.compile.graph.isolation import isolated
 from flopsx.capture.modules.contents import CHILDREN_FIELD, PARAMETERS_FIELD
 from flopsx.capture.native import native
 
@@ -33,33 +31,12 @@ class _TracingDone(BaseException):
 def retrace(graph: fx.GraphModule, args: Sequence[Any], trains: bool) -> fx.Graph:
     """Trace the graph to ATen ops, including the backward pass if `trains` is set."""
     # A new thread has none of the caller's modes, hooks or dispatch keys.
-    with _compilers_state_kept(), ThreadPoolExecutor(1, "flopsx") as thread:
+    lock = importlib.import_module("torch._dynamo.convert_frame").compile_lock
+    with lock, ThreadPoolExecutor(1, "flopsx") as thread:
         return thread.submit(native.call_muted, lambda: _trace(graph, args, trains)).result()
 
 
-@contextlib.contextmanager
-def _compilers_state_kept() -> Iterator[None]:
-    aot = vars(importlib.import_module("torch._functorch.aot_autograd"))
-    counters = importlib.import_module("torch._dynamo.utils").counters
-    # FX's tracing flag is global, and other threads' compiled functions raise while it is set.
-    settings = importlib.import_module("torch._dynamo.config")._config
-    nested = settings["force_compile_during_fx_trace"]
-    with importlib.import_module("torch._dynamo.convert_frame").compile_lock:
-        was_forced, nested.default = nested.default, True
-        counted, numbers = copy.deepcopy(counters), aot["AOT_COUNTER"]
-        aot["AOT_COUNTER"] = itertools.count()  # its numbers appear in generated code
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # the original compile has already shown any
-                yield
-        finally:
-            aot["AOT_COUNTER"], nested.default = numbers, was_forced
-            counters.clear()
-            counters.update(counted)
-
-
 def _trace(graph: fx.GraphModule, args: Sequence[Any], trains: bool) -> fx.Graph:
-    from torch._functorch import config
     from torch._functorch.aot_autograd import aot_module_simplified
     from torch._guards import TracingContext, tracing
     from torch._inductor.decomposition import select_decomp_table
@@ -70,12 +47,8 @@ def _trace(graph: fx.GraphModule, args: Sequence[Any], trains: bool) -> fx.Graph
         raise _TracingDone(traced.graph)
 
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
-    with (
-        torch.set_grad_enabled(trains),
-        config.patch(force_autograd_cache=False),
-        tracing(TracingContext(mode)),
-        _autocast_of(graph),
-    ):
+    context = TracingContext(mode)
+    with isolated(), torch.set_grad_enabled(trains), tracing(context), _autocast_of(graph):
         fakes = [mode.from_tensor(each) if torch.is_tensor(each) else each for each in args]
         try:
             aot_module_simplified(
@@ -107,11 +80,16 @@ def holders_of(graph: fx.GraphModule, args: Sequence[Any]) -> list[str | None]:
     """For each input of Dynamo's graph, return the path of its module if the input is a weight."""
     holders: list[str | None] = []
     for node, value in zip(graph.graph.find_nodes(op="placeholder"), args, strict=False):
-        name = getattr(getattr(node, "_dynamo_source", None), "name", "")
-        found = _PARAMETER.fullmatch(name() if callable(name) else name)
+        found = _PARAMETER.fullmatch(source_of(node))
         is_weight = type(value) is nn.Parameter and value.dim() > 1
-        holders.append(_CHILD.sub(r".\1", found[1]) if found and is_weight else None)
+        holders.append(found[1] if found and is_weight else None)
     return holders
+
+
+def source_of(node: fx.Node) -> str:
+    """Return the path of an input of Dynamo's graph, with children written as attributes."""
+    name = getattr(getattr(node, "_dynamo_source", None), "name", "")
+    return _CHILD.sub(r".\1", name() if callable(name) else name)
 
 
 def nodes_of(graph: fx.GraphModule) -> Iterator[fx.Node]:
