@@ -1,7 +1,10 @@
 """The list of the probes of every session. A new feature of capture is added here."""
 
+from flopsx.capture.compile.aot_models import AotModels
 from flopsx.capture.compile.compiled_graphs import CompiledGraphs
 from flopsx.capture.compile.compiler import Compiler
+from flopsx.capture.compile.dynamo_graphs import DynamoGraphs
+from flopsx.capture.compile.scripted_costs import ScriptedCosts
 from flopsx.capture.device.graph_replays import GraphReplays
 from flopsx.capture.device.kernel_records import KernelRecords
 from flopsx.capture.device.stream_waits import StreamWaits
@@ -21,6 +24,7 @@ from flopsx.capture.steps.sources.garbage import GcProbe
 from flopsx.capture.steps.sources.generation import Generating
 from flopsx.capture.steps.sources.loading import Loading
 from flopsx.capture.taps import Taps
+from flopsx.capture.tasks import Tasks
 from flopsx.capture.timeline.recorder import TimelineRecorder
 
 # Probes get each event in this order, and stop in the reverse order.
@@ -30,6 +34,9 @@ PROBES: list[type[Probe]] = [
     ChildWeights,
     Compiler,
     CompiledGraphs,
+    DynamoGraphs,
+    AotModels,
+    ScriptedCosts,
     GraphReplays,
     KernelRecords,
     Checkpoints,
@@ -37,6 +44,7 @@ PROBES: list[type[Probe]] = [
     StreamWaits,
     Fsdp,
     Ranges,
+    Tasks,
     Loading,
     GcProbe,
     Generating,

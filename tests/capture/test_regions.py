@@ -1,3 +1,4 @@
+import asyncio
 import time
 
 import pytest
@@ -104,3 +105,91 @@ def test_bad_regions_are_refused():
         flopsx.region("kernel", macs=10, flops=10)
     with pytest.raises(TypeError, match="between its yields"):
         flopsx.region("loader")(lambda: (yield))
+
+
+class OtherLoop(asyncio.AbstractEventLoop):
+    """Like uvloop, it runs its callbacks without asyncio's handles."""
+
+    def __init__(self):
+        self.ready = []
+
+    def get_debug(self):
+        return False
+
+    def create_future(self):
+        return asyncio.Future(loop=self)
+
+    def create_task(self, coroutine, **options):
+        return asyncio.Task(coroutine, loop=self)
+
+    def call_soon(self, callback, *args, context):
+        self.ready.append((context, callback, args))
+
+    def run(self, coroutine):
+        asyncio._set_running_loop(self)
+        try:
+            task = self.create_task(coroutine)
+            while self.ready:
+                context, callback, args = self.ready.pop(0)
+                context.run(callback, *args)
+            task.result()
+        finally:
+            asyncio._set_running_loop(None)
+
+
+@pytest.mark.parametrize("run", [asyncio.run, OtherLoop().run], ids=["asyncio", "other"])
+@pytest.mark.parametrize("region", [flopsx.region, torch.profiler.record_function])
+def test_regions_follow_their_tasks(region, run):
+    model, original = linear(), asyncio.Handle._run
+
+    async def work(calls):
+        for _ in range(calls):
+            await asyncio.sleep(0)
+            model(batch())
+
+    async def request(name, calls):
+        with region(name):
+            await work(calls)
+
+    async def serve():
+        with region("all"):
+            await asyncio.gather(request("short", 1), request("long", 4), work(2))
+        await work(8)
+
+    profile = observe(lambda: run(serve()), model)
+    found = {each.name: (each.calls, each.forward.macs / 512) for each in profile.regions}
+    assert found == {"all": (1, 7), "short": (1, 1), "long": (1, 4)}
+    assert (profile[""].calls, asyncio.Handle._run) == (15, original)
+
+
+def test_a_decorated_coroutine_declares_its_cost_once_and_has_no_time_while_suspended():
+    @flopsx.region("request", macs=1000)
+    async def request(seconds):
+        await asyncio.sleep(seconds)
+        return batch() @ torch.ones(8, 16)
+
+    async def serve():
+        assert len(await asyncio.gather(request(0.3), request(0.2))) == 2
+
+    profile = observe(lambda: asyncio.run(serve()))
+    assert (profile["request"].calls, profile["request"].forward.macs) == (2, 2 * (1000 + 512))
+    assert profile["request"].forward.host_seconds < 0.2
+
+
+def test_a_task_that_outlives_the_region_that_started_it_leaves_that_region():
+    model = linear()
+
+    async def worker():
+        model(batch())
+        await asyncio.sleep(0.01)
+        model(batch())
+
+    async def serve():
+        with flopsx.region("request"):
+            task = asyncio.create_task(worker())
+            await asyncio.sleep(0)
+        await task
+
+    with flopsx.profile(model) as profiler, flopsx.region("server"):
+        asyncio.run(serve())
+    assert [profiler.result()[name].forward.macs for name in ("request", "server")] == [512, 1024]

@@ -1,15 +1,19 @@
 """The compiler's own time, and that it does and makes the same with a profile as without."""
 
 import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.utils import counters
 from torch._inductor.output_code import CompiledFxGraph
 
 import flopsx
+from flopsx.capture.compile.graph.isolation import isolated
 from tests.compiled.common import PRODUCT, mlp, rows, trained
-from tests.helpers import macs, run_python
+from tests.helpers import macs, observe, run_python
 
 
 def test_compiling_is_no_part_of_a_step_and_recompiling_is_a_finding(monkeypatch):
@@ -128,3 +132,79 @@ def test_another_backend_is_said_to_have_no_map():
     profile = trained(model, lambda: torch.compile(model, backend="aot_eager")(rows()).sum())
     assert macs(profile[""].own) == (2 * PRODUCT, 4 * PRODUCT, 0)
     assert "Sequential is compiled, but no graph of Inductor's ran" in " ".join(profile.notes)
+
+
+def test_mapping_a_graph_leaves_the_state_of_other_threads_alone(monkeypatch):
+    model = mlp()
+    compiled, x = torch.compile(model), rows()
+    compiled(x)
+    create_node, states, drawn, shown = torch.fx.Graph.create_node, [], [], []
+
+    def state():
+        return (
+            (nn.Module.__call__, nn.Module.__getattr__, torch.cuda.set_rng_state),
+            (torch.is_anomaly_enabled(), torch.fx._symbolic_trace.is_fx_symbolic_tracing()),
+            torch.utils._python_dispatch.is_in_torch_dispatch_mode(),
+            (id(warnings.filters), warnings.showwarning),
+            repr((counters, torch._dynamo.utils.compilation_time_metrics)),
+        )
+
+    def elsewhere():
+        states.append(state())
+        drawn.append(torch.rand(()).item())
+        warnings.filterwarnings("ignore", f"filter {len(drawn)}")
+        warnings.warn("from the program", stacklevel=1)
+
+    def while_tracing(*args, **kwargs):
+        warnings.warn("from the tracer", stacklevel=1)
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(elsewhere).result()
+        return create_node(*args, **kwargs)
+
+    monkeypatch.setattr(torch.fx.Graph, "create_node", while_tracing)
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda message, *_: shown.append(str(message))
+        before, filters = state(), len(warnings.filters)
+        torch.manual_seed(0)
+        profile = trained(model, lambda: compiled(x).sum())
+        assert len(warnings.filters) == filters + len(drawn)
+        elsewhere()
+    generator = torch.Generator().manual_seed(0)
+    assert drawn == [torch.rand((), generator=generator).item() for _ in drawn]
+    assert len(drawn) > 10
+    assert (states, shown) == ([before] * len(drawn), ["from the program"] * len(drawn))
+    assert macs(profile["2"]) == (PRODUCT, 2 * PRODUCT, 0)
+
+
+def test_every_function_that_mapping_replaces_is_there():
+    torch.compile(mlp())(rows())
+    with isolated() as patches:
+        assert patches.missing == set()
+
+
+@pytest.mark.slow
+def test_compiled_autograd_is_backward_work():
+    model = mlp()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        step = torch.compile(lambda x: model(x).sum().backward())
+        profile = observe(lambda: step(rows()), model)
+    assert macs(profile.total) == (2 * PRODUCT, 4 * PRODUCT, 0)
+    assert [node.name for node in profile.modules] == ["", "0", "1", "2"]
+    assert profile["2"].forward.macs == PRODUCT
+    assert "Compiled autograd makes one graph" in " ".join(profile.notes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_package", [True, False])
+def test_a_model_from_aot_inductor_is_timed_as_an_uncounted_op(tmp_path, is_package):
+    model, x = mlp().eval(), rows(grad=False)
+    if is_package:
+        program, path = torch.export.export(model, (x,)), str(tmp_path / "model.pt2")
+        torch._inductor.aoti_compile_and_package(program, package_path=path)
+        run = torch._inductor.aoti_load_package(path)
+    else:
+        run = torch._export.aot_load(torch._export.aot_compile(model, (x,)), "cpu")
+    profile = observe(lambda: [torch.testing.assert_close(run(x), run(x))])
+    (op,) = (op for op in profile.uncounted if op.name == "inductor::aot_model")
+    assert (op.calls, op.host_seconds > 0, profile.analysis.is_lower_bound) == (2, True, True)

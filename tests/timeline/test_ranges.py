@@ -85,8 +85,8 @@ def test_ranges_that_do_not_nest_take_their_own_work():
         model(batch())
 
     profile = observe(lambda: asyncio.run(both()), model)
-    # "second" is open while "first" works, and goes on after it.
-    assert [macs(profile[name])[0] // 512 for name in ("first", "second", "")] == [1, 3, 4]
+    # "second" is open while "first" works, but in another task.
+    assert [macs(profile[name])[0] // 512 for name in ("first", "second", "")] == [1, 2, 4]
 
 
 def test_a_range_that_ends_within_a_module_does_not_end_the_module():

@@ -19,6 +19,7 @@
 #include "torch/compiled/generated_code.h"
 #include "torch/control/observe.h"
 #include "torch/device/guard_events.h"
+#include "torch/scopes/ranges.h"
 #include "torch/scopes/scopes.h"
 #include "torch/taps/operands/lengths.h"
 #include "torch/taps/tap_registry.h"
@@ -130,9 +131,29 @@ void bind_recording(py::module_& module) {
       .def("out_of_scopes", [](const Recording& self) { return self.scopes.full(); })
       .def("current_scope", if_current(current_scope))
       .def("enter_region", if_current(enter_region))
+      .def("resume_region", if_current(resume_region))
       .def("enter_recompute", if_current(enter_recompute))
       .def("enter_on_behalf", if_current(enter_on_behalf))
       .def("set_excluded", if_current(set_excluded));
+}
+
+PyObject* range_listener = nullptr;  // guarded by the GIL
+
+bool tell_range_listener(SiteNumber site, Token token) {
+  if (!Py_IsInitialized()) return false;
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  PyObject* answer =
+      PyObject_CallFunction(range_listener, "IK", site, static_cast<unsigned long long>(token));
+  const bool is_handled = answer == Py_True;
+  Py_XDECREF(answer);
+  if (PyErr_Occurred()) settle_error();
+  PyGILState_Release(gil);
+  return is_handled;
+}
+
+void set_range_listener(const py::object& listener) {
+  if (!listener.is_none()) Py_XSETREF(range_listener, Py_NewRef(listener.ptr()));
+  listen_to_ranges(listener.is_none() ? nullptr : tell_range_listener);
 }
 
 // Clean-up that Python code cannot guarantee: Ctrl-C can land on the first line of a function,
@@ -206,6 +227,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("enter_wait", [](py::handle work) { return enter_wait(address_in(work)); });
   module.def("note_coalesced", [](py::handle work) { note_coalesced(address_in(work)); });
   module.def("leave", leave);
+  module.def("leave_range", leave_range);
+  module.def("listen_to_ranges", set_range_listener);
   module.def("mute", mute);
   module.def("unmute", unmute);
 }

@@ -13,6 +13,8 @@ namespace {
 // A range that another thread closes stays open on this thread, and such ranges must not pile up.
 constexpr std::size_t kDeepestRange = 1024;
 
+constinit thread_local RangeListener range_listener = nullptr;
+
 bool ends_in_range(const c10::Stack& stack) { return !stack.empty() && stack.back().isObject(); }
 
 Token token_of_range(const c10::IValue& range) {
@@ -37,9 +39,9 @@ void enter_named(ThreadState& state, Token token, std::string_view name) {
   // Naming a range calls Python, which lets other threads run, and they may stop the profile.
   const std::shared_ptr<Recording> recording = state.shared_recording();
   const SiteNumber site = recording->range_names.site_of(name, range_namer);
-  if (site != kNoSite && ThreadState::current().recording() == recording.get()) {
-    enter_region_as(site, token);
-  }
+  const auto is_current = [&] { return ThreadState::current().recording() == recording.get(); };
+  if (site == kNoSite || !is_current() || (range_listener && range_listener(site, token))) return;
+  if (is_current()) enter_region_as(site, token);
 }
 
 void open_range(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
@@ -60,13 +62,18 @@ void open_range(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::St
 }
 
 void close_range(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
-  if (ends_in_range(*stack)) leave_range(token_of_range(stack->back()));
+  if (ends_in_range(*stack)) {
+    const Token token = token_of_range(stack->back());
+    if (!range_listener || !range_listener(kNoSite, token)) leave_range(token);
+  }
   op.redispatchBoxed(keys_below_tap(keys), stack);
 }
 
 }  // namespace
 
 RangeNamer range_namer = nullptr;
+
+void listen_to_ranges(RangeListener listener) { range_listener = listener; }
 
 std::optional<c10::KernelFunction> range_tap(const c10::OperatorName& name) {
   using namespace std::string_view_literals;

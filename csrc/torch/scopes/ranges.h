@@ -5,6 +5,7 @@
 #include <ATen/core/boxing/KernelFunction.h>
 #include <ATen/core/operator_name.h>
 
+#include <cstdint>
 #include <optional>
 #include <string_view>
 
@@ -20,5 +21,11 @@ std::optional<c10::KernelFunction> range_tap(const c10::OperatorName& name);
 // Returns the region for a range's name, for RangeNames::site_of(). The bindings set it once.
 using RangeNamer = std::optional<SiteNumber> (*)(std::string_view name);
 extern RangeNamer range_namer;
+
+// Is offered each range that the calling thread opens, and, with kNoSite, each that it closes. It
+// returns true if it has entered or left the region itself. The thread of an event loop has one,
+// since a range there belongs to a task. Null removes it.
+using RangeListener = bool (*)(SiteNumber site, std::uint64_t token);
+void listen_to_ranges(RangeListener listener);
 
 }  // namespace flopsx

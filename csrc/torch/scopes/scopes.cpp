@@ -41,6 +41,20 @@ void publish_regions(ThreadRecording& thread_recording) {
   cache.account = &recording.table.row({cache.scope, phase});
 }
 
+Token push_region(SiteNumber site, Token token, bool is_call) {
+  ThreadState& state = ThreadState::current();
+  if (!state.thread_recording || state.muted) return 0;
+  Frame frame = continuing_frame(state);
+  frame.place.scope = frame.place.regions =
+      state.recording()->scopes.child(frame.place.scope, {Site::Kind::region, site});
+  frame.in_engine = false;
+  frame.token = token;
+  token = enter(state, frame);
+  if (is_call && state.armed()) state.thread_recording->stack.top().account->calls.add(1);
+  publish_regions(*state.thread_recording);
+  return token;
+}
+
 }  // namespace
 
 Frame continuing_frame(ThreadState& state) {
@@ -110,19 +124,9 @@ Token enter_module(ThreadState& state, SiteNumber site, ModuleEntryCache& cache)
 
 Token enter_region(SiteNumber site) { return enter_region_as(site, 0); }
 
-Token enter_region_as(SiteNumber site, Token token) {
-  ThreadState& state = ThreadState::current();
-  if (!state.thread_recording || state.muted) return 0;
-  Frame frame = continuing_frame(state);
-  frame.place.scope = frame.place.regions =
-      state.recording()->scopes.child(frame.place.scope, {Site::Kind::region, site});
-  frame.in_engine = false;
-  frame.token = token;
-  token = enter(state, frame);
-  if (state.armed()) state.thread_recording->stack.top().account->calls.add(1);
-  publish_regions(*state.thread_recording);
-  return token;
-}
+Token resume_region(SiteNumber site) { return push_region(site, 0, false); }
+
+Token enter_region_as(SiteNumber site, Token token) { return push_region(site, token, true); }
 
 void leave_range(Token token) {
   ThreadState& state = ThreadState::current();

@@ -40,9 +40,11 @@ struct ModuleEntryCache {
 bool runs_the_program(const ThreadState& state);
 Token enter_module(ThreadState& state, SiteNumber site, ModuleEntryCache& cache);
 Token enter_region(SiteNumber site);
+// Enters a region again after its task was suspended. That counts no call.
+Token resume_region(SiteNumber site);
 
 // For `record_function` ranges, which have their own tokens. Scopes that are still open inside a
-// range when it ends continue without its region, as they must when two coroutines take turns.
+// range when it ends continue without its region, as they must when two generators take turns.
 Token enter_region_as(SiteNumber site, Token token);
 void leave_range(Token token);
 

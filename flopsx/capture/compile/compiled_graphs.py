@@ -10,7 +10,13 @@ from flopsx.capture.assemble.draft import Draft
 from flopsx.capture.compile.compiler import Compiler
 from flopsx.capture.compile.graph.callers import find_modules
 from flopsx.capture.compile.graph.marks import Marks
-from flopsx.capture.compile.graph.plan import UNSEEN_FORWARD, Plan, describe, may_be_captured
+from flopsx.capture.compile.graph.plan import (
+    COMPILED_AUTOGRAD,
+    UNSEEN_FORWARD,
+    Plan,
+    describe,
+    may_be_captured,
+)
 from flopsx.capture.compile.routes import Binding, make_route
 from flopsx.capture.compile.uncompiled import never_compiled, passes_through
 from flopsx.capture.formulas import FAMILIES
@@ -38,6 +44,11 @@ _UNPLACED = Kind(
     "compiled modules",
     "The work of a compiled graph is counted under its caller, and not by module ({subject}). "
     "Compile block by block to see blocks, and profile whole steps.",
+)
+_AUTOGRAD = Kind(
+    "compiled modules",
+    "Compiled autograd makes one graph of the backward pass, with no record of the modules. That "
+    "work, with any recomputation, counts as backward work outside any module.",
 )
 _LOST = Kind(
     "compiled modules",
@@ -73,7 +84,7 @@ class CompiledGraphs(Probe):
         self._sites, self._compiler = context.sites, context.probe(Compiler)
         self._routes: weakref.WeakKeyDictionary[Plan, _Routes] = weakref.WeakKeyDictionary()
         self._marks = Marks()
-        self._has_run = False
+        self.has_run = False
 
     def stop(self) -> None:
         super().stop()
@@ -81,13 +92,13 @@ class CompiledGraphs(Probe):
         self._routes.clear()
 
     def contribute(self, draft: Draft) -> None:
-        sites = () if self._has_run else list(self._sites.modules.values())
+        sites = () if self.has_run else list(self._sites.modules.values())
         if compiled := next(filter(_is_compiled, sites), None):
             draft.caveats.append(_OTHER_BACKEND(compiled.unwrapped().type))
 
     @passes_through
     def _call(self, call: Method, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
-        place, self._has_run = native.observed_place(), True
+        place, self.has_run = native.observed_place(), True
         # Device graphs are captured during warm-up, which is the very thing that is skipped.
         is_followed = (place or may_be_captured(graph)) and len(args) == 1 and not kwargs
         if is_followed and (found := self._route(graph, args[0], place)):
@@ -154,7 +165,9 @@ class CompiledGraphs(Probe):
                     self.problems.add(_LOST(min(lost), len(lost)))
             elif binding is None:
                 self.problems.add(_UNPLACED(UNSEEN_FORWARD))
-            if plan.problem:
+            if plan.problem == COMPILED_AUTOGRAD:
+                self.problems.add(_AUTOGRAD())
+            elif plan.problem:
                 self.problems.add(_UNPLACED(plan.problem))
             if plan.problem == UNSEEN_FORWARD:
                 del _plans[id(graph)]  # the next step will have both passes

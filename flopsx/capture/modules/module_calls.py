@@ -78,6 +78,10 @@ class ModuleCalls(Probe):
         unrouted = {site.type for site in mixtures if site.active_share is None}
         draft.caveats += map(_UNROUTED, sorted(unrouted))
 
+    @property
+    def is_watched(self) -> bool:
+        return bool(self._watchers)
+
     def watch(self, watcher: Watcher) -> None:
         """Call the watcher for each outermost module call, until `unwatch()` or the stop."""
         self._watchers = [*self._watchers, watcher]

@@ -7,6 +7,7 @@ from flopsx.capture.assemble.draft import Draft
 from flopsx.capture.compile.uncompiled import never_compiled
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
+from flopsx.capture.tasks import notice_loop
 from flopsx.result.caveat import Kind
 
 _RECORD_FUNCTION = "torch.autograd.profiler"
@@ -39,6 +40,7 @@ class Ranges(Probe):
     @never_compiled
     def _region_of(self, name: str) -> int:
         """Return a new name's region. torch's own ranges, as of DDP, would crowd a report."""
+        notice_loop()
         is_torchs = _is_opened_by_torch(sys._getframe().f_back)
         return 0 if is_torchs else self.context.sites.of_region(name)
 

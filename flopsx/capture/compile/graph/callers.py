@@ -12,7 +12,9 @@ from torch import fx, nn
 
 from flopsx.capture.compile.graph.retrace import nodes_of
 from flopsx.capture.modules.contents import CHILDREN_FIELD, children_of
+from flopsx.capture.native import native
 
+GRAPH_PREFIX = "__compiled_fn"  # of the globals through which Dynamo's code calls its graphs
 IN_OPTIMIZER = re.compile(r"torch[/\\]optim[/\\](?!swa_utils|lr_sched)")
 _NUMBERED = re.compile(r"\.(\d\w*)")
 _TAIL = re.compile(r"(.*[\])])(.*)", re.DOTALL)
@@ -26,7 +28,7 @@ def _frames() -> Iterator[FrameType]:
 
 
 def _is_compiled(frame: FrameType) -> bool:
-    return "__compiled_fn" in " ".join(frame.f_code.co_names)
+    return GRAPH_PREFIX in " ".join(frame.f_code.co_names)
 
 
 def find_origin() -> tuple[fx.GraphModule, tuple[Any, ...], type | None] | None:
@@ -54,13 +56,34 @@ def is_optimizer_step(graph: fx.GraphModule) -> bool:
     return any(map(IN_OPTIMIZER.search, files + traces))
 
 
-def find_modules(paths: Collection[str]) -> dict[str, nn.Module]:
-    """Look up Dynamo's module paths in the calling frame, since a graph may serve many models."""
+def is_in_module_call() -> bool:
+    """Whether a module call is in progress on this thread, in an observed step or any other."""
+    code = nn.Module._wrapped_call_impl.__code__
+    return native.is_in_module() or any(frame.f_code is code for frame in _frames())
+
+
+def calling_names() -> dict[str, Any]:
+    """Return the names that Dynamo's paths start from, for the frame that calls the graph."""
     frame = next(filter(_is_compiled, _frames()), None)
-    if frame is None or not paths:
+    if frame is None:
         return {}
     names = {"L": frame.f_locals, "G": frame.f_globals}
-    names |= vars(sys.modules["torch._dynamo.guards"])["_get_closure_vars"]()
+    return names | dict(vars(sys.modules["torch._dynamo.guards"])["_get_closure_vars"]())
+
+
+def evaluate(source: str, names: dict[str, Any]) -> Any:
+    """Return the value that one of Dynamo's sources has in this call."""
+    return eval(_compiled(source), names)
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<path>", "eval")
+
+
+def find_modules(paths: Collection[str]) -> dict[str, nn.Module]:
+    """Look up Dynamo's module paths in the calling frame, since a graph may serve many models."""
+    names = calling_names() if paths else {}
     found = {}
     for path in paths:
         try:
@@ -77,7 +100,7 @@ def find_modules(paths: Collection[str]) -> dict[str, nn.Module]:
 def _parsed(path: str) -> tuple[CodeType, list[str]]:
     head, tail = _TAIL.findall(path)[0]
     start = _NUMBERED.sub(rf".{CHILDREN_FIELD}['\1']", head)
-    return compile(start, "<path>", "eval"), tail.split(".")[1:]
+    return _compiled(start), tail.split(".")[1:]
 
 
 def _child(holder: Any, name: str) -> Any:
@@ -85,9 +108,20 @@ def _child(holder: Any, name: str) -> Any:
     return getattr(holder, name) if child is None else child
 
 
+def _is_autograds_graph(value: object) -> bool:
+    return isinstance(value, fx.GraphModule) and type(value).__name__.startswith("CompiledAutograd")
+
+
+def is_in_compiled_autograd() -> bool:
+    """Whether the graph that is being called is a backward pass, or a part of one."""
+    return _is_autograds_graph(calling_names().get("L", {}).get("self"))
+
+
 def is_compilers_own(module: nn.Module) -> bool:
-    """Whether this is a module that Dynamo made when it split a graph for DDP."""
+    """Whether this is a module that Dynamo made for compiled autograd, or to split for DDP."""
     if (wrapped := children_of(module).get("_orig_mod")) is not None:
         return is_compilers_own(wrapped)
+    if _is_autograds_graph(module):
+        return True
     is_piece = type(module).__module__ == "torch._dynamo.backends.distributed"
     return is_piece or "compiled_submod_0" in children_of(module)

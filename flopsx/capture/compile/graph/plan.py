@@ -7,7 +7,11 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from flopsx.capture.compile.graph.callers import find_origin, is_optimizer_step
+from flopsx.capture.compile.graph.callers import (
+    find_origin,
+    is_in_compiled_autograd,
+    is_optimizer_step,
+)
 from flopsx.capture.compile.graph.calls import Calls
 from flopsx.capture.compile.graph.fused_ops import Costs, FusedOp, Share, main_family, shares_of
 from flopsx.capture.compile.graph.fusion import Fusion, traffic_of_op
@@ -21,6 +25,7 @@ from flopsx.capture.native import native
 
 _REMEMBERED_SIZES = 512
 UNSEEN_FORWARD = "its forward pass was not observed, or was timed as a whole"
+COMPILED_AUTOGRAD = "compiled autograd made it"
 
 # Forward plans, by the type of the autograd node that links them to their backward graph.
 _forwards: "weakref.WeakKeyDictionary[type, Plan]" = weakref.WeakKeyDictionary()
@@ -101,6 +106,9 @@ class Plan:
         return native.ShareCosts([each for op in self._slots for each in costs.of(op)])
 
     def _align_forward(self, listing: Listing, sizes: Sizes) -> None:
+        if is_in_compiled_autograd():
+            self.problem = COMPILED_AUTOGRAD
+            return
         if (origin := find_origin()) is None:
             self.problem = "it was not called by torch.compile"
             return
