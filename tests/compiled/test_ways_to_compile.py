@@ -209,3 +209,9 @@ def test_fsdp2(rank_of_two, by_block):
         assert own_macs(profile) == own_macs(eager)
         assert [node.calls for node in profile.modules] == [1] * 11
         assert {op.module for op in fused(profile)} == {"0.inner.1", "1.inner.1"}
+
+
+def test_a_parameter_whose_result_is_detached_in_the_graph_is_unused():
+    model = Calls(lambda self, x: self.used(x) + self.cut(x).detach(), used=layer(), cut=layer())
+    profile = trained(model, lambda: torch.compile(model)(rows()).sum())
+    assert [each.name for each in profile.unused_parameters] == ["cut.weight"]

@@ -1,5 +1,7 @@
 #include "torch/compiled/generated_code.h"
 
+#include <torch/csrc/autograd/variable.h>
+
 #include <atomic>
 #include <unordered_set>
 #include <utility>
@@ -50,6 +52,16 @@ std::optional<ScopeId> scope_of_compiled_leaf(const Recording& recording, int ta
   if (last.task != task || last.recording != &recording) return std::nullopt;
   const auto found = last.leaves->find(accumulating_leaf());
   return found == last.leaves->end() ? std::nullopt : std::optional(found->second);
+}
+
+std::uintptr_t compiled_leaf_with_gradient(const Recording& recording) {
+  if (!has_run_backward.load(std::memory_order_relaxed)) return 0;
+  if (!scope_of_compiled_leaf(recording, current_backward_task())) return 0;
+  const std::uintptr_t address = accumulating_leaf();
+  const auto* meta = static_cast<const torch::autograd::AutogradMeta*>(
+      reinterpret_cast<c10::TensorImpl*>(address)->autograd_meta());
+  // A hook that follows the accumulation may have cleared the gradient.
+  return meta->grad_.defined() || meta->post_acc_grad_hooks_ ? address : 0;
 }
 
 std::optional<Place> observed_place() {

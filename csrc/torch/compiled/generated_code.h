@@ -124,6 +124,10 @@ class GeneratedRun {
 // node, this returns the scope of the parameter whose gradient is being accumulated.
 std::optional<ScopeId> scope_of_compiled_leaf(const Recording& recording, int task);
 
+// Call it when such a parameter's accumulation ends. It returns the parameter's address, or 0 if it
+// got no gradient: autograd runs the accumulation even if the graph has detached the parameter.
+std::uintptr_t compiled_leaf_with_gradient(const Recording& recording);
+
 // Where this thread's work is charged now. Empty if it is not observed.
 std::optional<Place> observed_place();
 
