@@ -204,7 +204,8 @@ struct PassByTaps {
   if (!state.armed() || state.muted) return nullptr;
   OwnCost::Sample sample(state.thread_recording->own_cost, 0, range_ticks);
   const auto sequence = static_cast<std::uint64_t>(node.seqNr());
-  if (sequence == kUnnumbered) {
+  if (sequence == kUnnumbered &&
+      !scope_of_compiled_leaf(*state.recording(), current_backward_task())) {
     state.recording()->gradients.note_gradient(accumulating_leaf(),
                                                state.thread_recording->gradient_cursor);
   }
@@ -231,6 +232,11 @@ struct PassByTaps {
   ThreadState& state = ThreadState::current();
   if (!state.thread_recording) return;
   const OwnCost::Sample sample(state.thread_recording->own_cost);
+  if (node.seqNr() == -1 && state.armed() && !state.muted) {
+    if (const auto leaf = compiled_leaf_with_gradient(*state.recording())) {
+      state.recording()->gradients.note_gradient(leaf);
+    }
+  }
   if (node.seqNr() == -1 && memory::Follower::is_following()) {
     memory::note_gradient_of(reinterpret_cast<c10::TensorImpl*>(accumulating_leaf()));
   }

@@ -184,7 +184,7 @@ class StepClock:
 
     def open_step_has_calls(self) -> bool:
         self._lap()
-        return self.is_observing and self._open_calls > 0
+        return self.is_observing and (self._open_calls > 0 or self.has_called)
 
     def _open_step_counts(self) -> bool:
         """The open step counts as a step if it has called a module, or is the only one."""
