@@ -36,7 +36,9 @@ struct Operand {
   bool complex : 1 = false;  // also set for a complex scalar, and for a list with a complex item
   bool is_mask : 1 = false;
   bool two_per_byte : 1 = false;  // fp4: the last dimension counts bytes
-  std::uint32_t rank = 0;         // also the length of a list or a text
+  // For an object that packs weight matrices out of reach: the bytes of each of their elements.
+  std::uint8_t packed_width : 2 = 0;
+  std::uint32_t rank = 0;  // also the length of a list or a text
   union {
     const std::int64_t* dims;
     const Operand* items;

@@ -5,9 +5,11 @@ import contextlib
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as attention
+from torch.utils.checkpoint import checkpoint
 
 import flopsx
 from tests.counting.masks import kept
@@ -127,3 +129,81 @@ def test_tracers_and_unobserved_code_see_what_they_always_see():
         assert seen() == before[0]
         assert model(q).grad_fn.name() != before[1]
     assert model(q).grad_fn.name() == before[1]
+
+
+def sequence_first(dtype=torch.bfloat16):
+    return t(2, 16, 4, 8, dtype=dtype, grad=True).transpose(1, 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_program_sees_the_layouts_of_unfused_attention(dtype):
+    def layouts():
+        q, v = sequence_first(dtype), t(2, 4, 16, 8, dtype=dtype, grad=True)
+        output = attention(q, q, v)
+        joined = output.transpose(1, 2).contiguous()
+        (gradient,) = torch.autograd.grad(joined.sum(), v)
+        return [(each.dtype, each.stride()) for each in (output, joined, gradient)]
+
+    with flopsx.profile():
+        observed = layouts()
+    assert observed == layouts()
+
+
+def test_only_the_copy_that_a_gpu_is_spared_is_left_out():
+    q = sequence_first()
+    profile = observe(lambda: attention(q, q, q).transpose(2, 3).contiguous())
+    assert [op.bytes for op in profile.ops if op.name == "aten::clone"] == [2 * q.nbytes]
+
+
+@pytest.mark.parametrize(
+    ("key_heads", "has_bias"), [(4, False), (4, True), (2, False)], ids=["flash", "bias", "grouped"]
+)
+def test_a_gradient_penalty_has_the_backward_macs_of_unfused_attention(key_heads, has_bias):
+    def step():
+        q, k = t(2, 4, 16, 8, grad=True), t(2, key_heads, 16, 8, grad=True)
+        bias = t(16, 16, grad=True) if has_bias else None
+        output = attention(q, k, k, bias, enable_gqa=key_heads != 4)
+        (gradient,) = torch.autograd.grad(output.square().sum(), q, create_graph=True)
+        gradient.square().sum().backward()
+        assert all(each.grad.shape == each.shape for each in (q, k, bias) if each is not None)
+
+    fused = observe(step).total
+    with sdpa_kernel(SDPBackend.MATH):
+        unfused = observe(step).total
+    assert fused.forward.macs == 2 * 8 * 16 * 16 * 8
+    assert fused.backward.macs >= unfused.backward.macs > 2 * fused.forward.macs
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_forward_mode_and_batched_derivatives_work():
+    q = t(1, 2, 16, 8, grad=True)
+    with flopsx.profile():
+        output = attention(q, q, q)
+        (batched,) = torch.autograd.grad(
+            output, q, t(3, *q.shape), retain_graph=True, is_grads_batched=True
+        )
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(t(*q.shape), t(*q.shape))
+            results = attention(dual, q, q), *torch.autograd.grad(output, q, dual)
+            assert [forward_ad.unpack_dual(each).tangent.shape for each in results] == [q.shape] * 2
+    assert batched.shape == (3, *q.shape)
+
+
+def test_inputs_and_outputs_may_be_updated_in_place():
+    leaf = t(1, 2, 16, 8, grad=True)
+    with flopsx.profile():
+        q = leaf * 2
+        output = attention(q, q, q).mul_(2)
+        q.zero_()
+        output.sum().backward()
+    assert leaf.grad.shape == leaf.shape
+
+
+@pytest.mark.parametrize("observes", ["forward", "backward"])
+def test_a_checkpoint_may_span_the_start_or_the_stop(observes):
+    q = t(1, 2, 16, 8, grad=True)
+    with flopsx.profile() if observes == "forward" else contextlib.nullcontext():
+        loss = checkpoint(attention, q, q, q, use_reentrant=False).sum()
+    with flopsx.profile() if observes == "backward" else contextlib.nullcontext():
+        loss.backward()
+    assert q.grad.shape == q.shape

@@ -1,4 +1,4 @@
-"""Packed sequences whose lengths are in device memory."""
+"""Packed sequences and grouped products whose lengths are in device memory."""
 
 import contextlib
 import warnings
@@ -20,7 +20,7 @@ class Packed:
     def __init__(self, sim, stack):
         self.device, self.copies, self.can_pin = sim.device(), [], True
         self._contents = {}
-        key = "CUDA" if sim.kind == "cuda" else "PrivateUse1"
+        key = self.key = "CUDA" if sim.kind == "cuda" else "PrivateUse1"
         self.forward, self.backward = (
             stack.enter_context(stand_in(f"_flash_attention_{name}", device=self.device, key=key))
             for name in ("forward", "backward")
@@ -41,9 +41,13 @@ class Packed:
         strides = torch._prims_common.make_contiguous_strides_for(size)
         return torch.empty_strided(size, strides, dtype=dtype)
 
+    def hold(self, values):
+        tensor = torch.empty(len(values), dtype=torch.int32, device=self.device)
+        self._contents[tensor] = torch.as_tensor(values, dtype=torch.int32)
+        return tensor
+
     def arguments(self, lengths):
-        starts = torch.empty(len(lengths) + 1, dtype=torch.int32, device=self.device)
-        self._contents[starts] = offsets(lengths)
+        starts = self.hold(offsets(lengths))
         x = torch.empty(sum(lengths), 2, 8, device=self.device)
         longest = dict.fromkeys(("max_q", "max_k"), max(lengths))
         return {
@@ -133,3 +137,30 @@ def test_lengths_that_are_lost_in_a_fault_give_an_upper_bound(sim, packed):
             packed.forward(**given)
             sim.fault()
         assert by_accuracy(profiler.result())["upper bound"] == 63 * PER_SCORE
+
+
+@pytest.mark.parametrize("name", ["_grouped_mm", "_scaled_grouped_mm_v2"])
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_the_offsets_of_a_grouped_product(sim, packed, name, is_lost):
+    def empty(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16, device=packed.device)
+
+    given = {"self": empty(64, 16), "mat2": empty(4, 16, 32), "offs": packed.hold([8, 8, 24, 24])}
+    if name.endswith("v2"):
+        given["scale_a"] = [empty(0)]
+    sim.complete_late()
+    sim.launch_unseen(100)
+    with stand_in(name, empty(64, 32), device=packed.device, key=packed.key) as call:
+        with warnings.catch_warnings(), flopsx.profile() as profiler:
+            warnings.simplefilter("ignore")
+            call(**given)
+            assert sim.count("synchronizations") == 0
+            if is_lost:
+                sim.fault()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            (op,) = (op for op in profiler.result().ops if op.macs)
+    rows, experts, accuracy = (64, 4, "upper bound") if is_lost else (24, 2, "exact")
+    moved = 2 * (rows * (16 + 32) + experts * 16 * 32) + 4 * 4
+    assert (op.macs, op.bytes, op.accuracy) == (rows * 16 * 32, moved, accuracy)
+    assert packed.copies == [True]

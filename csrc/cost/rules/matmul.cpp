@@ -1,4 +1,6 @@
 // Matrix and vector products: dense, sparse, grouped, scaled and quantized.
+#include <algorithm>
+
 #include "cost/rule.h"
 
 namespace flopsx::cost {
@@ -43,18 +45,65 @@ void sum_of_two_products(const Call& call, Cost& cost) {
   cost.other_flops = call.result().numel;
 }
 
-// The groups partition one dimension, so the offsets, which are on the device, are not needed.
+// How much of the dimension that the groups divide is in use, and by how many groups.
+struct Occupancy {
+  Count length = 0;
+  Count groups = 0;
+};
+
+// Each offset is where a group ends. What lies beyond the last is padding.
+Occupancy occupancy_of(Sizes offsets, Count length) {
+  Occupancy used;
+  for (const std::int64_t offset : offsets) {
+    const Count end = std::min<Count>(std::max<std::int64_t>(offset, 0), length);
+    if (end > used.length) used = {end, used.groups + 1};
+  }
+  return used;
+}
+
+// Operands: a, b, bias, offsets, the scales of a and of b. The groups divide the rows of a if b has
+// a matrix for each group, the columns of b if a has, and the inner dimension if neither has.
 void grouped_matmul(const Call& call, Cost& cost) {
-  const Operand &a = call[0], &b = call[1];
-  const Count groups = a.rank == 3 && b.rank == 3 ? a.size(0) : 1;
-  cost.macs = groups * a.size(-2) * a.size(-1) * (a.two_per_byte ? 2 : 1) * b.size(-1);
-  cost.other_flops = Count{call.result().numel} * (call[2].is_tensor() + call.factor);
+  const Operand &a = call[0], &b = call[1], &result = call.result();
+  const Count inner = a.size(-1) * (a.two_per_byte ? 2 : 1);
+  cost.macs = (a.rank == 3 && b.rank == 3 ? a.size(0) : 1) * a.size(-2) * inner * b.size(-1);
+  cost.other_flops = Count{result.numel} * (call[2].is_tensor() + call.factor);
+  if (!call[3].is_tensor() || (a.rank == 3 && b.rank == 3)) return;
+
+  const Count length = b.rank == 3 ? a.size(0) : a.rank == 3 ? b.size(1) : inner;
+  const Count groups = call[3].numel;
+  const Occupancy used = call.lengths ? occupancy_of((*call.lengths)[0], length)
+                                      : Occupancy{length, std::min(groups, length)};
+  cost.lacks_lengths = cost.upper_bound = !call.lengths;
+  const auto share = [](Count whole, Count part, Count of) { return of ? whole * part / of : 0; };
+  const auto leave_out = [&](Count bytes, Count part, Count of) {
+    cost.bytes -= std::min(cost.bytes, bytes - share(bytes, part, of));
+  };
+  cost.macs = share(cost.macs, used.length, length);
+  if (a.rank == 2 && b.rank == 2) {
+    // This is the gradient of the experts' weights, and an idle expert's zeros are written too.
+    return leave_out(Count{a.bytes} + b.bytes, used.length, length);
+  }
+  const Count left = Count{a.bytes} + call[4].bytes, right = Count{b.bytes} + call[5].bytes;
+  leave_out((a.rank == 2 ? left : right) + result.bytes, used.length, length);
+  leave_out((a.rank == 2 ? right : left) + call[2].bytes, used.groups, groups);
+  cost.other_flops = share(cost.other_flops, used.length, length);
 }
 
 // Operands: input, weight, bias. The weight may be packed in any way: its shape is not used.
 void linear(const Call& call, Cost& cost) {
   cost.macs = call.result().numel * call[0].size(-1);
   cost.other_flops = Count{call.result().numel} * (call[2].is_tensor() + call.factor);
+  if (call[1].packed_width) {
+    cost.bytes += call[0].size(-1) * call.result().size(-1) * call[1].packed_width;
+  }
+}
+
+// The weight's tensor only holds a pointer to a packed matrix, with elements of kWidth bytes.
+template <unsigned kWidth>
+void linear_by_pointer(const Call& call, Cost& cost) {
+  linear(call, cost);
+  cost.bytes += call[0].size(-1) * call.result().size(-1) * kWidth;
 }
 
 // Operands: grad_output, input, weight. Results: the gradients of input, weight and bias.
@@ -99,13 +148,16 @@ Rule contraction(Formula formula, std::string_view operands, unsigned fused_step
   return {formula, operands, fused_steps, 2};
 }
 
+Rule grouped(unsigned fused_steps) {
+  return {grouped_matmul, "self mat2 bias offs scale_a? scale_b?", fused_steps, 2, {}, "offs"};
+}
+
 void add_quantized_rules(Rules& rules) {
   // A factor of 1 is the FLOP that scales each result element.
   rules.add("_int_mm", contraction(matmul, "0 1"));
   rules.add("quantized::matmul", contraction(linear, "0 1", 1));
   rules.add("_scaled_mm _scaled_mm_v2", contraction(matmul, "self mat2 bias", 1));
-  rules.add("_scaled_grouped_mm _scaled_grouped_mm_v2",
-            contraction(grouped_matmul, "self mat2 bias", 1));
+  rules.add("_scaled_grouped_mm _scaled_grouped_mm_v2", grouped(1));
   rules.add(
       "_weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu "
       "_weight_int4pack_mm_with_scales_and_zeros _dyn_quant_matmul_4bit _mixed_dtypes_linear "
@@ -113,15 +165,23 @@ void add_quantized_rules(Rules& rules) {
       "quantized::linear_leaky_relu quantized::linear_tanh quantized::linear_dynamic "
       "quantized::linear_relu_dynamic quantized::linear_dynamic_fp16 "
       "quantized::linear_relu_dynamic_fp16 quantized::linear_dynamic_fp16_unpacked_weight "
-      "_quantized::linear _quantized::linear_dynamic _quantized::wrapped_fbgemm_linear_fp16_weight "
+      "_quantized::linear _quantized::linear_dynamic "
       "sparse::qlinear sparse::qlinear_relu sparse::qlinear_dynamic sparse::qlinear_relu_dynamic "
       "onednn::linear_dynamic_fp16 onednn::linear_relu_dynamic_fp16",
       contraction(linear, "0 1 bias|B?", 1));
   rules.add(
       "quantized::linear_with_input_q_dq_qweight_dq_output_fp32 "
       "quantized::linear_with_input_q_dq_qweight_dq_relu_output_fp32 onednn::qlinear_pointwise "
-      "_quantized::wrapped_quantized_linear _quantized::_wrapped_quantized_linear_prepacked",
+      "_quantized::wrapped_quantized_linear",
       contraction(linear, "0 3 bias|B?", 1));
+  rules.add("_wrapped_quantized_linear_prepacked _quantized::_wrapped_quantized_linear_prepacked",
+            {linear_by_pointer<1>, "0 3", 1, 1, "3"});
+  rules.add(
+      "fbgemm_linear_fp16_weight fbgemm_linear_fp16_weight_fp32_activation "
+      "_quantized::wrapped_fbgemm_linear_fp16_weight",
+      {linear_by_pointer<2>, "0 1 bias|B?", 1, 1, "1"});
+  rules.add("fbgemm_linear_int8_weight fbgemm_linear_int8_weight_fp32_activation",
+            {linear, "input weight bias", 1, 2, "packed"});
 }
 
 }  // namespace
@@ -137,7 +197,7 @@ void add_matmul_rules(Rules& rules) {
   rules.add("_foreach_mm", contraction(list_of_products, "0 1"));
   rules.add("inductor::_mm_plus_mm", {sum_of_two_products, "a b c d", 0, 4, "out"});
   rules.add("inductor::quack_symmetric_mm", {linear, "x", 0, 1});  // x @ x.T, counted as dense
-  rules.add("_grouped_mm", contraction(grouped_matmul, "self mat2 bias"));
+  rules.add("_grouped_mm", grouped(0));
   rules.add("_compute_linear_combination", contraction(linear_combination, "input coefficients"));
 
   rules.add("mkldnn_linear _sparse_semi_structured_linear", contraction(linear, "0 1 bias"));

@@ -30,7 +30,8 @@ struct Network {
 };
 
 // Batched or packed, the input has one row for each time step that is really computed.
-void add_passes(const Operand& input, const Network& net, unsigned passes, Cost& cost) {
+// Returns the elements of the weight matrices.
+Count add_passes(const Operand& input, const Network& net, unsigned passes, Cost& cost) {
   const Count state = net.projection ? net.projection : net.hidden;
   const Count inputs = input.size(-1) + (net.layers - 1) * net.directions * state;
   const Count weights = net.cell.gates * net.hidden * (inputs + net.layers * state) +
@@ -38,6 +39,7 @@ void add_passes(const Operand& input, const Network& net, unsigned passes, Cost&
   const Count steps = input.leading(1) * net.directions;
   cost.macs = passes * steps * weights;
   cost.other_flops = passes * steps * net.layers * net.hidden * net.cell.flops;
+  return weights * net.directions;
 }
 
 // Operands: input, mode, hidden_size, num_layers, bidirectional, proj_size, output_mask. The
@@ -54,14 +56,15 @@ void single_layer(const Call& call, Cost& cost) {
   add_passes(call[0], {cell_of_mode(call[1]), call[2].count()}, call.factor, cost);
 }
 
-// Operands: input, hx, num_layers, bidirectional. The weights are opaque, so the hidden size is
-// read from the state.
+// Operands: input, hx, num_layers, bidirectional, weights. The weights are opaque, so the hidden
+// size is read from the state.
 template <const Cell& kCell>
 void sized_by_state(const Call& call, Cost& cost) {
   const Operand& state = call[1].is_tensor() ? call[1] : call[1].item(0);
   const Network net{kCell, state.size(-1), 0, call[2].is_set() ? call[2].count() : 1,
                     call[3].is_set() ? 2u : 1u};
-  add_passes(call[0], net, call.factor, cost);
+  const Operand& weights = call[4].list().empty() ? call[4] : call[4].item(0);
+  cost.bytes += add_passes(call[0], net, call.factor, cost) * weights.packed_width;
 }
 
 }  // namespace
@@ -75,7 +78,7 @@ void add_recurrent_rules(Rules& rules) {
   rules.add("mkldnn_rnn_layer", {single_layer, "input mode hidden_size", 1, 1});
   rules.add("mkldnn_rnn_layer_backward", {single_layer, "input mode hidden_size", 2, 1});
 
-  constexpr auto by_state = "input|data hx num_layers? bidirectional?";
+  constexpr auto by_state = "input|data hx num_layers? bidirectional? params|w_ih?";
   rules.add("_lstm_mps quantized_lstm quantized::quantized_lstm_cell_dynamic",
             {sized_by_state<kLstm>, by_state, 1, 1});
   rules.add("lstm_mps_backward", {sized_by_state<kLstm>, by_state, 2, 1});
@@ -83,6 +86,12 @@ void add_recurrent_rules(Rules& rules) {
             {sized_by_state<kGru>, by_state, 1, 1});
   rules.add("quantized::quantized_rnn_relu_cell_dynamic quantized::quantized_rnn_tanh_cell_dynamic",
             {sized_by_state<kPlain>, by_state, 1, 1});
+
+  constexpr auto pointers = "packed_ih packed_hh";  // to packed copies of w_ih and w_hh
+  rules.add("quantized_lstm_cell", {sized_by_state<kLstm>, by_state, 1, 1, pointers});
+  rules.add("quantized_gru_cell", {sized_by_state<kGru>, by_state, 1, 1, pointers});
+  rules.add("quantized_rnn_relu_cell quantized_rnn_tanh_cell",
+            {sized_by_state<kPlain>, by_state, 1, 1, pointers});
 
   // The fused cells take the results of matrix multiplications that are counted separately.
   rules.add("_thnn_fused_lstm_cell", {per_operand_element, "cx", kLstm.flops});

@@ -1,8 +1,8 @@
 // Wraps scaled_dot_product_attention, which chooses its implementation above the taps.
 //
 // On the meta device torch always chooses the float32 math path, so during a profile the wrapper
-// chooses the fused kernel that a GPU would. On other devices it only counts calls whose mask did
-// not reach a fused op.
+// runs the fused kernel that a GPU would: see meta_attention.h. On other devices it only counts
+// calls whose mask did not reach a fused op.
 #pragma once
 
 #include <ATen/core/dispatch/RegistrationHandleRAII.h>

@@ -27,6 +27,7 @@ struct Installed {
   c10::KernelFunction kernel;
   bool typed = false;
   std::optional<c10::RegistrationHandleRAII> registration;
+  std::optional<c10::RegistrationHandleRAII> above_autograd;  // if the op calls_fbgemm_directly()
 };
 
 // Runs under the dispatcher's lock, so it cannot register taps. It only records what has changed.
@@ -120,6 +121,16 @@ bool is_tapped(const c10::OperatorName& name) {
   return found != registry.installed.end() && found->second.registration;
 }
 
+// These ops are registered as composites, so they run at autograd's key and never get down to a
+// tap. But they multiply without calling any op.
+bool calls_fbgemm_directly(const c10::OperatorName& op) {
+  const std::string_view name = op.name;
+  return name.starts_with("aten::fbgemm_linear_int8_weight") ||
+         name.starts_with("aten::fbgemm_linear_fp16_weight") ||
+         (name.starts_with("aten::quantized_") && name.ends_with("_cell")) ||
+         name == "aten::_wrapped_quantized_linear_prepacked";
+}
+
 Treatment treatment_of(const c10::OperatorHandle& op, const cost::Rule* rule) {
   const c10::FunctionSchema& schema = op.schema();
   const std::string_view space = op.operator_name().getNamespace().value_or("");
@@ -131,6 +142,8 @@ Treatment treatment_of(const c10::OperatorHandle& op, const cost::Rule* rule) {
   const bool selects_backend =
       op.hasKernelForDispatchKey(DispatchKey::BackendSelect) && !is_tapped(op.operator_name());
   if (!takes_tensor || selects_backend || space == "prims") return Treatment::inner_ops;
+
+  if (rule && calls_fbgemm_directly(op.operator_name())) return Treatment::tapped;
 
   // A composite op decomposes above the tap, except on a back end that implements it directly.
   const auto has_kernel = [&](DispatchKey key) { return op.hasKernelForDispatchKey(key); };
@@ -177,6 +190,10 @@ void register_tap(Installed& entry) {
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   entry.registration.emplace(dispatcher.registerImpl(
       entry.tap->name, DispatchKey::BackendSelect, entry.kernel, std::nullopt, nullptr, "flopsx"));
+  if (entry.tap->rule && calls_fbgemm_directly(entry.tap->name)) {
+    entry.above_autograd.emplace(dispatcher.registerImpl(
+        entry.tap->name, DispatchKey::AutogradCPU, entry.kernel, std::nullopt, nullptr, "flopsx"));
+  }
   if (entry.typed) allow_bypass(*dispatcher.findOp(entry.tap->name), entry.kernel);
 }
 
@@ -223,7 +240,10 @@ void uninstall_taps() {
   registry.listener.reset();
   registry.attention_entry.reset();
   forget_bypasses();
-  for (auto& [name, entry] : registry.installed) entry.registration.reset();
+  for (auto& [name, entry] : registry.installed) {
+    entry.registration.reset();
+    entry.above_autograd.reset();
+  }
 }
 
 bool has_untapped_ops() { return any_pending.load(std::memory_order_relaxed); }

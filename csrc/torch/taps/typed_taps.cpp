@@ -6,8 +6,10 @@
 #include <array>
 #include <tuple>
 
+#include "torch/taps/meta_attention.h"
 #include "torch/taps/op_call.h"
 #include "torch/taps/operands/describe.h"
+#include "torch/taps/operands/lengths.h"
 #include "torch/taps/tap_functions.h"
 
 namespace flopsx {
@@ -40,10 +42,18 @@ class TypedTapFor final : public TypedTap {
   [[gnu::always_inline]] Result operator()(c10::DispatchKeySet keys, Arguments... arguments) {
     OpCall call(*this, keys);
     if (call.stage == OpCall::Stage::to_begin) [[unlikely]] {
+      if constexpr (std::is_same_v<Result(Arguments...), at::_ops::clone::schema>) {
+        if (Result joined = heads_joined_without_copy(arguments...); joined.defined())
+          return joined;
+      }
       begin(call, keys, arguments...);
     }
     Result result = below_(keys_below_tap(keys), arguments...);
-    if (call.stage == OpCall::Stage::counting) [[likely]] {
+    if constexpr (std::is_same_v<Result(Arguments...), at::_ops::_grouped_mm::schema>) {
+      if (call.stage == OpCall::Stage::counting && call.stop()) {
+        count_by_offsets(call, result, arguments...);
+      }
+    } else if (call.stage == OpCall::Stage::counting) [[likely]] {
       call.read_clock();
       (call.signature.add(arguments), ...);
       call.signature.add(result);
@@ -65,6 +75,15 @@ class TypedTapFor final : public TypedTap {
   [[gnu::noinline]] static void count(OpCall& call, const Result& result,
                                       const Arguments&... arguments) {
     call.arena().reset();
+    call.count(describe_all(call.arena(), arguments...), describe_all(call.arena(), result));
+  }
+
+  // The cost depends on the values of the third argument, so no call repeats another.
+  static void count_by_offsets(OpCall& call, const Result& result, const Arguments&... arguments) {
+    call.arena().reset();
+    const at::Tensor offsets = std::get<2>(std::tie(arguments...)).value_or(at::Tensor());
+    const LengthTensors lengths({offsets}, call.arena());
+    call.use(lengths);
     call.count(describe_all(call.arena(), arguments...), describe_all(call.arena(), result));
   }
 

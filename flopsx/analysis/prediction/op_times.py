@@ -3,6 +3,7 @@
 import math
 from bisect import bisect
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from flopsx.analysis.op_groups import MATRIX_PRODUCTS
 from flopsx.analysis.prediction.benchmarks import POINTWISE, PRODUCT, benchmark_of
@@ -17,7 +18,7 @@ _PRODUCT_SHARE = 0.8
 _ATTENTION_SHARE = 0.6
 _USUAL_SHAPE = 0.9  # the rate of a model's matmuls, relative to the card's best shape
 _GROUPED = ("aten::_grouped_mm", "aten::_scaled_grouped_mm", "aten::_scaled_grouped_mm_v2")
-_TILED = (*MATRIX_PRODUCTS, *_GROUPED[:2], "aten::addbmm", "aten::_int_mm")
+_TILED = (*MATRIX_PRODUCTS, *_GROUPED, "aten::addbmm", "aten::_int_mm")
 _TILE = 64  # matrix units work on whole tiles of the result
 
 
@@ -102,18 +103,37 @@ def _padding(op: Op, tile: int) -> float:
     if op.name not in _TILED or len(op.shapes or ()) < 2:
         return 1.0
     left, right = (op.shapes or ())[-2:]
-    sides = [side for side in (*left[-2:-1], *right[-1:]) if side > tile]
-    return math.prod(math.ceil(side / tile) * tile / side for side in sides)
+    sides: list[float] = [*left[-2:-1], *right[-1:]]
+    if routed := _routing(op):
+        # Each expert's matrix is padded by itself.
+        sides[0 if len(left) == 2 else 1] /= min(routed.experts, routed.tokens)
+    return math.prod(math.ceil(side / tile) * tile / side for side in sides if side > tile)
+
+
+class _Routing(NamedTuple):
+    """The sizes of a grouped product that shares tokens out among experts."""
+
+    tokens: int
+    experts: int
+    inputs: int
+    outputs: int
+
+
+def _routing(op: Op) -> _Routing | None:
+    match (op.shapes or ())[:2] if op.name in _GROUPED else ():
+        case [(tokens, inputs), (experts, _, outputs)] | [(experts, outputs, inputs), (_, tokens)]:
+            return _Routing(tokens, experts, inputs, outputs) if tokens and experts else None
+    return None
 
 
 def _bytes_moved(op: Op) -> float:
-    """Returns the op's bytes, less the weights of the experts that no token will choose."""
-    shapes = op.shapes or ()
-    if op.name not in _GROUPED or [len(shape) for shape in shapes[:2]] != [2, 3]:
+    """Returns the op's bytes. If its offsets were not read, tokens choose experts at random."""
+    routed = _routing(op)
+    if not (routed and op.bytes) or (op.accuracy == "exact" and op.device != "meta"):
         return op.bytes
-    (rows, inner), (experts, _, columns) = shapes[:2]
-    weights = experts * inner * columns
-    if not weights:
-        return op.bytes
-    unread = (1 - 1 / experts) ** rows
-    return op.bytes * (1 - unread * weights / (weights + rows * (inner + columns)))
+    tokens, experts, inputs, outputs = routed
+    # An exact count from the meta device was saved by a release that counted every expert.
+    counted = experts if op.accuracy == "exact" else min(experts, tokens)
+    chosen = experts * (1 - (1 - 1 / experts) ** tokens)
+    weight, activations = inputs * outputs, tokens * (inputs + outputs)
+    return op.bytes * (chosen * weight + activations) / (counted * weight + activations or 1)

@@ -151,6 +151,7 @@ void describe(Operand& operand, const c10::IValue& value, Arena& arena) {
   } else if (!value.isNone()) {
     operand.kind = Kind::other;
     operand.complex = value.isComplexDouble();
+    operand.packed_width = packed_matrix_width(value);
   }
 }
 

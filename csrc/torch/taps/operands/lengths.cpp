@@ -41,14 +41,9 @@ class WaitingCall {
       : recording_(std::move(recording)), key_(key), rule_(rule), bytes_(bytes) {
     for (std::uint8_t index = 0; index < operands_.size(); ++index) {
       binding_[index] = index;
-      operands_[index] = call[index];
-      if (call[index].is_tensor()) {
-        sizes_[index].assign(call[index].sizes().begin(), call[index].sizes().end());
-        operands_[index].dims = sizes_[index].data();
-      } else if (call[index].rank != 0) {
-        throw cost::Uncountable("a list or a string would not outlive the call");
-      }
+      operands_[index] = kept(call[index], sizes_[index]);
     }
+    result_ = kept(call.result(), sizes_.back());
     for (std::size_t index = 0; index < values_.size(); ++index) {
       values_[index].assign(on_host[index].begin(), on_host[index].end());
     }
@@ -66,8 +61,8 @@ class WaitingCall {
       }
       lengths[index] = values_[index];
     }
-    const cost::Call call{operands_,    {},    binding_,
-                          rule_.factor, false, arrived ? &lengths : nullptr};
+    const cost::Call call{operands_,    {&result_, 1}, binding_,
+                          rule_.factor, false,         arrived ? &lengths : nullptr};
     cost::Cost cost{.bytes = bytes_};
     if (!apply_rule(rule_, call, cost)) return;  // the rule has accepted these operands before
     if (cost.lacks_lengths) key_.accuracy = Accuracy::upper_bound;
@@ -83,13 +78,27 @@ class WaitingCall {
   Event event = nullptr;
 
  private:
+  // A copy that outlives the call. Of a list of tensors, only the bytes are kept.
+  static cost::Operand kept(cost::Operand operand, std::vector<std::int64_t>& sizes) {
+    if (operand.is_tensor()) {
+      sizes.assign(operand.sizes().begin(), operand.sizes().end());
+      operand.dims = sizes.data();
+    } else if (!operand.list().empty() && operand.item(0).is_tensor()) {
+      operand.rank = 0;
+    } else if (operand.rank != 0) {
+      throw cost::Uncountable("a list or a string would not outlive the call");
+    }
+    return operand;
+  }
+
   std::weak_ptr<Recording> recording_;
   Key key_;
   const cost::Rule& rule_;
   Count bytes_;
   cost::Binding binding_;
   std::array<cost::Operand, cost::kMostOperands> operands_;
-  std::array<std::vector<std::int64_t>, cost::kMostOperands> sizes_;
+  cost::Operand result_;
+  std::array<std::vector<std::int64_t>, cost::kMostOperands + 1> sizes_;
   std::array<std::vector<std::int64_t>, cost::kMostLengths> values_;
 };
 
@@ -196,13 +205,25 @@ WaitingQueues* waiting = [] {
   return new WaitingQueues;
 }();
 
+LengthTensors::Tensors lengths_among(c10::ArrayRef<c10::IValue> arguments, const Tap& tap) {
+  LengthTensors::Tensors tensors;
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    const std::size_t position = tap.lengths[index];
+    if (position < arguments.size() && arguments[position].isTensor()) {
+      tensors[index] = arguments[position].toTensor();
+    }
+  }
+  return tensors;
+}
+
 }  // namespace
 
-LengthTensors::LengthTensors(const Tap& tap, c10::ArrayRef<c10::IValue> arguments, Arena& arena) {
+LengthTensors::LengthTensors(const Tap& tap, c10::ArrayRef<c10::IValue> arguments, Arena& arena)
+    : LengthTensors(lengths_among(arguments, tap), arena) {}
+
+LengthTensors::LengthTensors(const Tensors& tensors, Arena& arena) {
   for (std::size_t index = 0; index < values_.size(); ++index) {
-    const std::size_t position = tap.lengths[index];
-    if (position >= arguments.size() || !arguments[position].isTensor()) continue;
-    const at::Tensor& tensor = arguments[position].toTensor();
+    const at::Tensor& tensor = tensors[index];
     if (!tensor.defined()) continue;
     if (!can_be_lengths(tensor)) {
       readable_ = false;

@@ -1,4 +1,5 @@
-// The lengths of packed sequences: the one case in which a formula needs the values of a tensor.
+// The lengths of packed sequences and of a grouped product's groups: the only values of a tensor
+// that a formula needs.
 //
 // Lengths in host memory are read at once. Lengths on an accelerator are copied asynchronously
 // after the op's kernel, and the formula runs when they arrive, so the host never waits during a
@@ -22,6 +23,7 @@ class LengthTensors {
  public:
   using Tensors = std::array<at::Tensor, cost::kMostLengths>;
 
+  LengthTensors(const Tensors& tensors, Arena& arena);
   LengthTensors(const Tap& tap, c10::ArrayRef<c10::IValue> arguments, Arena& arena);
 
   // The lengths, or null unless all of them are in host memory.

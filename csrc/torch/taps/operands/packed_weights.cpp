@@ -5,6 +5,7 @@
 #include <ATen/native/quantized/PackedParams.h>
 #include <pthread.h>
 
+#include <cstring>
 #include <mutex>
 #include <unordered_map>
 
@@ -57,6 +58,17 @@ std::optional<WeightShape> packed_convolution_weight(const c10::IValue& value) {
   if (type == "Conv2dPackedParamsBase") return shape_of<2>(object.getSlot(0).toCapsule());
   if (type == "Conv3dPackedParamsBase") return shape_of<3>(object.getSlot(0).toCapsule());
   return std::nullopt;
+}
+
+std::uint8_t packed_matrix_width(const c10::IValue& value) {
+  if (!value.isCustomClass()) return 0;
+  const c10::ivalue::Object& object = value.toObjectRef();
+  const std::string& type = object.type()->name()->name();
+  if (type != "LinearPackedParamsBase" && type != "CellParamsBase") return 0;
+  // The classes that hold float16 weights are in no header that can be included.
+  const Holder holder = object.getSlot(0).toCapsule();
+  const torch::CustomClassHolder& weights = *holder;
+  return strcasestr(typeid(weights).name(), "fp16") ? 2 : 1;
 }
 
 void forget_packed_weights() {
