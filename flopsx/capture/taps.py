@@ -29,8 +29,8 @@ _UNKNOWN_MASKS = Kind(
 )
 _FORGOTTEN = Kind(
     "forgotten nodes",
-    "Backward nodes whose forward ran too long ago to be remembered are counted outside any "
-    "module: {count:,}.",
+    "Backward nodes whose forward was not observed, or ran too long ago to be remembered, are "
+    "counted outside any module: {count:,}.",
 )
 _OUT_OF_SCOPES = Kind(
     "out of scopes",

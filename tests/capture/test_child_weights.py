@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+import flopsx
 from tests.helpers import Calls, macs, observe
 
 USES = {
@@ -84,3 +85,86 @@ def test_mamba():
     model = transformers.MambaModel(config)
     profile = observe(lambda: model(torch.ones(1, 5, dtype=torch.long)), model)
     assert profile["layers.0.mixer.dt_proj"].forward.macs == 5 * 2 * 32
+
+
+def fused_loss(in_forward, chunks, dtype):
+    """Like the fused losses of libraries: in chunks of rows, and perhaps with a cast weight."""
+
+    def gradients(x, weight):
+        x, weight = x.to(dtype), weight.to(dtype)
+        of_weight, of_x = torch.zeros_like(weight), []
+        for rows in x.chunk(chunks):
+            shares = rows.new_ones(len(rows), 16)
+            of_weight.addmm_(shares.T, rows)
+            of_x.append(shares @ weight)
+        return torch.cat(of_x).float(), of_weight.float()
+
+    class Loss(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            loss = (x.to(dtype) @ weight.to(dtype).T).sum() + (x @ x.T).sum()
+            ctx.save_for_backward(*(gradients(x, weight) if in_forward else (x, weight)))
+            return loss
+
+        @staticmethod
+        def backward(ctx, _):
+            return ctx.saved_tensors if in_forward else gradients(*ctx.saved_tensors)
+
+    return Loss.apply
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("chunks", [1, 2])
+@pytest.mark.parametrize("in_forward", [False, True])
+def test_a_fused_loss_gives_both_gradients_to_the_head(in_forward, chunks, dtype):
+    loss = fused_loss(in_forward, chunks, dtype)
+    parts = {"table": nn.Embedding(16, 8), "head": nn.Linear(8, 16, bias=False)}
+    model = Calls(lambda self, x: loss(self.table(x), self.head.weight), **parts)
+    profile = observe(lambda: model(torch.arange(4)).backward(), model)
+    assert macs(profile["head"]) == ((1536, 0, 0) if in_forward else (512, 1024, 0))
+    assert macs(profile[""].own) == (4 * 8 * 4, 0, 0)
+
+
+@pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyOptions"), reason="this torch lacks it")
+@pytest.mark.parametrize(
+    ("device", "dtype", "reduction", "products"),
+    [
+        ("cpu", torch.float32, "mean", 3),
+        ("cpu", torch.bfloat16, "mean", 3),
+        ("cpu", torch.float32, "none", 4),  # backward forms the logits again
+        ("meta", torch.bfloat16, "mean", 3),
+    ],
+)
+def test_torchs_chunked_linear_cross_entropy(device, dtype, reduction, products):
+    def forward(self, x):
+        options = nn.LinearCrossEntropyOptions(batch_chunk_size=2)
+        target = torch.zeros(4, dtype=torch.long, device=device)
+        weight = self.head.weight
+        return functional.linear_cross_entropy(
+            x, weight, target, reduction=reduction, options=options
+        )
+
+    model = Calls(forward, head=nn.Linear(8, 16, bias=False)).to(device, dtype)
+    x = torch.ones(4, 8, device=device, dtype=dtype, requires_grad=True)
+    model(x)  # which defines the op
+    profile = observe(lambda: model(x).sum().backward(), model)
+    assert profile["head"].all_phases.macs == products * 512
+    assert not profile.analysis.is_lower_bound
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("skip", [0, 1], ids=["before the profile", "in a skipped step"])
+def test_backward_of_an_unobserved_forward(skip, is_frozen):
+    model = nn.Sequential(
+        nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 2).requires_grad_(not is_frozen)
+    )
+    output = model(torch.ones(4, 8))
+    with flopsx.profile(model, skip=skip) as profiler:
+        if skip:
+            output = model(torch.ones(4, 8))
+            profiler.step()
+        output.sum().backward()
+    profile = profiler.result()
+    assert [profile[name].backward.macs for name in "02"] == [512, 128 if is_frozen else 256]
+    assert profile.total.own.backward.macs == 0
+    assert any("forward was not observed" in note for note in profile.notes)

@@ -1,5 +1,6 @@
 // Loss functions.
 #include "cost/rule.h"
+#include "cost/rules/per_element.h"
 
 namespace flopsx::cost {
 namespace {
@@ -24,6 +25,14 @@ void connectionist_temporal_classification(const Call& call, Cost& cost) {
   cost.other_flops = call[0].size(0) * (2 * labels + call[0].size(1)) * call.factor;
 }
 
+// Operands: input, weight, and whether the gradient of each is computed along with the loss.
+void linear_cross_entropy(const Call& call, Cost& cost) {
+  const unsigned gradients = call[2].is_set() + call[3].is_set();
+  const Count logits = call[0].leading(1) * call[1].size(0);
+  cost.macs = (1 + gradients) * logits * call[0].size(-1);
+  cost.other_flops = logits * (kSoftmaxFlops + (gradients ? kSoftmaxBackwardFlops : 0));
+}
+
 }  // namespace
 
 void add_loss_rules(Rules& rules) {
@@ -41,6 +50,14 @@ void add_loss_rules(Rules& rules) {
       "smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward soft_margin_loss "
       "soft_margin_loss_backward binary_cross_entropy_backward");
   add(8, "binary_cross_entropy binary_cross_entropy_with_logits");
+
+  rules.add(Family::product,
+            "torch_nn::_linear_cross_entropy_batch_chunked "
+            "torch_nn::_linear_cross_entropy_batch_chunked_no_reduction",
+            {.formula = linear_cross_entropy,
+             .operands = "input linear_weight compute_input_grad? compute_linear_weight_grad?",
+             .shaped = 2,
+             .only_on_meta = true});
 
   constexpr auto ctc_operands = "log_probs targets target_lengths";
   rules.add("_ctc_loss", {connectionist_temporal_classification, ctc_operands, 12});

@@ -14,6 +14,7 @@
 #include "torch/backward/plain_graphs.h"
 #include "torch/compiled/generated_code.h"
 #include "torch/memory/holdings.h"
+#include "torch/scopes/child_weights.h"
 #include "torch/scopes/scopes.h"
 #include "torch/thread/facts.h"
 
@@ -41,6 +42,16 @@ ScopeId origin_of(ThreadState& state, std::uint64_t thread, std::uint64_t sequen
   return kOutside;
 }
 
+// The thread that last switched observation on, and the number of its first node after that.
+// Relaxed: the epoch publishes them.
+std::atomic<std::uint64_t> observing_thread{0}, first_observed_node{0};
+
+bool was_unobserved(const ThreadState& state, std::uint64_t thread, std::uint64_t sequence) {
+  return thread == observing_thread.load(std::memory_order_relaxed)
+             ? sequence < first_observed_node.load(std::memory_order_relaxed)
+             : !state.forward_thread && !state.recording()->has_reused_threads();
+}
+
 Frame node_frame(ThreadState& state, int task, std::uint64_t thread, std::uint64_t sequence) {
   Recording& recording = *state.recording();
   ScopeStack& stack = state.thread_recording->stack;
@@ -64,7 +75,10 @@ Frame node_frame(ThreadState& state, int task, std::uint64_t thread, std::uint64
         scope_of_compiled_leaf(recording, task).value_or(stack.trailing_scope(task));
     return frame;
   }
-  const ScopeId origin = origin_of(state, thread, sequence);
+  ScopeId origin = origin_of(state, thread, sequence);
+  if (origin == kOutside && was_unobserved(state, thread, sequence)) [[unlikely]] {
+    origin = scope_of_unobserved_node(recording, frame);
+  }
   if (state.forward_thread) {
     if (!stack.is_in_task(task)) state.forward_thread->log.settle();
     // A worker has no frames of its own: it acts for the thread that made the graph.
@@ -119,6 +133,10 @@ class Callback {
  public:
   void want(bool on) {
     const std::lock_guard lock(mutex);
+    if (on && !wanted_) {
+      observing_thread = at::RecordFunction::currentThreadId();
+      first_observed_node = next_node_number();
+    }
     wanted_ = on;
     is_inherited &= !on;
     update();
@@ -187,7 +205,7 @@ struct PassByTaps {
   Recording& recording = *state.recording();
   if (!frame.forward_under_grad || recording.has_backward_threads ||
       recording.device_status.device_type() != 0 ||
-      state.thread_recording->stack.top().task > kNoTask || !is_graph_plain()) {
+      state.thread_recording->stack.top().task > kNoTask || !is_graph_plain(first_observed_node)) {
     return false;
   }
   note_all_leaves(state);
@@ -217,6 +235,9 @@ struct PassByTaps {
     const bool is_left = leave_pass_to_taps(state, frame);
     sample.leave_out(start);
     if (is_left) return nullptr;
+  }
+  if (state.recording()->weights.has_shapes()) [[unlikely]] {
+    frame.has_child_weights |= node_may_use_child_weights(*state.recording(), frame.place.scope);
   }
   frame.token = token_of(node);
   frame.account = state.thread_recording->stack.trailing_account(frame);

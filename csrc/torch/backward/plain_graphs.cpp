@@ -43,15 +43,24 @@ bool is_plain(Node* node) {
                             keys.has_backend(c10::BackendComponent::MetaBit);
     return stays_here && !node->tensor_post_acc_grad_hooks();
   }
-  // The mangled name of the namespace that has the derivatives of torch's ops.
-  return std::string_view(typeid(*node).name()).starts_with("N5torch8autograd9generated");
+  return is_derivative_of_an_op(*node);
 }
 
 }  // namespace
 
-bool is_graph_plain() {
+bool is_derivative_of_an_op(const Node& node) {
+  // The mangled name of the namespace that has the derivatives of torch's ops.
+  return std::string_view(typeid(node).name()).starts_with("N5torch8autograd9generated");
+}
+
+bool is_graph_plain(std::uint64_t first_observed) {
   const auto* nodes = whole_graph();
-  if (!nodes) return false;
+  const auto is_observed_and_plain = [&](Node* node) {
+    return node->sequence_nr() >= first_observed && is_plain(node);
+  };
+  // The engine does not list the root of a graph that has only one, which is the running node.
+  const auto root = torch::autograd::get_current_node();
+  if (!nodes || (root && !is_observed_and_plain(root.get()))) return false;
   // The nodes have left the cache since they were made, so some are fetched ahead.
   auto ahead = std::ranges::next(nodes->begin(), kNodesAhead, nodes->end());
   return std::ranges::all_of(*nodes, [&](Node* node) {
@@ -59,7 +68,7 @@ bool is_graph_plain() {
       const auto* bytes = reinterpret_cast<const char*>(*ahead++);
       for (std::size_t at = 0; at < sizeof(Node); at += 64) __builtin_prefetch(bytes + at);
     }
-    return is_plain(node);
+    return is_observed_and_plain(node);
   });
 }
 

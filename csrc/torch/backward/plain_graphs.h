@@ -3,11 +3,18 @@
 
 #include "torch/thread/state.h"
 
+namespace torch::autograd {
+struct Node;
+}
+
 namespace flopsx {
 
-// Whether all of the graph is going to run on this thread, and its nodes are torch's own and have
-// no hooks. All the work of such a pass is then done by ops, which the taps see.
-bool is_graph_plain();
+bool is_derivative_of_an_op(const torch::autograd::Node& node);
+
+// Whether all of the graph is going to run on this thread, and its nodes are torch's own, have no
+// hooks and are numbered from `first_observed` on. All the work of such a pass is then done by ops,
+// which the taps see.
+bool is_graph_plain(std::uint64_t first_observed);
 
 // Notes a gradient for each leaf of the graph, if all of it is going to run.
 void note_all_leaves(ThreadState& state);

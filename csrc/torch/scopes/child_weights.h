@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <optional>
 #include <span>
 
 #include "recording/recording.h"
@@ -12,8 +13,25 @@ namespace flopsx {
 
 using Tensors = std::span<const at::Tensor* const>;
 
-// The descendant of `scope`'s module that owns one of these operands, or else kNoSite.
-SiteNumber child_with_weight(const Recording& recording, ScopeId scope, Tensors operands);
+// What an op does with a weight among its operands.
+struct WeightUse {
+  bool only_copies = false;
+  // For a matrix multiplication: the position of its left operand, which the right one follows.
+  std::optional<std::size_t> left;
+};
+
+// The descendant of the frame's module whose weight an op multiplies by, or else kNoSite. In a
+// custom autograd Function, that includes a copy of the weight and the product for its gradient.
+SiteNumber child_with_weight(Recording& recording, const Frame& frame, Tensors operands,
+                             WeightUse use);
+
+// Whether the running backward node is a custom Function's, in a module that has children's
+// weights.
+bool node_may_use_child_weights(const Recording& recording, ScopeId scope);
+
+// Gives the running node, whose forward pass was not observed, the scope of the module whose weight
+// it computes a gradient for. Otherwise lets its products look for a frozen weight.
+ScopeId scope_of_unobserved_node(Recording& recording, Frame& frame);
 
 // Whether autograd has made a node for an op with these operands.
 bool makes_node(Tensors operands);

@@ -86,6 +86,12 @@ bool may_be_complex(const Operand* typical, Operands arguments) {
   return input && (!typical || typical->complex != complex) ? input : typical;
 }
 
+WeightUse weight_use(const Tap& tap) {
+  if (!tap.rule || tap.rule->shaped == 0) return {.only_copies = true, .left = std::nullopt};
+  const bool is_matmul = tap.rule->family == cost::Family::product;
+  return {.left = is_matmul ? std::optional<std::size_t>(tap.binding[0]) : std::nullopt};
+}
+
 // Whether a call only handles empty tensors, as in an expert that no token is routed to.
 [[gnu::noinline]] bool launches_nothing(Operands arguments, Operands results) {
   const auto is_empty = [](const Operand& each) { return each.is_tensor() && each.numel == 0; };
@@ -156,7 +162,7 @@ bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {
   take_place(top);
   const SiteNumber owner =
       top.has_child_weights && tap_.may_use_weights
-          ? child_with_weight(recording, top.place.scope, survey.first_tensors())
+          ? child_with_weight(recording, top, survey.first_tensors(), weight_use(tap_))
           : kNoSite;
   if (uncounted || owner != kNoSite || !is_in_frame ||
       (top.forward_under_grad && c10::GradMode::is_enabled())) [[unlikely]] {
@@ -248,7 +254,7 @@ void OpCall::use(const LengthTensors& lengths) {
   lengths_on_host_ = lengths.on_host();
 }
 
-[[gnu::noinline]] void OpCall::finish_attention(const cost::Call& call, cost::Cost& cost) {
+[[gnu::noinline]] void OpCall::note_mask_and_lengths(const cost::Call& call, cost::Cost& cost) {
   if (cost.mask != cost::Mask::none) note_mask(*state_.recording(), cost.mask);
   if (cost.lacks_lengths && lengths_) {
     lengths_->count_later(state_.shared_recording(), key_, *tap_.rule, call,
@@ -339,7 +345,7 @@ void OpCall::use(const LengthTensors& lengths) {
   }
   key_.dtype = typical ? typical->dtype : kNoDtype;
   if (shaped && counted && (cost.mask != cost::Mask::none || cost.lacks_lengths)) [[unlikely]] {
-    finish_attention(call, cost);
+    note_mask_and_lengths(call, cost);
   }
   if (!counted || (typical && typical->layout == Operand::Layout::unknown)) [[unlikely]] {
     cost = {};

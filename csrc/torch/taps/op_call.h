@@ -85,7 +85,7 @@ class OpCall {
   void take_place(const Frame& frame);
   void remember(Key key, Row& row, Row* recomputed, const cost::Cost& cost);
   void finish_repeat(const Repeats::Repeat& known);
-  void finish_attention(const cost::Call& call, cost::Cost& cost);
+  void note_mask_and_lengths(const cost::Call& call, cost::Cost& cost);
   void claim() { claims_ = state_.in_claimed_op = true; }
 
   const Tap& tap_;

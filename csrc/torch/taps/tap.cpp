@@ -84,7 +84,8 @@ void Tap::bind(const c10::FunctionSchema& schema, const cost::Rule* wanted) {
   }
   if (!has_shapes(schema, binding, wanted->shaped)) rule = nullptr;
 
-  may_use_weights = rule && rule->shaped == 2 && !rule->spans_modules;
+  may_use_weights =
+      rule && ((rule->shaped == 2 && !rule->spans_modules) || name.name == "aten::copy_");
 
   lengths.fill(cost::kAbsent);
   index = 0;

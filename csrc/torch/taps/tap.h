@@ -37,7 +37,7 @@ struct alignas(64) Tap {
   std::atomic<bool> has_user_formula{false};
   bool in_place = false;
   bool runs_on_source_device = false;
-  bool may_use_weights = false;  // a product or a convolution
+  bool may_use_weights = false;  // a product, a convolution, or the copy that casts a weight
   cost::Binding binding{};
 
   // One bit for each argument. Those past the 64th count as read only.

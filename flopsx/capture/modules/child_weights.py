@@ -8,6 +8,8 @@ from flopsx.capture.probe.base import Probe
 
 # How far above its owner a weight is still recognized, which keeps the work linear in the modules.
 _LEVELS = 4
+# The backward pass of a graph that was not observed looks for weights from outside any module.
+_OUTSIDE = 0
 _LISTS = (nn.ParameterList, nn.ParameterDict)
 
 
@@ -17,7 +19,7 @@ class ChildWeights(Probe):
             return  # its weights belong to the module that holds the list
         for each in parameters_of(module).values():
             if type(each) is nn.Parameter and each.ndim > 1:
-                above = _above(site)
+                above = [*_above(site), _OUTSIDE]
                 self.context.recording.own_weight(address_of(each), each.numel(), site.id, above)
 
 
