@@ -107,7 +107,9 @@ def test_an_op_defined_during_a_profile_is_tapped_or_noted():
         Calls(lambda _, x: op(x, [WEIGHT]))(batch())
 
     assert len(observe(in_a_module).uncounted) == 1
-    assert "were defined after" in observe(lambda: define()(batch(), [WEIGHT])).notes[0]
+    late = observe(lambda: define()(batch(), [WEIGHT]))
+    assert "were defined after" in late.notes[0]
+    assert late.analysis.is_lower_bound
 
 
 def test_an_op_can_be_redefined_with_another_schema():

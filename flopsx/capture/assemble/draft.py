@@ -1,9 +1,11 @@
 """A profile under construction."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from flopsx.capture.assemble import environment
+from flopsx.capture.assemble.meta_work import is_plan
 from flopsx.capture.assemble.nodes import region_nodes, total_node
 from flopsx.capture.assemble.places import locate
 from flopsx.capture.assemble.rows import Rows
@@ -28,11 +30,21 @@ class Draft:
         self._sites = sites = context.sites
         scopes, columns = totals.columns()
         self.places = locate(scopes, sites, self.tree)
-        self._all_rows = Rows.of_snapshot(columns, self.places, context.options.counts_ops)
+        rows = Rows.of_snapshot(columns, self.places, context.options.counts_ops)
+        self.dry_run: Rows | None = None  # a real job's ops on the meta device, in no other rows
+        if "meta" not in rows.columns["device"]:
+            self._all_rows = rows
+        elif is_plan(rows, context.model):
+            self._all_rows = replace(rows, timed=False)
+        else:
+            self.dry_run = rows.where([each == "meta" for each in rows.columns["device"]])
+            self._all_rows = rows.where([each != "meta" for each in rows.columns["device"]])
         self.rows = self._all_rows.outside([r for r in sites.regions.values() if not r.counts])
         self._ops = self.rows.ops()
         modules = (site.module() for site in sites.modules.values())
-        self.environment = environment.describe(self._ops, modules)
+        # A plan's device is the meta device, whatever it has run on the host.
+        ops = self._ops if self.rows.timed else [op for op in self._ops if op.device == "meta"]
+        self.environment = environment.describe(ops, modules, self.totals["tf32"])
         self.fields: dict[str, Any] = {"unused_parameters": ()}
         self.node_columns: dict[str, list[Any]] = {}
         self.caveats: list[Caveat] = []

@@ -17,7 +17,17 @@ from flopsx.result.op import Op
 from flopsx.version import __version__
 
 
-def describe(ops: Sequence[Op], modules: Iterable[nn.Module | None]) -> Environment:
+def tf32_settings() -> tuple[bool, bool]:
+    """Return whether matrix multiplications, and whether convolutions, are set to run as TF32."""
+    backends: Any = torch.backends
+    matmul, convolution = backends.cuda.matmul, backends.cudnn.conv
+    return matmul.fp32_precision == "tf32", convolution.fp32_precision == "tf32"
+
+
+def describe(
+    ops: Sequence[Op], modules: Iterable[nn.Module | None], tf32: tuple[bool, bool] | None = None
+) -> Environment:
+    """`tf32` has the settings under which the ops ran. Without it, the current ones are used."""
     runtime = ("ROCm", torch.version.hip) if torch.version.hip else ("CUDA", torch.version.cuda)
     found = Environment(
         cpu_threads=torch.get_num_threads(),
@@ -36,12 +46,8 @@ def describe(ops: Sequence[Op], modules: Iterable[nn.Module | None]) -> Environm
         names = sorted({name for each in devices if (name := device_name(each))})
         found = replace(found, device_name=" + ".join(names) or None, device_count=len(devices))
         if kind == "cuda" and has_tf32(devices[0]):
-            backends: Any = torch.backends
-            found = replace(
-                found,
-                tf32_matmul=backends.cuda.matmul.fp32_precision == "tf32",
-                tf32_convolution=backends.cudnn.conv.fp32_precision == "tf32",
-            )
+            matmul, convolution = tf32 or tf32_settings()
+            found = replace(found, tf32_matmul=matmul, tf32_convolution=convolution)
     return found
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from torch import nn
 
 from flopsx.capture.assemble.rows import Rows
-from flopsx.capture.modules.sites import Site, Sites
-from flopsx.capture.modules.tree import Branch, Tree
+from flopsx.capture.modules.sites import Site
+from flopsx.capture.modules.tree import Branch
 from flopsx.result.caveat import HIDDEN_WORK, Caveat, Kind
 
 _NO_PRODUCTS = Kind(
@@ -26,7 +26,7 @@ _HEADS = ("num_heads", "n_heads", "n_head", "heads", "num_attention_heads", "hea
 _QUERIES = re.compile(r"(?i)(to_|w_?)?(q|qkv|query.*)(_\w+)?|c_attn|in_proj")
 
 
-def hidden_work(rows: Rows, sites: Sites, tree: Tree) -> Iterator[Caveat]:
+def hidden_work(rows: Rows, dry_run: Rows | None) -> Iterator[Caveat]:
     if not rows.counted:
         return
     columns = (rows.columns[name] for name in ("place", "macs", "shapes", "accuracy"))
@@ -35,6 +35,8 @@ def hidden_work(rows: Rows, sites: Sites, tree: Tree) -> Iterator[Caveat]:
         for place, macs, shapes, kind in zip(*columns, strict=True)
         if macs or (shapes and kind != "collective")  # an empty batch has no MACs
     }
+    if dry_run:
+        multiplied.update(place.branch for place in dry_run.columns["place"])
     called = dict.fromkeys(
         place.branch
         for place, _, calls in rows.accounts()

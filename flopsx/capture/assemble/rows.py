@@ -25,7 +25,7 @@ from flopsx.result.tables import Columns, add_into, combine_rows, rows_in
 class Rows:
     columns: Mapping[str, Sequence[Any]]
     counted: bool
-    timed: bool
+    timed: bool = True
 
     @staticmethod
     def of_snapshot(given: Columns, places: Mapping[int, Place], counted: bool) -> "Rows":
@@ -38,7 +38,7 @@ class Rows:
             columns = share_time(columns)
         columns = divide_fused_layers(columns)
         columns["is_account"] = [name is None for name in columns["name"]]
-        return Rows(columns, counted, not _ran_on_meta(columns))
+        return Rows(columns, counted)
 
     def where(self, chosen: Sequence[bool]) -> "Rows":
         columns = {name: list(compress(column, chosen)) for name, column in self.columns.items()}
@@ -110,16 +110,3 @@ class Rows:
             times = (name for name, each in METRICS.items() if each.known == "timed")
             columns |= dict.fromkeys(times, (None,) * len(places))
         return combine_rows(kind, rows_in(kind, columns, chosen))
-
-
-def _ran_on_meta(columns: Mapping[str, Sequence[Any]]) -> bool:
-    """Whether most of the work ran on the meta device, so that times mean nothing."""
-    if "meta" not in columns["device"]:
-        return False
-    lead = 0
-    for device, dtype, flops, moved in zip(
-        *(columns[name] for name in ("device", "dtype", "flops", "bytes")), strict=True
-    ):
-        if dtype is not None:  # a declared cost has no device of its own
-            lead += flops + moved if device == "meta" else -flops - moved
-    return lead > 0
