@@ -131,12 +131,12 @@ def test_a_graph_from_a_finished_thread_is_placed():
     assert macs(observe(run, model)["0"]) == (512, 512, 0)
 
 
-def test_a_graph_from_before_the_profile_is_counted_outside():
+def test_a_graph_from_before_the_profile_goes_to_its_weights_module():
     model = linear()
     with flopsx.profile(model):
         loss = checkpoint(lambda x: model(x).tanh(), batch(), use_reentrant=False).sum()
     profile = observe(loss.backward, model)
-    assert (macs(profile.total), macs(profile.total.own)) == ((0, 512, 512), (0, 512, 0))
+    assert (macs(profile.total), macs(profile.total.own)) == ((0, 512, 512), (0, 0, 0))
 
 
 def test_a_graph_of_very_many_module_calls_is_placed_whole():
