@@ -1,6 +1,10 @@
 """Prepares the inputs for a model that flopsx calls itself."""
 
+import contextlib
+import copy
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from types import MemberDescriptorType
 from typing import Any
 
 import torch
@@ -8,6 +12,9 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from flopsx.capture.steps.batches import takes_tokens
+
+# Other threads and processes wait on the objects of these packages, so a copy would be of no use.
+_CHANNELS = {"queue", "threading", "multiprocessing", "concurrent", "asyncio"}
 
 
 def function_of(model: nn.Module, method: str | None) -> Callable[..., Any]:
@@ -47,13 +54,69 @@ def _made_up_input(model: nn.Module, shape: Sequence[int]) -> torch.Tensor:
 
 
 def fresh_copies(inputs: Any) -> Any:
-    """The model may write to its inputs, and backward must not reach the user's own graph."""
-    copies: dict[int, torch.Tensor] = {}  # attention takes a faster path if query is key
+    """The model may write to its inputs, and backward must not reach the user's own graph.
 
-    def copy(tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) not in copies:
-            leaf = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-            copies[id(tensor)] = leaf if tensor.is_leaf else leaf.clone()
-        return copies[id(tensor)]
+    `copy.deepcopy` would not do: it copies modules, and refuses a whole cache for one lock or one
+    tensor with a graph. Here only the part that cannot be copied is shared.
+    """
+    # Objects that were one stay one. For example, attention takes a faster path if query is key.
+    copies: dict[int, tuple[Any, Any]] = {}  # the original is kept, so that its id stays in use
+    shallow: list[Any] = []
 
-    return pytree.tree_map_only(torch.Tensor, copy, inputs)
+    def copy_of(value: Any) -> Any:
+        if id(value) not in copies:
+            if isinstance(value, torch.Tensor):
+                leaf = value.detach().clone().requires_grad_(value.requires_grad)
+                made = leaf if value.is_leaf else leaf.clone()
+            elif isinstance(value, tuple):
+                made = _copy_of_tuple(value, copy_of)
+            elif (made := _shallow_copy(value)) is not value:
+                shallow.append(made)
+            copies[id(value)] = value, made
+        return copies[id(value)][1]
+
+    result = copy_of(inputs)
+    while shallow:
+        _replace_parts(shallow.pop(), copy_of)
+    return result
+
+
+def _copy_of_tuple(value: tuple[Any, ...], copy_of: Callable[[Any], Any]) -> Any:
+    if isinstance(value, torch.Size):
+        return value
+    return pytree.tree_map_only(
+        lambda part: part is not value, copy_of, value, is_leaf=lambda part: part is not value
+    )
+
+
+def _shallow_copy(value: Any) -> Any:
+    """Return the value itself if its identity matters, or if it holds a resource."""
+    kind = type(value)
+    if kind is object or issubclass(kind, nn.Module) or hasattr(kind, "__del__"):
+        return value
+    if any(str(base.__module__).partition(".")[0] in _CHANNELS for base in kind.__mro__):
+        return value
+    try:
+        made = copy.copy(value)
+        if made is not value and getattr(made, "__dict__", 0) is getattr(value, "__dict__", 1):
+            object.__setattr__(made, "__dict__", dict(vars(value)))
+    except Exception:
+        return value
+    return made
+
+
+def _replace_parts(holder: Any, copy_of: Callable[[Any], Any]) -> None:
+    """The base classes' methods are used, since a subclass may be frozen."""
+    for items in (holder, getattr(holder, "__dict__", None)):
+        if isinstance(items, dict):
+            for key, part in list(dict.items(items)):
+                dict.__setitem__(items, key, copy_of(part))
+    if isinstance(holder, list | deque):
+        base: Any = list if isinstance(holder, list) else deque
+        for index, part in enumerate(list(holder)):
+            base.__setitem__(holder, index, copy_of(part))
+    for kind in type(holder).__mro__:
+        for slot in vars(kind).values() if "__slots__" in vars(kind) else ():
+            if isinstance(slot, MemberDescriptorType):
+                with contextlib.suppress(AttributeError):  # the slot is empty
+                    slot.__set__(holder, copy_of(slot.__get__(holder)))

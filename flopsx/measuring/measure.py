@@ -37,8 +37,8 @@ def measure(
     is differentiated, or else all of the output; without, the model runs under `no_grad`.
     `memory` follows allocations, and `timeline` keeps so many of the last steps for Perfetto.
 
-    The model runs in the mode that it is in. Its mode, buffers and gradients, the input tensors and
-    the random state are left as they were.
+    The model runs in the mode that it is in. Each call gets its own copy of the inputs, such as a
+    key-value cache. The model's mode, buffers and gradients, and the random state, are restored.
     """
     check_model(model)
     check_count("warmup", warmup, least=0)
@@ -61,16 +61,16 @@ def measure(
             source.start(model)
             output = function(*call_args, **call_kwargs)
             if backward:
-                _differentiate(output)
+                _differentiate(output, source)
             source.step()
             source.stop()
-            del output
+            del output, call_args, call_kwargs
 
     run_restored(model, run)
     return public(replace(source.result(), call=call))
 
 
-def _differentiate(output: Any) -> None:
+def _differentiate(output: Any, source: StepSource) -> None:
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if isinstance(output, Mapping) and loss is None:
         output = list(output.values())
@@ -82,4 +82,5 @@ def _differentiate(output: Any) -> None:
             "backward=True, but nothing that the model returned needs a gradient. Are all its "
             "parameters frozen, or does it run under no_grad?"
         )
-    torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
+    gradients = source.context.run_unprofiled(lambda: [torch.ones_like(root) for root in roots])
+    torch.autograd.backward(roots, gradients)

@@ -1,10 +1,16 @@
+import collections
+import dataclasses
+import queue
 import random
+import threading
+import types
 
 import pytest
 import torch
 from torch import nn
 
 import flopsx
+from flopsx.deepspeed.profiler import get_model_profile
 from tests.helpers import Calls, batch, linear, macs
 
 
@@ -59,6 +65,63 @@ def test_the_users_graph_is_not_touched():
     assert flopsx.measure(model, x, backward=True).total.backward.macs == 1024
     assert source.grad is None
     pending.backward()
+
+
+def test_the_made_up_gradient_is_not_the_models_work():
+    profile = flopsx.measure(linear(), batch(), backward=True)
+    assert [op.name for op in profile.ops if op.module is None] == []
+    assert profile.total.forward.bytes == 4 * (4 * 8 + 8 * 16 + 4 * 16)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Slotted:
+    rows: list
+
+
+class Locked:
+    def __init__(self, rows):
+        self.rows, self.lock, self.itself = rows, threading.Lock(), self
+
+
+class AdoptsState(Locked):
+    def __setstate__(self, state):
+        self.__dict__ = state
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Slotted,
+        Locked,
+        AdoptsState,
+        collections.namedtuple("Named", "rows"),
+        lambda rows: types.SimpleNamespace(rows=collections.deque(rows)),
+    ],
+)
+def test_each_call_gets_the_cache_as_the_user_left_it(make):
+    def forward(self, x, caches):
+        rows = caches["layers"][0].rows
+        rows[0].mul_(2)
+        rows.append(x)
+        return self.layer(torch.cat(list(rows)))
+
+    model, first = Calls(forward, layer=linear()), torch.ones(4, 8, requires_grad=True) * 1
+    cache = make([first])
+    inputs = batch(), {"layers": [cache]}
+    assert flopsx.measure(model, inputs, repeat=3).total.forward.macs == 3 * 1024
+    assert get_model_profile(model, args=inputs, print_profile=False, as_string=False)[1] == 1024
+    assert (len(cache.rows), cache.rows[0] is first, first.sum().item()) == (1, True, 32)
+
+
+def test_modules_and_queues_among_the_inputs_stay_themselves_and_a_generator_is_not_advanced():
+    def forward(_, tools):
+        tools.results.put(torch.rand(1, generator=tools.generator).item())
+        return tools.layer(batch())
+
+    model, generator = Calls(forward, layer=linear()), torch.Generator().manual_seed(0)
+    tools = types.SimpleNamespace(layer=model.layer, results=queue.Queue(), generator=generator)
+    assert flopsx.measure(model, tools)["layer"].forward.macs == 512
+    assert list(tools.results.queue) == [torch.rand(1, generator=generator).item()] * 2
 
 
 def test_backward_follows_the_loss_if_there_is_one():
