@@ -96,6 +96,93 @@ def test_active_parameters_leave_out_the_experts_that_a_token_skips():
     assert "all count as active" in " ".join(observe(lambda: None, block()).notes)
 
 
+def eight():
+    return nn.ModuleList(linear() for _ in range(8))
+
+
+def stacked(*shape):
+    return nn.Parameter(torch.ones(8, *shape))
+
+
+@pytest.mark.parametrize(
+    ("parts", "routed"),
+    [
+        (lambda: {"mlps": eight(), "num_experts": 8, "top_k": 2}, 8 * 128),
+        (lambda: {"mlps": eight(), "top_k": 2, "shared_experts": eight()}, 8 * 128),
+        (lambda: {"up": eight(), "down": eight(), "config": types.SimpleNamespace(k=2)}, 16 * 128),
+        (lambda: {"w": stacked(4, 5), "b": stacked(5), "topk": 2, "mix": nn.Conv1d(8, 8, 3)}, 200),
+        (lambda: {"ffn": Calls(None, w=stacked(4, 5)), "n_experts": 8, "k": 2}, 160),
+        (lambda: {"experts": eight()[:4], "top_k": 2}, 4 * 128),  # the rest is on another rank
+    ],
+)
+def test_experts_are_found_by_their_structure(parts, routed):
+    model = Calls(None, router=linear(8, 8), **parts())
+    profile = observe(lambda: None, model)
+    params = sum(each.numel() for each in model.parameters())
+    assert (profile.total.active_params, profile.notes) == (params - routed * 6 // 8, ())
+
+
+def test_an_unknown_share_is_said_and_a_dense_model_has_none():
+    (caveat,) = observe(lambda: None, Calls(None, router=linear(8, 8), mlps=eight())).caveats
+    assert (caveat.kind, caveat.subject) == ("unrouted experts", "Calls")
+    dense = observe(lambda: None, Calls(None, layers=eight(), head=linear(8, 8), top_k=2))
+    assert (dense.total.active_params, dense.notes) == (8 * 128 + 64, ())
+
+
+def test_a_mixture_is_not_routed_again_by_the_model_that_repeats_its_counts():
+    blocks = (Calls(None, router=linear(8, 8), mlps=eight(), top_k=2) for _ in range(8))
+    model = Calls(None, layers=nn.ModuleList(blocks), top_k=2, num_experts=8)
+    assert total_of(model).active_params == 8 * (64 + 2 * 128)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "skipped"),
+    [
+        # Layers, times the experts that a token skips, times the size of an expert.
+        ("mixtral", {}, 2 * 6 * 3 * 4096 * 14336),
+        ("jetmoe", {}, 2 * 6 * (3 * 2048 * 5632 + 2 * 2048 * 2048)),
+        ("qwen2_moe", {}, 2 * 56 * 3 * 2048 * 1408),
+        ("deepseek_v3", {"first_k_dense_replace": 1}, 1 * 248 * 3 * 7168 * 2048),
+        ("gpt_oss", {}, 2 * 124 * (3 * 2880 * 2880 + 3 * 2880)),
+        ("llama4_text", {}, 2 * 15 * 3 * 5120 * 8192),
+        ("switch_transformers", {}, 6 * 7 * 2 * 768 * 2048),
+    ],
+)
+def test_the_mixtures_of_transformers(name, sizes, skipped):
+    import transformers
+
+    layers = {} if name == "switch_transformers" else {"num_hidden_layers": 2}
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(name, **layers, **sizes)
+        total = total_of(transformers.AutoModel.from_config(config))
+    assert total.params - total.active_params == skipped
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_a_weight_that_is_parametrized_during_each_call_counts_once(given):
+    """PEFT adapts fused experts in this way."""
+    parametrize = nn.utils.parametrize
+
+    def adapted(self, x):
+        parametrize.register_parametrization(self.base_layer, "w", nn.Tanh())
+        y = self.base_layer(x) + self.base_layer.w.sum()
+        parametrize.remove_parametrizations(self.base_layer, "w", leave_parametrized=False)
+        return y
+
+    experts = Calls(adapted, base_layer=Calls(lambda self, x: x @ self.w[0], w=stacked(8, 5)))
+    model = Calls(lambda self, x: self.experts(x), gate=linear(8, 8), experts=experts, top_k=2)
+    profile = observe(lambda: [model(batch()) for _ in range(3)], model if given else None)
+    assert (profile.total.params, profile.total.active_params) == (64 + 320, 64 + 80)
+    assert profile.notes == ()
+
+
+def test_a_short_lived_module_that_borrows_a_weight_adds_no_parameters():
+    def forward(self, x):
+        return Calls(lambda inner: x @ inner.weight.T, weight=self.layer.weight)()
+
+    assert flopsx.measure(Calls(forward, layer=linear()), batch(), repeat=2).total.params == 128
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     ("layout", "blocks", "stored"),

@@ -78,7 +78,7 @@ def _size_columns(sizes: Sequence[Size]) -> dict[str, Sequence[int]]:
     return {
         "params": params,
         "trainable_params": trainable,
-        "active_params": list(map(sub, params, inactive)),
+        "active_params": list(map(sub, params, map(round, inactive))),
         "param_bytes": stored,
         "local_params": local,
     }

@@ -33,7 +33,8 @@ _HIDDEN_OPS = Kind(
 )
 _UNROUTED = Kind(
     "unrouted experts",
-    "{subject} does not say how many experts a token uses, so all count as active.",
+    "The active parameters are not known: {subject} does not say which experts it has or how many "
+    "of them a token uses, so all count as active.",
 )
 _REMOVED = Kind(
     "removed modules",
@@ -74,8 +75,7 @@ class ModuleCalls(Probe):
             draft.caveats.append(_HIDDEN_OPS(", ".join(hidden), len(hidden)))
         if removed := draft.tree.removed_with_weights():
             draft.caveats.append(_REMOVED(removed[0].name, len(removed)))
-        mixtures = (site for site in sites.modules.values() if "experts" in site.children)
-        unrouted = {site.type for site in mixtures if site.active_share is None}
+        unrouted = {site.type for site in sites.modules.values() if site.is_unrouted}
         draft.caveats += map(_UNROUTED, sorted(unrouted))
 
     def watch(self, watcher: Watcher) -> None:

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +27,7 @@ class Size(NamedTuple):
     params: int = 0
     trainable: int = 0
     bytes: int = 0
-    inactive: int = 0  # in experts that a token is not routed to
+    inactive: float = 0  # in experts, the part that a token is not routed to on average
     local: int = 0  # the part of `params` that this rank stores
 
 
@@ -36,20 +37,40 @@ class Weight:
     It has no reference to the tensor, not even a weak one, which `swap_tensors` would refuse.
     """
 
-    __slots__ = ("size",)
+    __slots__ = ("holder", "shape", "size")
 
-    def __init__(self, size: Size) -> None:
-        self.size = size
+    def __init__(self, size: Size, shape: Sequence[int] = ()) -> None:
+        self.size, self.shape = size, shape
+        self.holder: tuple[weakref.ref[nn.Module], str] | None = None  # if it is a true parameter
+
+    def is_still(self, parameter: nn.Parameter) -> bool:
+        """Whether a parameter with the same id() is this one, and not a successor in its memory.
+
+        A parametrization takes the parameter out of its module for a while.
+        """
+        if self.holder is None or (module := self.holder[0]()) is None:
+            return False
+        return parameters_of(module).get(self.holder[1], parameter) is parameter
 
 
-def read_weights(module: nn.Module, seen: dict[int, Weight]) -> dict[str, Weight]:
-    """Return the weights by attribute. `seen` has those read so far by id(), to find tied ones."""
+def read_weights(
+    module: nn.Module, seen: dict[int, Weight], earlier: Mapping[str, Weight]
+) -> dict[str, Weight]:
+    """Return the weights by attribute. `earlier` is the result of the module's last reading.
+
+    `seen` has all weights by the id() of their parameters, to find those that several modules hold.
+    """
     weights = {}
     for name, parameter in parameters_of(module).items():
-        if parameter is not None:
-            if id(parameter) not in seen:
-                seen[id(parameter)] = Weight(size_of(parameter))
-            weights[name] = seen[id(parameter)]
+        if parameter is None:
+            continue
+        weight = seen.get(id(parameter))
+        if weight and (weight is earlier.get(name) or weight.is_still(parameter)):
+            weight.size, weight.shape = size_of(parameter), shape_of(parameter)
+        else:
+            weight = seen[id(parameter)] = Weight(size_of(parameter), shape_of(parameter))
+            weight.holder = weakref.ref(module), name
+        weights[name] = weight
     if read_packed := _reader_of_packed(type(module)):
         weights |= read_packed(module)
     if "qweight" in weights or "qweight" in buffers_of(module):
@@ -61,6 +82,14 @@ def logical_count(tensor: torch.Tensor) -> int:
     """ZeRO-3 empties a parameter between uses, and keeps its whole size in `ds_numel`."""
     count: int | None = getattr(tensor, "ds_numel", None)
     return tensor.numel() if count is None else count
+
+
+def shape_of(tensor: torch.Tensor) -> Sequence[int]:
+    """Return the logical shape, or none if the tensor is lazy or nested."""
+    try:
+        return getattr(tensor, "ds_shape", None) or tensor.shape
+    except RuntimeError:
+        return ()
 
 
 def size_of(tensor: torch.Tensor) -> Size:

@@ -47,7 +47,8 @@ def _per_parameter(state: Any) -> Iterator[_Held]:
     groups = getattr(state, "_fsdp_param_groups", None)  # a single one before torch 2.12
     for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
         for parameter in group.fsdp_params:
-            weight, info = Weight(size_of(parameter.sharded_param)), parameter._module_info
+            sharded, info = parameter.sharded_param, parameter._module_info
+            weight = Weight(size_of(sharded), sharded.shape)
             yield info.module, info.param_name, weight
             for module, name in zip(info.shared_modules, info.shared_param_names, strict=True):
                 yield module, name, weight
@@ -67,7 +68,7 @@ def _flattened(handle: Any) -> Iterator[_Held]:
             bytes=count * handle._orig_param_dtype.itemsize,
             local=flat._shard_param_infos[index].numel_in_shard or 0,
         )
-        weights[info.module, info.param_name] = Weight(size)
+        weights[info.module, info.param_name] = Weight(size, flat._shapes[index])
         yield info.module, info.param_name, weights[info.module, info.param_name]
     for tied in flat._shared_param_infos:
         yield tied.module, tied.param_name, weights[tied.prim_module, tied.prim_param_name]

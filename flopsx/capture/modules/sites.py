@@ -9,17 +9,15 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from fractions import Fraction
 from itertools import islice
 from typing import TypeVar
 
 from torch import nn
 from torch.jit import ScriptModule
 
-from flopsx.capture.modules import sharding
+from flopsx.capture.modules import experts, sharding
 from flopsx.capture.modules.classes import for_each_class
 from flopsx.capture.modules.contents import children_of
-from flopsx.capture.modules.experts import active_share
 from flopsx.capture.modules.parameters import Weight, read_weights
 from flopsx.capture.modules.scripted import hidden_ops
 from flopsx.capture.native import native
@@ -70,7 +68,7 @@ class Site:
     children: dict[str, "Site"] = field(default_factory=dict)
     weights: dict[str, Weight] = field(default_factory=dict)
     wrapped: "Site | None" = None  # the model inside a wrapper such as DDP
-    active_share: Fraction | None = None  # of its experts
+    is_unrouted: bool = False  # it has experts, and does not say how many of them a token uses
 
     @property
     def is_bare(self) -> bool:
@@ -113,6 +111,7 @@ class Sites:
         self._by_address: dict[int, Site] = {}
         self._positions: dict[tuple[Site | None, str | None, str], list[Site]] = {}
         self._unreadable: set[str] = set()
+        self._weights: dict[int, Weight] = {}
 
     def locked(self, function: Callable[[], _Result]) -> _Result:
         return native.call_locked(self.lock, function)
@@ -192,7 +191,7 @@ class Sites:
         native.call_muted(lambda: self._read_muted(pending))
 
     def _read_muted(self, pending: list[Site]) -> None:
-        seen: dict[int, Weight] = {}
+        mixtures: list[Site] = []  # possible ones
         sharded: list[tuple[Site, nn.Module]] = []
         while pending:
             site = pending.pop()
@@ -207,18 +206,25 @@ class Sites:
                 self.has_frozen = True
             if site.children or children_of(module):
                 pending += self._read_children(site, module)
+                if experts.has_usual_children(site.children):
+                    mixtures.append(site)
+            if experts.states_counts(module):
+                mixtures += [site, site.holder[0]] if site.holder else [site]
             try:
                 if isinstance(module, ScriptModule):
                     self.hidden_ops |= hidden_ops(module)
-                site.weights = read_weights(module, seen)
+                site.weights = read_weights(module, self._weights, site.weights)
                 if site.weights and site not in self._told:
                     self._told.add(site)
                     self._on_read(site, module)
-                site.active_share = active_share(module) if "experts" in site.children else None
             except Exception as error:
                 self._warn_unreadable(site, error)
         for site, module in sharded:
             self._read_sharded(site, module)
+        try:
+            experts.mark_inactive(each for each in mixtures if not each.wrapped)
+        except Exception as error:
+            warn(f"all experts count as active: {error!r}")
 
     def _read_children(self, site: Site, module: nn.Module) -> list[Site]:
         """Update the site's children, and return those that are new."""

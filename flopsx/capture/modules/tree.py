@@ -101,16 +101,17 @@ class Tree:
                 for attribute, shared in site.children.items():
                     if attribute not in branch.children:
                         found |= weights[self._first[shared.unwrapped()].number]
-                if site.active_share is not None and "experts" in branch.children:
-                    experts = sizes[branch.children["experts"].number].params
-                    found[site] = Size(inactive=round(experts * (1 - site.active_share)))
             if found:
                 sizes[branch.number] = sum_of(*found.values())
         return sizes
 
     def removed_with_weights(self) -> list[Branch]:
+        """Return the removed modules that had a parameter which no remaining module holds."""
+        removed = {site: branch for site, branch in self._first.items() if branch.is_removed}
+        others = (site for site in self._first if site not in removed) if removed else ()
+        kept = {weight for site in others for weight in site.weights.values()}
         return [
-            branch for site, branch in self._first.items() if branch.is_removed and site.weights
+            each for site, each in removed.items() if not kept.issuperset(site.weights.values())
         ]
 
     def parameter_names(self) -> dict[tuple[Site, str], tuple[int, str, int]]:
