@@ -1,12 +1,14 @@
 import gc
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 
 import flopsx
+from tests.capture.internals import context_of
 from tests.helpers import Calls, batch, linear, macs, observe, train
 
 
@@ -167,6 +169,67 @@ def test_a_model_that_died_is_still_reported():
 
     profile = observe(run)
     assert (profile["0"].params, profile["0"].forward.macs) == (128, 512)
+
+
+def test_unequal_models_of_a_class_stay_apart_and_equal_ones_share_a_node():
+    def run():
+        for width in [*range(1, 11)] * 5:
+            nn.Sequential(nn.Sequential(linear(8, width)), nn.ReLU())(batch())
+
+    models = observe(run).total.children
+    assert [(each.calls, each.params, each.forward.macs) for each in models] == [
+        (5, 8 * width, 5 * 4 * 8 * width) for width in range(1, 11)
+    ]
+
+
+def test_a_layer_that_is_replaced_by_a_smaller_one_keeps_its_own_costs():
+    model = nn.Sequential(linear())
+
+    def run():
+        model(batch())
+        model[0] = linear(8, 2)
+        model(batch())
+
+    profile = observe(run, model)
+    assert (profile["0"].forward.macs, profile["0#2"].forward.macs) == (64, 512)
+
+
+def replica_of(module):
+    """As `torch.nn.parallel.replicate` makes one, which needs GPUs."""
+    replica = module._replicate_for_data_parallel()
+    for name, child in module.named_children():
+        setattr(replica, name, replica_of(child))
+    for name, parameter in module._parameters.items():
+        setattr(replica, name, None if parameter is None else parameter.clone())
+    return replica
+
+
+class DataParallel(nn.Module):
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+    def forward(self, x):
+        replicas = [replica_of(self.module) for _ in range(2)]
+        with ThreadPoolExecutor(2) as pool:
+            return torch.cat(list(pool.map(lambda f, part: f(part), replicas, x.chunk(2))))
+
+
+@pytest.mark.parametrize("given", [True, False])
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_replicas_count_for_the_model_that_they_copy(given, wrapped):
+    model = nn.Sequential(linear(), nn.Sequential(nn.ReLU(), linear(16, 2)))
+    call = DataParallel(model) if wrapped else DataParallel(model).forward
+
+    with flopsx.profile(model if given else None) as profiler:
+        for _ in range(20):
+            call(batch()).sum().backward()
+    profile = profiler.result()
+    assert names(profile) == ["", "0", "1", "1.0", "1.1"]
+    assert (profile.total.params, profile.notes) == (160, ())
+    assert (profile[""].calls, profile["1.1"].calls) == (20 if wrapped else 40, 40)
+    assert macs(profile["1.1"]) == (20 * 128, 20 * 256, 0)
+    assert len(context_of(profiler).sites.modules) < 40
 
 
 def test_work_outside_any_module_is_the_totals_own():

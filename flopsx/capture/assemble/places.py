@@ -38,6 +38,8 @@ def locate(scopes: Columns, sites: Sites, tree: Tree) -> dict[int, Place]:
         else:
             branch = tree.branch_of(site, above.branch)
             is_call = not (above.in_wrapper and branch is above.branch)
+            if site.is_replica and (holder := site.unwrapped().holder) and holder[0].wrapped:
+                is_call = False  # DataParallel's own call is counted, on another thread
             branch.output_shapes = branch.output_shapes or outputs.get(scope)
             is_wrapper = site.wrapped is not None
             places[scope] = Place(branch, above.regions, None, is_call, is_wrapper, above.fused_op)

@@ -28,6 +28,16 @@ def address_of(tensor: Tensor) -> int:
     return tensor._cdata
 
 
+def is_replica(module: nn.Module) -> bool:
+    """Whether `nn.DataParallel` made the module, as another's copy for one call on one device."""
+    return vars(module).get("_is_replica") is True
+
+
+def family_of(module: nn.Module) -> int:
+    """Return a number that a module shares with its replicas, which are shallow copies."""
+    return id(vars(module).get("_forward_hooks", module))
+
+
 def set_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
     module._buffers[name] = buffer
 

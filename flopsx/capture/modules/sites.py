@@ -1,6 +1,6 @@
 """The modules and regions that a recording has met, by the numbers that the extension uses.
 
-A module's record is its site. Modules are held weakly. When one is freed, the next of its type in
+A module's record is its site. Modules are held weakly. When one is freed, the next equal module in
 the same position takes over its site, so a program that keeps making modules does not grow the
 profile.
 """
@@ -13,14 +13,16 @@ from itertools import islice
 from typing import TypeVar
 
 from torch import nn
+from torch.fx import GraphModule
 from torch.jit import ScriptModule
 
 from flopsx.capture.modules import experts, sharding
 from flopsx.capture.modules.classes import for_each_class
-from flopsx.capture.modules.contents import children_of
-from flopsx.capture.modules.parameters import Weight, read_weights
+from flopsx.capture.modules.contents import children_of, family_of, is_replica, parameters_of
+from flopsx.capture.modules.parameters import Weight, read_weights, shape_of, size_of
 from flopsx.capture.modules.scripted import hidden_ops
 from flopsx.capture.native import native
+from flopsx.capture.probe.heap import instances_of
 from flopsx.capture.warning import warn
 
 # Wrappers by class name, so that none has to be imported, with the attribute that holds the model.
@@ -33,6 +35,9 @@ _WRAPPERS = {
     "ActivationWrapper": "_checkpoint_wrapped_module",
 }
 _VACANCY_TRIES = 4
+# Beyond this many unequal modules in one position, further ones share a site.
+_MOST_VARIANTS = 256
+_REPLICA = "<replica>"  # stands for the attribute in a replica's position
 # How many of a caller's newest children are searched for a new module. A refresh finds any others.
 _NEWEST_CHILDREN = 32
 
@@ -67,12 +72,16 @@ class Site:
     is_shared: bool = False
     children: dict[str, "Site"] = field(default_factory=dict)
     weights: dict[str, Weight] = field(default_factory=dict)
-    wrapped: "Site | None" = None  # the model inside a wrapper such as DDP
+    wrapped: "Site | None" = None  # the model inside a wrapper such as DDP, or a replica's original
     is_unrouted: bool = False  # it has experts, and does not say how many of them a token uses
 
     @property
     def is_bare(self) -> bool:
         return not self.weights and not self.children
+
+    @property
+    def is_replica(self) -> bool:
+        return self.attribute == _REPLICA
 
     def has_one_place(self) -> bool:
         """Whether the module's node is the same whichever module calls it."""
@@ -95,6 +104,9 @@ class Site:
         return site
 
 
+_Position = tuple[Site | None, str | None, str]  # the owner, the attribute and the type
+
+
 class Sites:
     def __init__(self, on_read: Callable[[Site, nn.Module], None]) -> None:
         """`on_read` is called for each new site with parameters, and for all at a refresh."""
@@ -109,7 +121,9 @@ class Sites:
         self._region_ids: dict[tuple[str, bool], int] = {}
         self._fused_ids: dict[object, int] = {}
         self._by_address: dict[int, Site] = {}
-        self._positions: dict[tuple[Site | None, str | None, str], list[Site]] = {}
+        self._first_at: dict[_Position, Site] = {}
+        self._variants: dict[_Position, dict[int, list[Site]]] = {}  # by the hash of the outline
+        self._originals: dict[int, Site] = {}  # by family
         self._unreadable: set[str] = set()
         self._weights: dict[int, Weight] = {}
 
@@ -155,7 +169,12 @@ class Sites:
         return site if site is not None and site.module() is module else None
 
     def _meet(self, module: nn.Module, caller_id: int) -> Site:
+        if is_replica(module) and (original := self._original_of(module)):
+            replica = self._place(module, original, _REPLICA)
+            replica.wrapped = original
+            return replica
         caller = self.modules.get(caller_id)
+        caller = caller.wrapped if caller and caller.is_replica else caller
         if caller and (parent := caller.module()) is not None:
             newest = islice(reversed(children_of(parent).items()), _NEWEST_CHILDREN)
             for attribute, child in reversed(list(newest)):
@@ -168,8 +187,25 @@ class Sites:
         self._read([site])
         return site
 
+    def _original_of(self, replica: nn.Module) -> Site | None:
+        family = family_of(replica)
+
+        def is_original(module: nn.Module | None) -> bool:
+            return module is not None and family_of(module) == family and not is_replica(module)
+
+        if (site := self._originals.get(family)) and is_original(site.module()):
+            return site
+        alive = ((site, site.module()) for site in self.modules.values() if not site.is_replica)
+        self._originals = {family_of(each): site for site, each in alive if each is not None}
+        if family in self._originals or isinstance(replica, GraphModule):  # whose copy is deep
+            return self._originals.get(family)
+        # The program has not called the model itself. This finds all of its modules at once.
+        original = next(filter(is_original, instances_of(type(replica))), None)
+        return None if original is None else self._meet(original, 0)
+
     def _place(self, module: nn.Module, owner: Site | None, attribute: str | None) -> Site:
-        position = self._positions.setdefault((owner, attribute, type(module).__name__), [])
+        key = (owner, attribute, type(module).__name__)
+        position = self._equals_of(module, key) if key in self._first_at else []
         for _ in position[:_VACANCY_TRIES]:
             site = position.pop(0)
             position.append(site)
@@ -183,8 +219,36 @@ class Sites:
             site = Site(number, weakref.ref(module), id(module), kind, owner, attribute)
             self.modules[site.id] = site
             position.append(site)
+            self._first_at.setdefault(key, site)
         self._by_address[site.address] = site
         return site
+
+    def _equals_of(self, module: nn.Module, key: _Position) -> list[Site]:
+        """Return the sites of equal modules. Outlines wait for a second module, which is rare."""
+        if key not in self._variants:
+            self._variants[key] = {_recorded_outline(self._first_at[key]): [self._first_at[key]]}
+        variants = self._variants[key]
+        outline = (
+            hash(()) if key[1] == _REPLICA else native.call_muted(lambda: self._outline(module))
+        )
+        is_full = len(variants) >= _MOST_VARIANTS and outline not in variants
+        return variants.setdefault(0 if is_full else outline, [])
+
+    def _outline(self, root: nn.Module) -> int:
+        """Hash the names, types and sizes of what a new module brings with it."""
+        parts: list[object] = []
+        pending, met = [root], {id(root)}
+        while pending:
+            module = pending.pop()
+            for name, each in parameters_of(module).items():
+                if each is not None:
+                    parts.append((name, size_of(each)[:3], tuple(shape_of(each))))
+            for name, child in children_of(module).items():
+                if child is not None and id(child) not in met and not self.known(child):
+                    met.add(id(child))
+                    parts.append((name, type(child).__name__))
+                    pending.append(child)
+        return hash(tuple(parts))
 
     def _read(self, pending: list[Site]) -> None:
         """Read these sites and any new modules below them. Unpacking a weight may run ops."""
@@ -196,7 +260,7 @@ class Sites:
         while pending:
             site = pending.pop()
             module = site.module()
-            if module is None:
+            if module is None or site.is_replica:
                 continue
             site.type = type(module).__name__
             if site.type.startswith(sharding.PREFIXES):
@@ -260,6 +324,21 @@ class Sites:
         if site.type not in self._unreadable:
             self._unreadable.add(site.type)
             warn(f"the parameters of {site.type} are not counted: {error!r}")
+
+
+def _recorded_outline(root: Site) -> int:
+    """Return what `Sites._outline()` would for a module that may have been freed."""
+    parts: list[object] = []
+    pending = [root]
+    while pending:
+        site = pending.pop()
+        weights = site.weights.items()
+        parts += ((name, each.size[:3], tuple(each.shape)) for name, each in weights if each.holder)
+        for name, child in site.children.items():
+            if child.owner is site and child.attribute == name:
+                parts.append((name, child.type))
+                pending.append(child)
+    return hash(tuple(parts))
 
 
 @for_each_class
