@@ -78,6 +78,7 @@ def fresh_copies(inputs: Any) -> Any:
     result = copy_of(inputs)
     while shallow:
         _replace_parts(shallow.pop(), copy_of)
+    copies.clear()  # it is in a cycle with copy_of(), and would keep the tensors until a collection
     return result
 
 

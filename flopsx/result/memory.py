@@ -50,7 +50,7 @@ class OutOfMemory:
     """The last allocation that failed. `by_kind` and `holders` describe the memory held then.
 
     `holders` are the few modules that held the most, not counting their children, with numbered
-    blocks added together. `phase` is None if the step was not observed.
+    blocks added together. `phase` is None if no allocator reported the failure.
     """
 
     device: str | None

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import types
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from tests.memory.allocator import checked, follow, kinds
 
 WEIGHT = 8 * 16 * 4
 HIDDEN = 4 * 16 * 4
-OUTPUT = 4 * 8 * 4
+INPUT = OUTPUT = 4 * 8 * 4
 
 
 def mlp(activation=None):
@@ -62,6 +63,7 @@ def test_the_peak_and_its_parts(device):
         "parameters": 2 * WEIGHT,
         "buffers": 40,
         "temporaries": 2 * HIDDEN,
+        "before": INPUT,
     }
     memory = profile.memory
     assert (memory.peak_module, memory.peak_phase, memory.device) == ("1", "forward", device)
@@ -88,7 +90,7 @@ def test_fake_tensors_take_no_memory():
         with torch._subclasses.FakeTensorMode():
             torch.ones(1000) + 1
 
-    assert follow(run, model).memory.peak_bytes == WEIGHT + HIDDEN
+    assert follow(run, model).memory.peak_bytes == WEIGHT + INPUT + HIDDEN
 
 
 @pytest.mark.parametrize("given", [True, False])
@@ -151,6 +153,43 @@ def test_weights_that_torch_did_not_allocate():
         torch.frombuffer(bytearray(WEIGHT), dtype=torch.float32).view(16, 8)
     )
     assert kinds(trained(model, steps=2))["parameters"] == WEIGHT
+
+
+def test_mapped_weights_count_until_they_are_freed(tmp_path):
+    model, x = linear(), batch().bfloat16()
+    torch.save(model.state_dict(), tmp_path / "weights.pt")
+    model.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), assign=True)
+    profile = follow(lambda: model.bfloat16()(x), model, steps=3, skip=1)
+    assert kinds(profile)["parameters"] == WEIGHT // 2
+    assert profile.memory.peak_bytes == (WEIGHT + INPUT + HIDDEN) // 2
+
+
+def test_earlier_inputs_count_once_wherever_they_are_in_the_arguments():
+    model, x = Calls(lambda *_: None), batch()
+    cache = types.SimpleNamespace(layers=[{"keys": torch.ones(100), "again": x[1:]}])
+    assert kinds(follow(lambda: model(x, cache), model, steps=3)) == {"before": INPUT + 400}
+    measured = flopsx.measure(model, (x,), memory=True, repeat=3)
+    assert (kinds(measured), measured.memory.growth) == ({"before": INPUT}, None)
+
+
+def test_inputs_that_torch_did_not_allocate_count_while_they_live():
+    model = Calls(lambda *_: None)
+    profile = follow(lambda: model(torch.frombuffer(bytearray(400), dtype=torch.uint8)), steps=9)
+    assert profile.memory.peak_bytes == 400
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_batches_count_whichever_process_made_them(workers):
+    options = {"num_workers": 1, "multiprocessing_context": "fork"} if workers else {}
+    loader, shared = torch.utils.data.DataLoader([torch.ones(1000)] * 60, 10, **options), []
+    with flopsx.profile(memory=True) as profiler:
+        for each in loader:
+            shared.append(each.is_shared())
+            profiler.step()
+    # The next batch arrives while the loop still holds the last one.
+    assert profiler.result().memory.peak_bytes == pytest.approx(2 * 40_000, abs=100)
+    assert shared == [bool(workers)] * 6
 
 
 def test_sparse_gradients():

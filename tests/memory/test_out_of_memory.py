@@ -31,20 +31,37 @@ def test_the_report_says_who_asked_and_who_held_the_rest(tmp_path):
     profile = failed(greedy())
     failure = profile.memory.out_of_memory
     assert (failure.module, failure.phase, failure.requested_bytes) == ("2", "forward", TOO_MUCH)
-    assert (failure.by_kind["activations"], failure.holders) == (512, (("*", 1024),))
+    assert (failure.by_kind["activations"], failure.holders) == (512, (("*", 1024), (None, 128)))
     assert profile.analysis.findings[0].text == (
-        "Out of memory on cpu: 1.13 PB was asked for in 2 (forward). 1.02 kB was held: "
-        "512 B parameters, 512 B activations. The most: 1.02 kB in *."
+        "Out of memory on cpu: 1.13 PB was asked for in 2 (forward). 1.15 kB was held: "
+        "512 B parameters, 512 B activations, 128 B there before. The most: 1.02 kB in *, "
+        "128 B outside any module."
     )
     profile.save(tmp_path / "p.json")
     assert flopsx.load(tmp_path / "p.json") == profile
 
 
 def test_in_a_step_that_is_not_observed():
-    profile = failed(greedy(), skip=1)
-    failure = profile.memory.out_of_memory
-    assert (failure.module, failure.phase, failure.requested_bytes) == ("2", None, TOO_MUCH)
-    assert "skip=0" in str(profile)
+    failure = failed(greedy(), skip=1).memory.out_of_memory
+    assert (failure.module, failure.phase, failure.requested_bytes) == ("2", "forward", TOO_MUCH)
+    assert failure.by_kind == failed(greedy()).memory.out_of_memory.by_kind
+
+
+@pytest.mark.parametrize("skip", [0, 1])
+def test_in_an_optimizers_step(skip):
+    class Greedy(torch.optim.SGD):
+        def step(self):
+            self.state[model.weight]["moment"] = torch.ones(16, 8)
+            torch.empty(TOO_MUCH, dtype=torch.uint8)
+
+    model = linear()
+    optimizer = Greedy(model.parameters())
+    with pytest.raises(RuntimeError), flopsx.profile(model, memory=True, skip=skip) as profiler:  # noqa: PT012
+        model(batch()).sum().backward()
+        optimizer.step()
+    failure = profiler.result().memory.out_of_memory
+    assert (failure.module, failure.phase) == (None, "optimizer")
+    assert [failure.by_kind[kind] for kind in ("parameters", "gradients", "optimizer")] == [512] * 3
 
 
 def test_an_error_that_no_allocator_reported():
@@ -64,7 +81,7 @@ def test_flopsx_run_still_writes_its_files(tmp_path):
     run = python(tmp_path, "-m", "flopsx", "run", "--memory", "--skip=1", "-o", "p.json", "job.py")
     assert run.returncode == 1
     assert "can't allocate memory" in run.stderr
-    assert "563 TB was asked for in 1." in run.stdout
+    assert "563 TB was asked for in 1 (forward)." in run.stdout
     assert flopsx.load(tmp_path / "p.json").memory.by_kind["parameters"] == 80
 
 

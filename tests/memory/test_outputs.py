@@ -4,6 +4,7 @@ import csv
 import json
 from dataclasses import replace
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -55,8 +56,9 @@ def test_checkpointing_is_not_advised_where_the_optimizers_step_would_be_the_pea
         optimizer.zero_grad()
 
     profile = follow(step, model, steps=2)
-    # Weights, gradients, two moments and the square roots of one.
-    assert profile.memory.optimizer_peak_bytes == pytest.approx(5 * 8 * 64 * 64 * 4, rel=0.001)
+    # Weights, gradients, two moments, the square roots of one, and the input.
+    expected = 5 * 8 * 64 * 64 * 4 + 112 * 64 * 4
+    assert profile.memory.optimizer_peak_bytes == pytest.approx(expected, rel=0.001)
     assert (profile.memory.peak_phase, finding(profile, "checkpoint")) == ("backward", None)
 
 
@@ -85,6 +87,22 @@ def test_memory_that_grows_and_the_module_that_allocates_it(every):
     profile = follow(lambda: model(torch.ones(4, 8)).sum().backward(), model, steps=9, every=every)
     found = finding(profile, "growth")
     assert (found.module, found.text[:27]) == ("1", "Memory grows by 256 B a ste")
+
+
+def test_a_kept_scalar_is_no_finding():
+    model, kept = linear(), []
+    profile = follow(lambda: kept.append(model(torch.ones(4, 8)).sum().detach()), model, steps=17)
+    assert (profile.memory.growth.bytes, finding(profile, "growth")) == (16 * 4, None)
+
+
+@pytest.mark.parametrize(
+    "make", [torch.ones, lambda *shape: torch.from_numpy(numpy.ones(shape, "f"))]
+)
+def test_batches_that_were_all_made_earlier_are_no_growth(make):
+    model, batches = linear(), [make(64, 8) for _ in range(9)]
+    turns = iter(batches)
+    profile = follow(lambda: model(next(turns)), model, steps=9)
+    assert (profile.memory.growth, profile.memory.by_kind["before"]) == (None, 9 * 64 * 8 * 4)
 
 
 def test_uneven_batches_are_no_growth():

@@ -14,15 +14,19 @@ namespace {
 
 using namespace memory;
 
+c10::TensorImpl* tensor_of(py::handle tensor) {
+  static PyObject* const address = PyUnicode_InternFromString("_cdata");
+  return reinterpret_cast<c10::TensorImpl*>(
+      tensor.attr(py::handle(address)).cast<std::uintptr_t>());
+}
+
 // Assigns the tensor of each (holder, tensor) pair to its holder. The list keeps the tensors alive.
 // Returns the pairs of holders that turn out to share a tensor.
 std::vector<std::pair<Holder, Holder>> hold_all(Follower& self, int use, const py::list& pairs) {
-  static PyObject* const address = PyUnicode_InternFromString("_cdata");
   std::vector<std::pair<Holder, c10::TensorImpl*>> tensors;
   for (const py::handle each : pairs) {
     const auto pair = py::reinterpret_borrow<py::tuple>(each);
-    const auto tensor = pair[1].attr(py::handle(address)).cast<std::uintptr_t>();
-    tensors.emplace_back(pair[0].cast<Holder>(), reinterpret_cast<c10::TensorImpl*>(tensor));
+    tensors.emplace_back(pair[0].cast<Holder>(), tensor_of(pair[1]));
   }
   return self.locked([&](Ledger& ledger) {
     std::vector<std::pair<Holder, Holder>> shared;
@@ -48,7 +52,8 @@ py::tuple summary_of(Follower& self) {
     py::list marks;
     for (const auto& [time, bytes, reserved, origin] : device.marks) {
       marks.append(py::make_tuple(time, bytes, reserved, origin.scope,
-                                  static_cast<int>(origin.phase), origin.use != kBefore));
+                                  static_cast<int>(origin.phase), origin.use != kBefore,
+                                  origin.is_skipped));
     }
     const Trend& trend = device.trend;
     devices.append(
@@ -59,7 +64,7 @@ py::tuple summary_of(Follower& self) {
   }
   for (const Owner& owner : summary.owners) {
     owners.append(py::make_tuple(name_of(owner.device), owner.holder, owner.scope, owner.saved,
-                                 owner.after_last_step - owner.after_first_step));
+                                 owner.after_last_step - owner.after_first_step, owner.is_skipped));
   }
   for (const auto* series : {&summary.activations, &summary.gradients, &summary.optimizer}) {
     samples.append(py::make_tuple(series->kept(), series->largest()));
@@ -81,8 +86,16 @@ void bind_memory(py::module_& module) {
            [](Follower& self) {
              return self.locked([](Ledger& ledger) { return ledger.turnover(); });
            })
-      .def("drop_unheld",
-           [](Follower& self) { self.locked([](Ledger& ledger) { ledger.drop_unheld(); }); })
+      .def("note_use",
+           [](Follower& self, const py::list& tensors, bool are_new) {
+             for (const py::handle each : tensors) note_use(self, *tensor_of(each), are_new);
+           })
+      .def("name_modules",
+           [](Follower& self, const std::vector<std::pair<Address, SiteNumber>>& sites) {
+             self.locked([&](Ledger& ledger) {
+               for (const auto& [module, site] : sites) ledger.name_module(module, site);
+             });
+           })
       .def("count_for",
            [](Follower& self, std::optional<int> kind) {
              self.locked([&](Ledger& ledger) {

@@ -8,6 +8,7 @@ namespace flopsx::memory {
 namespace {
 
 constexpr std::uint64_t kOnlyNow = std::numeric_limits<std::uint64_t>::max();
+constexpr std::size_t kMostNodeRuns = 1 << 15;
 
 Bytes sum_of(const ByUse& bytes) { return std::reduce(bytes.begin(), bytes.end()); }
 
@@ -73,6 +74,7 @@ void Ledger::refused(DeviceId id, Bytes size, const Origin& origin, const Report
   device.has_reported = true;
   if (reported) device.reported = *reported;
   device.refused = size;
+  drop_freed(device);
   const Bytes reserved = device.reported ? device.reported->reserved : 0;
   device.marks[kRefusal] = {device.last_mark = ++time_, device.total(), reserved, origin};
   backward_began_ = time_;  // blocks that the exception frees while unwinding were not temporaries
@@ -80,9 +82,8 @@ void Ledger::refused(DeviceId id, Bytes size, const Origin& origin, const Report
 
 Holder Ledger::hold(const Extent& extent, Holder holder, Use use) {
   Device& device = device_of(extent.device);
-  auto* const known = device.blocks.find(extent.block);
-  Block& block = known ? known->value : adopt(device, extent);
-  if (!extent.is_free_reported) device.unreported[extent.block] = true;
+  Block* const known = find_alive(device, extent);
+  Block& block = known ? *known : adopt(device, extent);
   if (const auto first = holder_of(extent)) return *first;
   // A tensor that fills its storage also gets the padding that the allocator added.
   const Bytes size =
@@ -91,6 +92,7 @@ Holder Ledger::hold(const Extent& extent, Holder holder, Use use) {
   block.held = allocator().new_object<HeldPart>(HeldPart{part, block.held});
   add(device, {block.rest.owner, 0, size, block.rest.use}, -1, block.born);
   block.rest.size -= size;
+  if (block.is_of_unknown_age) device.of_unknown_age -= size;
   add(device, part, 1, block.born);
   ++turnover_.first;
   holdings_grew_ = true;
@@ -106,29 +108,91 @@ std::optional<Holder> Ledger::holder_of(const Extent& extent) {
   return std::nullopt;
 }
 
+void Ledger::note_use(const Extent& extent, const Origin* origin) {
+  Device& device = device_of(extent.device);
+  if (find_alive(device, extent)) return;
+  if (!extent.is_alive) {
+    adopt(device, extent);
+    return look_for_peak(device, {});
+  }
+  // Memory that torch did not allocate, such as a NumPy array, may be new, so it counts from now
+  // on.
+  const Origin last = last_origin_;
+  allocated(extent.device, extent.block, extent.block_size, origin ? *origin : Origin{}, nullptr);
+  last_origin_ = last;
+  device.unreported[extent.block] = extent.is_alive;
+  if (origin) return;
+  device.blocks.find(extent.block)->value.is_of_unknown_age = true;
+  device.of_unknown_age += extent.block_size;
+}
+
+SiteNumber Ledger::site_of(Address module, SiteNumber otherwise) {
+  const auto* const slot = sites_.find(module);
+  return slot ? slot->value : otherwise;
+}
+
+void Ledger::note_node(std::uint64_t number, SiteNumber site) {
+  if (!nodes_.empty() && nodes_.back().last == number) return;
+  const bool follows = !nodes_.empty() && nodes_.back().last < number;
+  if (follows && nodes_.back().site == site) {
+    nodes_.back().last = number;
+    return;
+  }
+  nodes_.push_back({follows ? nodes_.back().last + 1 : number, number, site});
+  if (nodes_.size() > kMostNodeRuns) nodes_.pop_front();
+}
+
+SiteNumber Ledger::maker_of(std::uint64_t number) const {
+  const auto run = std::find_if(nodes_.rbegin(), nodes_.rend(), [&](const NodeRun& each) {
+    return each.first <= number && number <= each.last;
+  });
+  return run == nodes_.rend() ? kNoSite : run->site;
+}
+
+// Returns the extent's block if it is known, and not an earlier one that had its address.
+Ledger::Block* Ledger::find_alive(Device& device, const Extent& extent) {
+  if (const auto entry = device.unreported.find(extent.block); entry != device.unreported.end()) {
+    if (!entry->second()) {
+      forget(device, extent.block);
+      device.unreported.erase(entry);
+    }
+  }
+  auto* const slot = device.blocks.find(extent.block);
+  return slot ? &slot->value : nullptr;
+}
+
 // Adds a block whose allocation was not seen. It predates tracking, so it was alive at the peaks
 // too.
 Ledger::Block& Ledger::adopt(Device& device, const Extent& extent) {
   const Part whole{&owner_of(device, std::nullopt, {}), 0, extent.block_size, kBefore};
   Block& block = device.blocks.add(extent.block).first = {whole, resumed_};
   add(device, whole, 1, resumed_);
+  if (extent.is_alive) device.unreported[extent.block] = extent.is_alive;
   if (!device.reported) {
     for (Mark& mark : device.marks) mark.bytes += mark.time > resumed_ ? whole.size : 0;
-    device.optimizer_peak += device.optimizer_peak ? whole.size : 0;
+    if (device.optimizer_peak_time > resumed_) device.optimizer_peak += whole.size;
     Trend& trend = device.trend;
-    for (Bytes* bytes : {&trend.first, &trend.last, &trend.highest}) *bytes += whole.size;
+    if (trend.first_time > resumed_) trend.first += whole.size;
+    if (trend.last_time > resumed_) {
+      trend.last += whole.size;
+      trend.highest += whole.size;
+    }
   }
   return block;
 }
 
-void Ledger::drop_unheld() {
-  for (Device& device : devices_) {
-    std::erase_if(device.unreported, [&](const auto& entry) {
-      if (!entry.second) forget(device, entry.first);
-      return !entry.second;
-    });
-    for (auto& [address, was_held] : device.unreported) was_held = false;
-  }
+// Call this before a total is recorded.
+void Ledger::drop_freed(Device& device) {
+  std::erase_if(device.unreported, [&](const auto& entry) {
+    const bool is_freed = !entry.second();
+    if (is_freed) forget(device, entry.first);
+    return is_freed;
+  });
+}
+
+Turnover Ledger::turnover() {
+  for (Device& device : devices_) drop_freed(device);
+  return turnover_;
 }
 
 void Ledger::resume(bool all_frees_missed) {
@@ -160,9 +224,11 @@ void Ledger::end_step(std::int64_t index) {
   left_model_ = ++time_;
   for (Device& device : devices_) {
     Trend& trend = device.trend;
-    const Bytes now = device.total();
+    drop_freed(device);
+    const Bytes now = device.total() - device.of_unknown_age;
     if (trend.ends++ == 0) {
       trend.first_step = index;
+      trend.first_time = time_;
       trend.first = trend.last = trend.highest = now;
     }
     trend.highs += now > trend.highest;
@@ -170,6 +236,7 @@ void Ledger::end_step(std::int64_t index) {
     trend.highest = std::max(trend.highest, now);
     trend.last = now;
     trend.last_step = index;
+    trend.last_time = time_;
   }
   for (Owner& owner : owners_) {
     owner.after_last_step = sum_of(owner.live) - owner.live[kBefore];
@@ -199,17 +266,19 @@ Ledger::Device& Ledger::find_device(DeviceId id) {
 }
 
 Owner& Ledger::owner_of(Device& device, std::optional<Holder> holder, const Origin& origin) {
-  const std::uint64_t place =
-      std::uint64_t{origin.scope} << 2 | static_cast<unsigned>(origin.phase);
+  const std::uint64_t place = std::uint64_t{origin.scope} << 3 | origin.is_skipped << 2 |
+                              static_cast<unsigned>(origin.phase);
   const std::uint64_t key = holder ? std::uint64_t{1} << 63 | *holder : place + 1;
   if (const auto* slot = device.owners.find(key)) [[likely]]
     return *slot->value;
-  Owner& owner = owners_.emplace_back(Owner{device.id, holder, origin.scope, origin.phase});
+  Owner& owner =
+      owners_.emplace_back(Owner{device.id, holder, origin.scope, origin.phase, origin.is_skipped});
   return *(device.owners.add(key).first = &owner);
 }
 
 void Ledger::release(Device& device, const Block& block) {
   add(device, block.rest, -1, kOnlyNow);
+  if (block.is_of_unknown_age) device.of_unknown_age -= block.rest.size;
   if (block.held) release_held(device, block.held);
 }
 
@@ -252,10 +321,16 @@ void Ledger::look_for_peak(Device& device, const Origin& origin) {
   if (!counting_) return;
   Mark& mark = device.marks[*counting_];
   if (device.reported) mark.reserved = std::max(mark.reserved, device.reported->reserved);
+  const bool is_stepping = origin.phase == Phase::optimizer;
+  if (device.total() <= mark.bytes && !(is_stepping && device.total() > device.optimizer_peak)) {
+    return;
+  }
+  if (!device.unreported.empty()) drop_freed(device);
   const Bytes total = device.total();
   if (total > mark.bytes) mark = {device.last_mark = ++time_, total, mark.reserved, origin};
-  if (origin.phase == Phase::optimizer) {
-    device.optimizer_peak = std::max(device.optimizer_peak, total);
+  if (is_stepping && total > device.optimizer_peak) {
+    device.optimizer_peak = total;
+    device.optimizer_peak_time = ++time_;
   }
 }
 
@@ -269,7 +344,7 @@ void Ledger::settle(Device& device, std::uint64_t op) {
 void Ledger::sample(LargestSamples& samples, Use use) {
   scratch_.clear();
   for (const Owner& owner : owners_) {
-    scratch_.push_back(owner.phase == Phase::forward ? owner.live[use] : 0);
+    scratch_.push_back(owner.phase == Phase::forward && !owner.is_skipped ? owner.live[use] : 0);
   }
   samples.add(scratch_);
 }

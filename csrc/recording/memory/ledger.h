@@ -8,12 +8,14 @@
 #include <array>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <memory_resource>
 #include <optional>
 #include <unordered_map>
 #include <vector>
 
 #include "core/pool.h"
+#include "core/scope_tree.h"
 #include "core/table.h"
 #include "recording/memory/address_map.h"
 #include "recording/memory/largest_samples.h"
@@ -23,8 +25,7 @@ namespace flopsx::memory {
 using Bytes = std::int64_t;
 using Address = std::uintptr_t;
 
-// What a block is used for. kBefore was allocated while nothing was observed, and belongs to no
-// known tensor.
+// What a block is used for. kBefore is a block whose allocation was not seen.
 enum Use : std::uint8_t {
   kParameters,
   kBuffers,
@@ -58,6 +59,8 @@ struct Origin {
   bool is_between_calls = false;  // outside any module, while nothing is recorded for backward
   // If not 0, an op's stamp: only blocks that outlive that op count toward a peak.
   std::uint64_t op = 0;
+  // A step that is not observed has no scopes, so `scope` is then the site of the running module.
+  bool is_skipped = false;
 };
 
 // The totals that an allocator reports, which include blocks that the ledger never saw.
@@ -73,7 +76,8 @@ struct Extent {
   Bytes block_size;
   Bytes offset;
   Bytes size;
-  bool is_free_reported;  // whether the ledger will be told when the block is freed
+  // Empty if the ledger will be told when the block is freed. Otherwise the ledger has to ask.
+  std::function<bool()> is_alive;
 };
 
 // A scope in one phase, or a holder, on one device.
@@ -82,6 +86,7 @@ struct Owner {
   std::optional<Holder> holder;
   ScopeId scope = kOutside;
   Phase phase = Phase::forward;
+  bool is_skipped = false;  // as in Origin
   alignas(64) ByUse live{};
   std::uint64_t saved_until = 0;  // the time of the latest mark that `saved` includes
   std::array<ByUse, kMarkKinds> saved{};
@@ -106,6 +111,8 @@ struct Trend {
   Bytes first = 0;
   Bytes last = 0;
   Bytes highest = 0;
+  std::uint64_t first_time = 0;
+  std::uint64_t last_time = 0;
 };
 
 struct DeviceSummary {
@@ -140,8 +147,16 @@ class Ledger {
   Holder hold(const Extent& extent, Holder holder, Use use);
   std::optional<Holder> holder_of(const Extent& extent);
 
-  // Drops the blocks whose frees are not reported, unless they were held since the last call.
-  void drop_unheld();
+  // Adds the block of a tensor that the program uses, unless it is known. `origin` is given if the
+  // block has just arrived from another process.
+  void note_use(const Extent& extent, const Origin* origin);
+
+  // In a step that is not observed, a module is known only by its address.
+  void name_module(Address module, SiteNumber site) { sites_.add(module).first = site; }
+  SiteNumber site_of(Address module, SiteNumber otherwise);
+  // In such a step, records that the autograd nodes up to this number were made in this module.
+  void note_node(std::uint64_t number, SiteNumber site);
+  SiteNumber maker_of(std::uint64_t number) const;
 
   // Resumes after a period in which allocations were missed. Frees were missed too: on every device
   // if `all_frees_missed`, and otherwise on the devices that report totals.
@@ -157,7 +172,7 @@ class Ledger {
   void end_step(std::int64_t index);
 
   const Origin& last_origin() const { return last_origin_; }
-  Turnover turnover() const { return turnover_; }
+  Turnover turnover();
   Summary summary();
 
  private:
@@ -176,7 +191,7 @@ class Ledger {
     Part rest;  // the bytes that no holder has
     std::uint64_t born;
     HeldPart* held;
-    std::uint64_t unused;  // makes a slot fill a cache line
+    bool is_of_unknown_age;  // so it may have been there all along, and is no sign of growth
   };
 
   struct Device : DeviceSummary {
@@ -186,20 +201,30 @@ class Ledger {
     Bytes total() const { return reported ? reported->allocated : known; }
 
     Bytes known = 0;
+    Bytes of_unknown_age = 0;
+    std::uint64_t optimizer_peak_time = 0;
     std::uint64_t last_mark = 0;
     std::optional<Reported> reported;
     Origin unsettled;
     AddressMap<Block> blocks;
     AddressMap<Owner*> owners;
-    // Blocks whose frees are not reported, and whether each was held since the last drop_unheld().
-    std::pmr::unordered_map<Address, bool> unreported;
+    // Blocks whose frees are not reported, such as mapped files and shared memory.
+    std::pmr::unordered_map<Address, std::function<bool()>> unreported;
+  };
+
+  struct NodeRun {
+    std::uint64_t first;
+    std::uint64_t last;
+    SiteNumber site;
   };
 
   std::pmr::polymorphic_allocator<> allocator() { return &recycled_; }
   Device& device_of(DeviceId id);
   [[gnu::noinline]] Device& find_device(DeviceId id);
   Owner& owner_of(Device& device, std::optional<Holder> holder, const Origin& origin);
+  Block* find_alive(Device& device, const Extent& extent);
   Block& adopt(Device& device, const Extent& extent);
+  [[gnu::noinline]] void drop_freed(Device& device);
   [[gnu::noinline]] void begin_backward(int number);
   bool was_kept(const Block& block) const;
   void release(Device& device, const Block& block);
@@ -216,6 +241,8 @@ class Ledger {
   std::pmr::unsynchronized_pool_resource recycled_{&pool_};
   std::deque<Device> devices_;
   std::pmr::deque<Owner> owners_{&pool_};
+  AddressMap<SiteNumber> sites_{pool_};
+  std::pmr::deque<NodeRun> nodes_{&recycled_};
   Device* last_device_ = nullptr;
   Origin last_origin_;
   std::optional<MarkKind> counting_;

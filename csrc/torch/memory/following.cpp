@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <c10/core/GradMode.h>
 #include <pthread.h>
+#include <torch/csrc/autograd/function.h>
 
 #include "torch/backward/backward_observer.h"
 #include "torch/memory/accelerators.h"
@@ -21,10 +22,29 @@ std::uint64_t op_stamp(c10::Device device) {
   return state && state->in_claimed_op ? state->thread_recording->stack.op_stamp() : 0;
 }
 
-// Returns nothing on an intra-op worker thread, which is taken to work for the thread that
-// allocated last.
+constinit thread_local SiteNumber skipped_site = kNoSite;
+
+std::optional<Origin> skipped_origin(int task) {
+  if (skipped_site == kNoSite && at::in_parallel_region()) return std::nullopt;
+  const bool has_gradients = c10::GradMode::is_enabled(), is_in_module = skipped_site != kNoSite;
+  Origin origin{.scope = skipped_site, .use = kActivations, .is_skipped = true};
+  if (task == kNoTask) {
+    origin.is_between_calls = !is_in_module && !has_gradients;
+  } else if (is_in_module && has_gradients) {
+    origin.phase = Phase::recompute;
+  } else {
+    origin.phase = Phase::backward;
+    origin.use = kTemporaries;
+  }
+  return origin;
+}
+
+Address address_of(const void* block) { return reinterpret_cast<Address>(block); }
+
+}  // namespace
+
 std::optional<Origin> origin_here(c10::Device device, int task) {
-  if (!is_armed()) return Origin{};
+  if (!is_armed()) return skipped_origin(task);
   ThreadState* state = ThreadState::if_observing();
   if ((!state || state->thread_recording->stack.empty()) && at::in_parallel_region())
     return std::nullopt;
@@ -40,9 +60,13 @@ std::optional<Origin> origin_here(c10::Device device, int task) {
   return Origin{place.scope, place.phase, use, is_between_calls, op_stamp(device)};
 }
 
-Address address_of(const void* block) { return reinterpret_cast<Address>(block); }
+SkippedCall::SkippedCall(const void* module) : caller_(skipped_site) {
+  if (is_armed() || !Follower::is_following()) return;
+  Follower::tell(
+      [&](Ledger& ledger) { skipped_site = ledger.site_of(address_of(module), caller_); });
+}
 
-}  // namespace
+SkippedCall::~SkippedCall() { skipped_site = caller_; }
 
 Follower::Follower() {
   const auto in_child = [] {
@@ -82,6 +106,10 @@ void Follower::stop() {
     ledger.note_pass(task);
     const Origin where = origin.value_or(ledger.last_origin());
     ledger.allocated(id_of(device), address_of(block), size, where, reported);
+    // An op's node is made before its result.
+    if (where.is_skipped && origin && where.phase == Phase::forward && next_node_number() != 0) {
+      ledger.note_node(next_node_number() - 1, where.scope);
+    }
   });
 }
 
@@ -97,8 +125,13 @@ void Follower::stop() {
 
 void note_refusal(c10::Device device, Bytes size, const Reported* reported) {
   const auto origin = origin_here(device, current_backward_task());
+  const auto node = torch::autograd::get_current_node();
   Follower::tell([&](Ledger& ledger) {
-    ledger.refused(id_of(device), size, origin.value_or(ledger.last_origin()), reported);
+    Origin where = origin.value_or(ledger.last_origin());
+    if (where.is_skipped && where.phase == Phase::backward && node) {
+      where.scope = ledger.maker_of(node->sequence_nr());
+    }
+    ledger.refused(id_of(device), size, where, reported);
   });
 }
 

@@ -75,6 +75,23 @@ inline DeviceId id_of(c10::Device device) {
           static_cast<std::int8_t>(has_index ? device.index() : -1)};
 }
 
+// Returns nothing on an intra-op worker thread, which is taken to work for the thread that
+// allocated last.
+std::optional<Origin> origin_here(c10::Device device, int task);
+
+// Spans a module call. In a step that is not observed, what the call allocates is charged to that
+// module, so that running out of memory there can be explained.
+class SkippedCall {
+ public:
+  explicit SkippedCall(const void* module);
+  SkippedCall(const SkippedCall&) = delete;
+  SkippedCall& operator=(const SkippedCall&) = delete;
+  ~SkippedCall();
+
+ private:
+  SiteNumber caller_;
+};
+
 void note_allocation(c10::Device device, const void* block, Bytes size, const Reported* reported);
 void note_free(c10::Device device, const void* block, Bytes size, const Reported* reported);
 void note_refusal(c10::Device device, Bytes size, const Reported* reported);

@@ -2,11 +2,23 @@
 
 #include <ATen/SparseTensorImpl.h>
 
+#include "recording/scope_stack.h"
 #include "torch/memory/allocators.h"
 #include "torch/memory/following.h"
 
 namespace flopsx::memory {
 namespace {
+
+// A weak reference keeps no data. The deleter of such a block cannot be wrapped instead, since
+// torch recognizes shared memory by its deleter.
+std::function<bool()> life_of(const c10::Storage& storage) {
+  return [weak = storage.getWeakStorageImpl(),
+          data = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get()] {
+    // Locking the reference could free the storage here, under the ledger's lock.
+    return !weak.expired() &&
+           weak._unsafe_get_target()->_mutable_data_ptr_no_checks().get() == data;
+  };
+}
 
 std::optional<Extent> extent_of(c10::TensorImpl& tensor) {
   // Fake tensors and wrapper subclasses have a storage without data.
@@ -25,7 +37,7 @@ std::optional<Extent> extent_of(c10::TensorImpl& tensor) {
                 block_size,
                 tensor.storage_offset() * item,
                 tensor.numel() * item,
-                is_free_reported};
+                is_free_reported ? nullptr : life_of(tensor.unsafe_storage())};
 }
 
 void hold_gradient(Ledger& ledger, const c10::TensorImpl& parameter, Holder holder) {
@@ -50,6 +62,16 @@ Holder hold_parameter(Ledger& ledger, c10::TensorImpl& parameter, Holder holder)
   holder = hold(ledger, parameter, holder, kParameters);
   hold_gradient(ledger, parameter, holder);
   return holder;
+}
+
+void note_use(Follower& follower, c10::TensorImpl& tensor, bool is_new) {
+  // An accelerator's allocator reports a total, which has every tensor.
+  if (tensor.is_python_dispatch() || !(tensor.is_cpu() || tensor.is_meta())) return;
+  const auto origin = is_new ? origin_here(c10::kCPU, kNoTask) : std::nullopt;
+  follower.locked([&](Ledger& ledger) {
+    if (const auto extent = extent_of(tensor))
+      ledger.note_use(*extent, origin ? &*origin : nullptr);
+  });
 }
 
 void note_gradient_of(c10::TensorImpl* leaf) {

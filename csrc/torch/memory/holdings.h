@@ -13,6 +13,10 @@ Holder hold(Ledger& ledger, c10::TensorImpl& tensor, Holder holder, Use use);
 // Like hold(), for a parameter and its gradient.
 Holder hold_parameter(Ledger& ledger, c10::TensorImpl& parameter, Holder holder);
 
+// Counts a tensor whose allocation may not have been seen. It `is_new` if it has just arrived from
+// another process.
+void note_use(Follower& follower, c10::TensorImpl& tensor, bool is_new);
+
 // Assigns a leaf's new gradient to the leaf's holder, if the leaf is a known parameter.
 void note_gradient_of(c10::TensorImpl* leaf);
 

@@ -15,6 +15,9 @@ from flopsx.units import block_pattern, describe_bytes, where
 _LEAST_SAVING = 0.15
 _LEAST_LOGITS = 0.1
 _LEAST_STATE = 0.3
+_LEAST_GROWTH = 0.01  # over all steps
+# In bytes a step. Slower growth is a few kept scalars, and faster growth matters in any long run.
+_SLOW_GROWTH, _FAST_GROWTH = 64, 10_000
 
 
 def memory_findings(profile: ProfileData, wall: float | None) -> Iterator[Finding]:
@@ -46,13 +49,14 @@ def _failure(failure: OutOfMemory) -> str:
         holders = (f"{describe_bytes(size)} {where(name)}" for name, size in failure.holders)
         text += f" {describe_bytes(held)} was held: {describe_kinds(failure.by_kind)}."
         text += f" The most: {', '.join(holders)}."
-        if failure.phase is None:
-            text += " That step was not observed: with skip=0, activations are told apart too."
     return text
 
 
 def _growth(memory: Memory) -> Iterator[Finding]:
-    if (growth := memory.growth) and growth.steps:
+    if not (growth := memory.growth) or not growth.steps:
+        return
+    is_notable = growth.bytes >= _LEAST_GROWTH * memory.peak_bytes
+    if growth.bytes / growth.steps >= (_SLOW_GROWTH if is_notable else _FAST_GROWTH):
         source = ""
         if growth.module_bytes:
             source = (

@@ -11,16 +11,17 @@ from torch import nn
 from torch.optim.optimizer import Optimizer
 
 from flopsx.capture.assemble.draft import Draft
-from flopsx.capture.compile.uncompiled import never_compiled
+from flopsx.capture.compile.uncompiled import never_compiled, passes_through
 from flopsx.capture.distributed.fsdp import AFTER_GATHERING, REDUCING
 from flopsx.capture.memory.by_module import MemoryByBranch, MemoryReading
 from flopsx.capture.memory.holdings import Holdings, ScanBackoff
 from flopsx.capture.memory.ledger import EXCLUDED, REFUSAL, STEPS, summary_of
+from flopsx.capture.modules.module_calls import ModuleCalls
 from flopsx.capture.modules.sites import Site
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
-from flopsx.capture.probe.patches import Patch, followed_by
+from flopsx.capture.probe.patches import Method, Patch, followed_by
 from flopsx.options import Options
 from flopsx.result.caveat import Kind
 
@@ -40,6 +41,7 @@ class Allocations(Probe):
         step = (Optimizer.__module__, "Optimizer", "_optimizer_step_code")
         patches = [
             Patch(*step, followed_by(self._on_optimizer_step)),
+            Patch("torch._utils", "", "_rebuild_tensor", self._rebuild),
             Patch(*AFTER_GATHERING, followed_by(lambda group: self._on_group(group, True))),
             Patch(*REDUCING, followed_by(lambda group, *_, **__: self._on_group(group, False))),
         ]
@@ -50,6 +52,8 @@ class Allocations(Probe):
         self._backoff = ScanBackoff(self._follower)
         self._is_running = self._is_observing = self._was_observed = self._failed = False
         self._failed_in: Site | None = None
+        self._failed_in_optimizer = False
+        self._named = 0  # how many sites the ledger knows by their modules' addresses
 
     @staticmethod
     def is_wanted(options: Options) -> bool:
@@ -59,6 +63,7 @@ class Allocations(Probe):
         self._is_running = True
         self._follower.start()
         super().start()
+        self.context.probe(ModuleCalls).watch(self._on_model_call)
         self._carefully(self._read_everything)
 
     def on_site(self, site: Site, module: nn.Module) -> None:
@@ -80,7 +85,7 @@ class Allocations(Probe):
             self._follower.end_step(index)
 
     def before_stop(self) -> None:
-        # An out-of-memory error that is being handled names its module, even in a skipped step.
+        # An out-of-memory error that is being handled names its module and its optimizer.
         self._carefully(partial(self._catch_up, sys.exc_info()[1]))
 
     def stop(self) -> None:
@@ -101,9 +106,12 @@ class Allocations(Probe):
             self._was_observed,
             self._failed,
             self._failed_in,
+            self._failed_in_optimizer,
             excluded_counts=not excluded.open and not excluded.seconds,
         )
-        found = MemoryByBranch(reading, draft.places, draft.tree, draft.environment.device_type)
+        found = MemoryByBranch(
+            reading, draft.places, self._sites.modules, draft.tree, draft.environment.device_type
+        )
         draft.fields["memory"] = found.memory
         draft.node_columns["memory"] = list(map(found.of_branch, draft.tree.branches))
         draft.caveats += found.caveats
@@ -118,11 +126,15 @@ class Allocations(Probe):
 
     def _catch_up(self, error: BaseException | None) -> None:
         self._read_everything()
-        self._follower.drop_unheld()
         if error is not None and is_out_of_memory(error):
             frames = traceback.walk_tb(error.__traceback__)
-            callers = (self._sites.known(frame.f_locals.get("self")) for frame, _ in frames)
-            self._failed, self._failed_in = True, [None, *filter(None, callers)][-1]
+            callers = [frame.f_locals.get("self") for frame, _ in frames]
+            self._failed = True
+            self._failed_in = [None, *filter(None, map(self._sites.known, callers))][-1]
+            optimizers = [each for each in callers if issubclass(type(each), Optimizer)]
+            self._failed_in_optimizer = bool(optimizers) and self._failed_in is None
+            for optimizer in optimizers:
+                self._holdings.read_optimizer(optimizer)
         summary = summary_of(self._follower)
         has_trained = bool(summary.samples[0].kept)
         if has_trained or any(device.marks[REFUSAL].time for device in summary.devices):
@@ -137,6 +149,22 @@ class Allocations(Probe):
     def _read_everything(self) -> None:
         self._read_modules()
         self._holdings.read_optimizers()
+
+    def _on_model_call(self, site: Site, *inputs: Any) -> None:
+        def read() -> None:
+            self._holdings.note_inputs(inputs)
+            if not self.context.is_observing and self._named != len(sites := self._sites.modules):
+                self._follower.name_modules([(each.address, each.id) for each in sites.values()])
+                self._named = len(sites)
+
+        self._carefully(read)
+
+    @passes_through
+    def _rebuild(self, rebuild: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """A batch from a loader's worker arrives in shared memory, which no allocator reports."""
+        tensor = rebuild(*args, **kwargs)
+        self._carefully(lambda: self._follower.note_use([tensor] * tensor.is_shared(), True))
+        return tensor
 
     def _on_optimizer_step(self, optimizer: Optimizer) -> None:
         self._carefully(lambda: self._holdings.note_step_of(optimizer))

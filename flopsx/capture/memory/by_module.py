@@ -41,6 +41,7 @@ class MemoryReading(NamedTuple):
     was_observed: bool
     failed: bool  # an out-of-memory error was seen
     failed_in: Site | None  # the module that raised it
+    failed_in_optimizer: bool
     excluded_counts: bool  # the excluded periods turned out to be part of the steps
 
 
@@ -51,6 +52,7 @@ class MemoryByBranch:
         self,
         reading: MemoryReading,
         places: Mapping[int, Place],
+        sites: Mapping[int, Site],
         tree: Tree,
         device_type: str | None,
     ) -> None:
@@ -59,6 +61,7 @@ class MemoryByBranch:
         self._places = places
         self._top = tree.top
         self._branches = _branches_by_site(tree)
+        self._sites = sites
         self._order = {site: index for index, site in enumerate(self._branches)}
         self.caveats = [_GAPS()] * summary.has_gaps
         self._by_branch: Sequence[Mapping[Branch, int]] = ()
@@ -118,7 +121,8 @@ class MemoryByBranch:
         parts = [
             (self._branches_of(owner)[0], kind, size)
             for owner in self._summary.owners
-            if owner.device == device.name
+            # What a skipped step left behind is told apart only if that step failed.
+            if owner.device == device.name and (moment == REFUSAL or not owner.is_skipped)
             for kind, size in zip(KINDS, owner.held[moment], strict=True)
             if size
         ]
@@ -138,15 +142,16 @@ class MemoryByBranch:
         return by_kind, own
 
     def _failure(self) -> OutOfMemory | None:
-        site = self._reading.failed_in
-        raised_in = self._branches.get(site.unwrapped(), [self._top])[0].module if site else None
+        raised_in = self._first_branch(self._reading.failed_in).module
         device = max(self._summary.devices, key=lambda each: each.marks[REFUSAL].time, default=None)
         if device is None or not (mark := device.marks[REFUSAL]).time:
             return (
                 OutOfMemory(None, None, raised_in, None, {}, ()) if self._reading.failed else None
             )
         by_kind, own = self._held(device, REFUSAL)
-        module, phase = self._place_of(mark) if mark.is_placed else (raised_in, None)
+        module, phase = self._place_of(mark)
+        if mark.is_skipped and module is None:
+            module = raised_in
         holders = tuple(_by_pattern(own.items())[:_MOST_HOLDERS])
         return OutOfMemory(device.name, device.refused, module, phase, by_kind, holders)
 
@@ -157,6 +162,7 @@ class MemoryByBranch:
         if trend.bytes <= 0 or not (is_steady or (trend.highs >= 3 and not trend.falls)):
             return None
         owners = (each for each in self._summary.owners if each.device == device.name)
+        owners = (each for each in owners if each.scope or not each.is_skipped)
         sources = _by_pattern((self._branches_of(each)[0], each.growth) for each in owners)
         module, size = sources[0] if sources else (None, 0)
         return Growth(trend.bytes, trend.steps, module, min(size, trend.bytes))
@@ -164,15 +170,21 @@ class MemoryByBranch:
     def _place_of(self, mark: Mark) -> tuple[str | None, str | None]:
         if not mark.is_placed:
             return None, None
-        return self._branch_of(mark.scope).module, PHASES[mark.phase]
+        is_stepping = mark.is_skipped and self._reading.failed_in_optimizer
+        return self._branch_of(mark).module, "optimizer" if is_stepping else PHASES[mark.phase]
 
-    def _branch_of(self, scope: int) -> Branch:
-        return self._places[scope].branch if scope in self._places else self._top
+    def _branch_of(self, origin: Mark | Owner) -> Branch:
+        if origin.is_skipped:
+            return self._first_branch(self._sites.get(origin.scope))
+        return self._places[origin.scope].branch if origin.scope in self._places else self._top
+
+    def _first_branch(self, site: Site | None) -> Branch:
+        return self._branches.get(site.unwrapped(), [self._top])[0] if site else self._top
 
     def _branches_of(self, owner: Owner) -> tuple[Branch, ...]:
         """Return the owner's branches in module order. A tied parameter has several."""
         if owner.holder is None:
-            return (self._branch_of(owner.scope),)
+            return (self._branch_of(owner),)
         sites = {site.unwrapped() for site in self._reading.holders[owner.holder].sites}
         ordered = sorted(filter(self._order.__contains__, sites), key=self._order.__getitem__)
         return tuple(each for site in ordered for each in self._branches[site]) or (self._top,)

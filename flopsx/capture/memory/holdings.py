@@ -3,8 +3,11 @@
 The ledger may be told late, even after the peak, and then corrects its record of the peak.
 """
 
+import gc
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import islice
+from types import FrameType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,7 +24,9 @@ _PARAMETERS, _BUFFERS, _GRADIENTS, _OPTIMIZER = map(
     list(KINDS).index, ("parameters", "buffers", "gradients", "optimizer")
 )
 _PLAIN = (nn.Parameter, Tensor)
+_OPAQUE = (nn.Module, type, ModuleType, FunctionType, MethodType, GeneratorType, FrameType)
 _LONGEST_REST = 16
+_MOST_INPUT_PARTS = 2000  # bounds the time to search a call's arguments
 
 _Held = list[tuple[int, Tensor]]
 
@@ -91,6 +96,20 @@ class Holdings:
             for first, other in self._follower.hold(kind, held) if held else ():
                 self.holders[first].sites |= self.holders[other].sites
 
+    def note_inputs(self, inputs: Any) -> None:
+        """Count the tensors in containers and objects, such as a cache, however old they are."""
+        parts, met = [inputs], set()
+        tensors: list[Tensor] = []
+        for part in parts:
+            if id(part) in met:
+                continue
+            met.add(id(part))
+            if issubclass(type(part), Tensor):
+                tensors += (piece for _, piece in _pieces(0, part))
+            else:
+                parts += islice(_parts_of(part), _MOST_INPUT_PARTS - len(parts))
+        self._follower.note_use(tensors, False)
+
     def note_step_of(self, optimizer: Optimizer) -> None:
         backoff = self._optimizers.setdefault(optimizer, ScanBackoff(self._follower))
         backoff.run(lambda: self.read_optimizer(optimizer), len(optimizer.state))
@@ -132,6 +151,13 @@ class Holdings:
     def _add(self, holder: Holder) -> int:
         self.holders.append(holder)
         return len(self.holders) - 1
+
+
+def _parts_of(value: Any) -> Iterable[Any]:
+    """Return what an object holds, without running any code of its own."""
+    if issubclass(type(value), _OPAQUE):
+        return ()
+    return (each for each in gc.get_referents(value) if gc.is_tracked(each))
 
 
 def _pieces(number: int, value: Any) -> _Held:

@@ -17,6 +17,7 @@ class Mark(NamedTuple):
     scope: int
     phase: int
     is_placed: bool
+    is_skipped: bool  # in a step that was not observed, where `scope` is a module's site instead
 
 
 class Trend(NamedTuple):
@@ -46,6 +47,7 @@ class Owner(NamedTuple):
     scope: int
     held: Sequence[Sequence[int]]  # by moment and kind
     growth: int
+    is_skipped: bool  # as in a mark
 
 
 class Samples(NamedTuple):
