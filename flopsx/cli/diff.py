@@ -5,6 +5,7 @@ import re
 
 from flopsx.cli.options import at_least
 from flopsx.combine.diff import METRICS, UNITS, is_empty
+from flopsx.combine.noise import is_noise_of_one_step
 from flopsx.facade import Diff, diff, load
 from flopsx.reports.diff import changes
 from flopsx.reports.formats.console import show, tell
@@ -61,7 +62,13 @@ def execute(options: argparse.Namespace) -> int:
 def _real_growth(found: Diff, metric: str) -> float:
     if metric == "time" and found.interval:
         return 0 if found.interval.is_noise else found.interval.growth
-    return found.total.growth(metric) or 0
+    change = found.total.growth(metric) or 0
+    before, after = found.profiles
+    if metric == "time" and change > 0 and min(before.steps, after.steps) == 1:
+        return (
+            0 if is_noise_of_one_step((after.wall_seconds or 0) / after.steps, change) else change
+        )
+    return change
 
 
 def _threshold(text: str) -> tuple[str | None, float]:

@@ -19,6 +19,7 @@ _T = {2: 12.7, 3: 4.3, 4: 3.2}
 # A whole run can be this much faster or slower than a repeat of it, whatever its own spread.
 _LEAST_RATIO = {"long": 1.02, "short": 1.04, "few": 1.12, "fastest": 1.3}
 _LONG_SECONDS = 1.0
+_STALL_SECONDS = 0.05
 _DOUBTED_SHARE = 1 / 4  # of the difference between the usual and the fastest step
 
 
@@ -65,6 +66,13 @@ def interval(
     # Noise only adds time. If the fastest steps disagree with the usual ones, they do other work.
     blurred = usual and fastest and usual.is_noise and usual.low <= fastest.growth <= usual.high
     return fastest if fastest and blurred and not fastest.is_noise else usual
+
+
+def is_noise_of_one_step(seconds: float, growth: float) -> bool:
+    """Whether a single step, which has no spread, could have grown to `seconds` by chance."""
+    before = seconds / (1 + growth)
+    # A short step can double, and the machine can stall any step for a moment.
+    return seconds - before <= min(before, before / 4 + 1.0) + _STALL_SECONDS
 
 
 def _parts(series: Sequence[Stretch]) -> list[Sequence[Stretch]]:

@@ -120,11 +120,20 @@ def test_noise_is_called_so_in_the_first_line(timed):
 
 def test_without_a_spread_the_gate_goes_by_the_totals_and_says_so(timed, status, capsys):
     old = replace(timed([1.0] * 9), step_times=None)
-    for before in (timed([1.0]), old):
-        assert status(before, timed([1.5]), "--fail-above", "time=10") == 1
-        printed = capsys.readouterr().out
-        assert printed.startswith("flopsx: time per step +50.0%, which may be noise")
-        assert "The noise is unknown" in printed
+    assert status(old, timed([1.5] * 9), "--fail-above", "time=10") == 1
+    printed = capsys.readouterr().out
+    assert printed.startswith("flopsx: time per step +50.0%, which may be noise")
+    assert "The noise is unknown" in printed
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [(0.001, 0.02, 0), (0.02, 0.2, 1), (1.0, 1.5, 0), (1.0, 2.1, 1), (60, 70, 0), (60, 80, 1)],
+)
+def test_one_step_fails_only_on_a_change_that_is_no_noise(before, after, expected, timed, status):
+    for limit in ("10", "time=10"):
+        assert status(timed([before]), timed([after]), "--fail-above", limit) == expected
+    assert status(timed([before] * 9), timed([after]), "--fail-above", "time=10") == expected
 
 
 def test_real_runs(status):
