@@ -82,5 +82,7 @@ def _differentiate(output: Any, source: StepSource) -> None:
             "backward=True, but nothing that the model returned needs a gradient. Are all its "
             "parameters frozen, or does it run under no_grad?"
         )
-    gradients = source.context.run_unprofiled(lambda: [torch.ones_like(root) for root in roots])
+    # The gradients take memory as real ones would, but filling them is not the model's work.
+    gradients = [torch.empty_like(root) for root in roots]
+    source.context.run_unprofiled(lambda: [each.fill_(1) for each in gradients])
     torch.autograd.backward(roots, gradients)
