@@ -1,13 +1,14 @@
 """`merge()`, which reads one rank at a time and adds it to running totals."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
 from flopsx.combine.caveats import joined_caveats
 from flopsx.combine.memory import Memories
+from flopsx.combine.stages import renamed
 from flopsx.combine.steps import SPLIT_MODEL, is_split, step_fields
 from flopsx.combine.stragglers import Timing
 from flopsx.combine.sums import OpSums, Sums
@@ -15,29 +16,38 @@ from flopsx.combine.timelines import Timelines
 from flopsx.combine.trees import Model
 from flopsx.combine.unused import Unused
 from flopsx.combine.validation import RankValidator
+from flopsx.result.caveat import Kind
 from flopsx.result.metrics import add_up
 from flopsx.result.profile import ProfileData
 from flopsx.result.ranks import Collective, Job
 from flopsx.result.tables import combiners_of, nodes_in, rows_in
-from flopsx.storage.document import TABLES, ProfileTables, tables_of
+from flopsx.storage.document import TABLES, tables_of
 from flopsx.storage.files import PathLike
 from flopsx.storage.reader import read_tables
 from flopsx.storage.values import SeenColumns
+
+_RENAMED = Kind(
+    "shared names",
+    "Modules of different stages share a name, so those of later stages have a suffix such as "
+    "@stage1.",
+)
 
 
 def merge(profiles: Iterable[ProfileData | PathLike], partial: bool) -> ProfileData:
     if isinstance(profiles, ProfileData | str | os.PathLike):
         raise TypeError('merge() takes a list of profiles or paths, such as glob("p.rank*.json")')
-    merger = _Merger()
-    seen: SeenColumns = {}
+    merger, stages = _Merger({}), []
     for index, each in enumerate(profiles):
-        if isinstance(each, ProfileData):
-            merger.add(tables_of(each), f"profiles[{index}]")
-        elif isinstance(each, str | os.PathLike):
-            merger.add(read_tables(each, seen), os.fspath(each))
-        else:
-            raise TypeError(f"merge() takes profiles or paths, not {type(each).__name__}")
-    return merger.result(partial)
+        if merger.add(each, index) and (isinstance(each, ProfileData) or os.path.isfile(each)):
+            stages.append(each)
+    merged = merger.result(partial)
+    # Only now is it known whether pipeline stages share names. If so, they are read again.
+    if len(stages) == len(merger.ranks) and (names := merger.new_names()):
+        merger = _Merger(names)
+        for index, each in enumerate(stages):
+            merger.add(each, index)
+        merged = merger.result(partial)
+    return merged
 
 
 def _common(values: Sequence[Any]) -> Any:
@@ -49,7 +59,10 @@ def _largest(values: Iterable[float | None]) -> float | None:
 
 
 class _Merger:
-    def __init__(self) -> None:
+    def __init__(self, names: Mapping[int, Mapping[str, str]]) -> None:
+        """`names` has new names for the modules of each rank."""
+        self._names = names
+        self._seen: SeenColumns = {}
         self._validator = RankValidator()
         self._model = Model()
         self._timing = Timing()
@@ -67,10 +80,26 @@ class _Merger:
         self._heads: dict[int, ProfileData] = {}
         self._is_split = False
 
-    def add(self, tables: ProfileTables, label: str) -> None:
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return self._validator.ranks
+
+    def new_names(self) -> dict[int, dict[str, str]]:
+        return self._model.new_names()
+
+    def add(self, profile: ProfileData | PathLike, index: int) -> bool:
+        """Return whether the rank is a stage of a pipeline."""
+        if isinstance(profile, ProfileData):
+            tables, label = tables_of(profile), f"profiles[{index}]"
+        elif isinstance(profile, str | os.PathLike):
+            tables, label = read_tables(profile, self._seen), os.fspath(profile)
+        else:
+            raise TypeError(f"merge() takes profiles or paths, not {type(profile).__name__}")
         rank = self._validator.admit(tables.head, label)
+        if names := self._names.get(rank.number):
+            tables = renamed(tables, names)
         self._heads[rank.number] = replace(tables.head, timelines=(), unused_parameters=())
-        self._model.add(tables.nodes, rank.number, rank.stages)
+        self._model.add(tables, rank.number, rank.stages)
         self._timing.add(tables, rank.number)
         self._unused.add(tables, rank.number)
         self._memories.add(tables, rank.number)
@@ -79,6 +108,7 @@ class _Merger:
         self._collectives.add(tables.collectives)
         self._regions.add(tables.regions)
         self._is_split = self._is_split or is_split(tables)
+        return bool(self._model.stages_of[rank.number])
 
     def result(self, partial: bool) -> ProfileData:
         self._validator.check_complete(partial)
@@ -93,6 +123,7 @@ class _Merger:
         caveats = (
             *self._validator.caveats(),
             *self._model.caveats(),
+            *([_RENAMED()] if self._names else []),
             *self._memories.caveats(),
             *([SPLIT_MODEL()] if self._is_split and has_work else []),
             *self._timelines.caveats(),

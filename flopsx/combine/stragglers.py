@@ -10,7 +10,8 @@ from collections.abc import Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from statistics import median_low
 
-from flopsx.combine.trees import Name, names_in
+from flopsx.combine.shards import Name
+from flopsx.combine.trees import names_in
 from flopsx.result.cost import PHASES
 from flopsx.result.metrics import clock_of
 from flopsx.result.ranks import RankTime, Spread, Straggler

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import sub
 
+from flopsx.combine.shards import Name, Shards, Stages
+from flopsx.combine.stages import block_of
 from flopsx.combine.sums import Sums
 from flopsx.result.caveat import Caveat, Kind
 from flopsx.result.memory import NodeMemory
@@ -11,14 +13,12 @@ from flopsx.result.metrics import add_up
 from flopsx.result.node import SIZES, Node
 from flopsx.result.op import Shapes
 from flopsx.result.tables import COST_COLUMNS, Columns, tree_of, with_descendants
-
-Name = str | None  # None is the total
-_Stages = tuple[int, ...]
+from flopsx.storage.document import ProfileTables
 
 _NAMESAKES = Kind(
     "shared names",
     "Different modules share a name on different ranks, such as {subject!r}, so they share a row, "
-    "and their parameters are added. Stages that keep the whole model's names stay apart.",
+    "and their parameters are added.",
 )
 
 
@@ -41,8 +41,8 @@ class _Module:
     first_rank: tuple[int, int]  # with the module's position there, which orders siblings
     local_params: int = 0
     output: tuple[int, Shapes] | None = None  # the lowest rank that has output shapes, and those
-    sizes: dict[tuple[_Stages, str, int], Sequence[int]] = field(default_factory=dict)
-    ran_in: set[_Stages] = field(default_factory=set)
+    sizes: dict[tuple[Stages, str, int], Sequence[int]] = field(default_factory=dict)
+    ran_in: set[Stages] = field(default_factory=set)
 
 
 class Model:
@@ -55,9 +55,12 @@ class Model:
         self._last: tuple[object, ...] = ()
         self._last_rank = 0
         self._namesakes: list[str] = []
+        self._shards = Shards()
+        self.stages_of: dict[int, Stages] = {}
 
-    def add(self, nodes: Columns, rank: int, stages: _Stages) -> None:
-        names = names_in(nodes)
+    def add(self, tables: ProfileTables, rank: int, stages: Stages) -> None:
+        nodes, names = tables.nodes, names_in(tables.nodes)
+        stages = self.stages_of[rank] = self._shards.add(tables, names, stages)
         self._costs.add({**nodes, "name": names})
         structure = [nodes[name] for name in ("parent", "type", *SIZES)]
         layout = (names, structure, stages, nodes["calls"], nodes["local_params"])
@@ -88,12 +91,20 @@ class Model:
         modules, indices = [self._modules[n] for n in names], {n: at for at, n in enumerate(names)}
         parents = [None, *(indices[each.parent] for each in modules[1:])]
         sizes = zip(*map(self._own_sizes, names), strict=True)
+        wholes = [list(with_descendants(own, parents)) for own in sizes]
+        for name, changes in self._shards.corrections(
+            {name: module.parent for name, module in self._modules.items()},
+            lambda name, stages: stages in self._modules[name].ran_in,
+        ).items():
+            for whole, change in zip(wholes, changes, strict=True):
+                whole[indices[name]] = max(0, whole[indices[name]] + change)
         sums = self._costs.table()
         rows = list(map({name: at for at, name in enumerate(sums["name"])}.__getitem__, names))
         return tree_of(
             {
                 **{name: [column[row] for row in rows] for name, column in sums.items()},
-                **{n: with_descendants(own, parents) for n, own in zip(SIZES, sizes, strict=True)},
+                **dict(zip(SIZES, wholes, strict=True)),
+                "fingerprints": [()] * len(names),
                 "name": ["total", *names[1:]],
                 "parent": parents,
                 "type": [each.type for each in modules],
@@ -107,11 +118,29 @@ class Model:
         """The caveats that `total()` has found."""
         if names := self._namesakes:
             yield _NAMESAKES(names[0], len(names))
+        yield from self._shards.caveats()
+
+    def new_names(self) -> dict[int, dict[str, str]]:
+        """If `total()` found stages that share names, return new names for each rank's modules."""
+        shared = {n: each.ran_in for n, each in self._modules.items() if n and each.ran_in - {()}}
+        blocks = {block_of(name) for name in self._namesakes if len(shared.get(name, ())) > 1}
+        if not blocks:
+            return {}
+        blocks |= {name for name in shared if name[-1].isdecimal() and name == block_of(name)}
+        order = list(dict.fromkeys(stages for _, stages in sorted(self.stages_of.items())))
+        found: dict[Stages, dict[str, str]] = {stages: {} for stages in order}
+        for block in blocks:
+            for stages in sorted(shared.get(block, ()), key=order.index)[1:]:
+                number = stages[0] if stages and stages[0] >= 0 else order.index(stages)
+                found[stages][block] = f"{block}@stage{number}"
+        return {rank: found[stages] for rank, stages in self.stages_of.items()}
 
     def _own_sizes(self, name: Name) -> Sequence[int]:
         # A stage may hold the whole model and run only its part.
         module = self._modules[name]
         sizes = [size for key, size in module.sizes.items() if key[0] in module.ran_in]
+        # Several stages may hold both ends of a tie, which is taken off only once.
+        sizes = [size for at, size in enumerate(sizes) if size[0] >= 0 or size not in sizes[:at]]
         if name is not None and sum(size[0] > 0 for size in sizes) > 1:
             self._namesakes.append(name)
         return list(map(sum, zip(*sizes, strict=True))) or next(iter(module.sizes.values()))

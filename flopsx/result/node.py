@@ -8,6 +8,9 @@ from flopsx.result.memory import NodeMemory
 from flopsx.result.op import Shapes
 
 SIZES = ("params", "trainable_params", "active_params", "param_bytes")
+# Tells a weight's shards from its replicas on other ranks. It has the weight's number in its
+# profile, a hash of some of its values or 0 if those say nothing, and then its SIZES.
+Fingerprint = tuple[int, int, int, int, int, int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +22,7 @@ class Node(PhaseCosts):
     sharded, and `local_params` how many this rank stores: in a merged profile, the most on a rank.
     `memory` is None for a region, and unless memory was followed. `output_shapes` are those of the
     first eight tensors that its first observed call returned, and None if no call was seen.
+    `fingerprints` are for `merge()`: those of the module's own plain weights, on a rank of a job.
     """
 
     name: str
@@ -33,6 +37,7 @@ class Node(PhaseCosts):
     local_params: int = 0
     memory: NodeMemory | None = None
     output_shapes: Shapes | None = None
+    fingerprints: tuple[Fingerprint, ...] = field(default=(), repr=False)
 
     @property
     def own_params(self) -> int:

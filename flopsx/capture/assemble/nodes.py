@@ -32,6 +32,7 @@ def total_node(rows: Rows, tree: Tree, more: Columns) -> Node:
             "calls": calls,
             "memory": [None] * len(branches),
             "output_shapes": [each.output_shapes for each in branches],
+            "fingerprints": [()] * len(branches),
             **more,
         }
     )
@@ -66,6 +67,7 @@ def region_nodes(rows: Rows, sites: Sites) -> tuple[Node, ...]:
             **{f"own.{n}": sums[:-1] for n, sums in rows.costs_by(itself, count + 1).items()},
             **_size_columns([Size()] * count),
             **dict.fromkeys(("parent", "memory", "output_shapes"), [None] * count),
+            "fingerprints": [()] * count,
             "name": list(names),
             "type": ["region"] * count,
             "calls": [calls[name] for name in names],

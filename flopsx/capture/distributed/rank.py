@@ -2,15 +2,20 @@
 
 import hashlib
 import os
+from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import Any
 
 import torch.distributed as dist
 
 from flopsx.capture.assemble.draft import Draft
+from flopsx.capture.compile.uncompiled import never_compiled
+from flopsx.capture.distributed.fingerprints import Fingerprints, fingerprints_of
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
 from flopsx.capture.probe.patches import Patch, followed_by
+from flopsx.capture.windows.snapshots import WindowCursor
+from flopsx.result.caveat import Kind
 from flopsx.result.ranks import Rank
 
 # Launchers give every rank of a job the same values of these.
@@ -19,31 +24,60 @@ _JOB_VARIABLES = ("TORCHELASTIC_RUN_ID", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_S
 _STAGE = ("torch.distributed.pipelining.stage", "_PipelineStageBase")
 _LOOK_EVERY = 16  # steps
 
+_UNSAMPLED = Kind(
+    "unsampled weights", "A merge may take shards of the weights for replicas, after {subject}."
+)
+
 
 class Ranks(Probe):
-    """Finds the rank and its pipeline stages. The process group may be gone before the result."""
+    """Finds the rank, its stages and its weights. The process group may end before the result."""
 
     def __init__(self, context: Context) -> None:
         patch = Patch(*_STAGE, "forward_one_chunk", followed_by(self._on_forward))
         super().__init__(context, [patch])
         self._place: tuple[int, int] | None = None
         self._stages: set[int] = set()
+        self._fingerprints = Fingerprints(context.sites)
 
     def start(self) -> None:
         self._look()
+        self._sample()
         super().start()
 
     def on_step(self, index: int, was_observed: bool) -> None:
         if index < _LOOK_EVERY or index % _LOOK_EVERY == 0:  # asking torch is slow
             self._look()
+            if self._fingerprints.has_new_sites:
+                self._sample()
 
     def before_stop(self) -> None:
         self._look()
+        self._sample()
+
+    def snapshot(self, cursor: WindowCursor, waits: bool) -> Mapping[str, Any]:
+        if waits and cursor.number is None and not self.context.is_inherited:
+            if self.context.is_running:
+                self.before_stop()
+            self._carefully(self._fingerprints.collect)
+        return {}
 
     def contribute(self, draft: Draft) -> None:
         self._look()
         if place := self._place or _place_from_launcher():
             draft.fields["rank"] = Rank(*place, _job_id(), tuple(sorted(self._stages)))
+            if place[1] > 1 and not draft.is_window:
+                draft.node_columns["fingerprints"] = fingerprints_of(draft.tree)
+
+    def _sample(self) -> None:
+        if (place := self._place or _place_from_launcher()) and place[1] > 1:
+            self._carefully(lambda: self._fingerprints.sample(place[1]))
+
+    @never_compiled
+    def _carefully(self, function: Callable[[], None]) -> None:
+        try:
+            self.context.run_unprofiled(function)
+        except Exception as error:
+            self.problems.warn_once(_UNSAMPLED(repr(error)))
 
     def _look(self) -> None:
         if self._place is None and dist.is_available() and dist.is_initialized():

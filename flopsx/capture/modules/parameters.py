@@ -37,10 +37,11 @@ class Weight:
     It has no reference to the tensor, not even a weak one, which `swap_tensors` would refuse.
     """
 
-    __slots__ = ("holder", "shape", "size")
+    __slots__ = ("digest", "holder", "shape", "size")
 
     def __init__(self, size: Size, shape: Sequence[int] = ()) -> None:
         self.size, self.shape = size, shape
+        self.digest: int | None = None  # of its values, on a rank of a job
         self.holder: tuple[weakref.ref[nn.Module], str] | None = None  # if it is a true parameter
 
     def is_still(self, parameter: nn.Parameter) -> bool:
