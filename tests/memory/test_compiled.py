@@ -25,7 +25,7 @@ def test_a_graphs_buffers_go_to_the_modules_that_fill_them(compiled_before):
     profile = follow(step, model, steps=3, skip=0 if compiled_before else 1)
     with torch_profiler() as theirs:
         step()
-    peak = recorded_peak(theirs) + storage_bytes(model.parameters())
+    peak = recorded_peak(theirs) + storage_bytes([x, *model.parameters()])
     assert profile.memory.peak_bytes == peak
     held = [profile[name].memory for name in "01234"]
     assert [each.activation_bytes // (4 * ROWS) for each in held] == [32, 32, 16, 16, 0]

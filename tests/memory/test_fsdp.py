@@ -28,7 +28,8 @@ def test_gathered_parameters_are_neither_activations_nor_a_modules_gradients():
         with torch_profiler() as theirs:
             step()
         shard = 64 * 64
-        assert profile.memory.peak_bytes == recorded_peak(theirs) + 8 * shard, profile.memory
+        expected = recorded_peak(theirs) + 8 * shard + x.nbytes
+        assert profile.memory.peak_bytes == expected, profile.memory
         assert profile.memory.by_kind["parameters"] >= 8 * shard, profile.memory
         held = [profile[name].memory for name in "0123"]
         assert {(each.gradient_bytes, each.optimizer_bytes) for each in held} == {(shard, shard)}

@@ -128,7 +128,7 @@ class Allocations(Probe):
         self._read_everything()
         if error is not None and is_out_of_memory(error):
             frames = traceback.walk_tb(error.__traceback__)
-            callers = [frame.f_locals.get("self") for frame, _ in frames]
+            callers: list[Any] = [frame.f_locals.get("self") for frame, _ in frames]
             self._failed = True
             self._failed_in = [None, *filter(None, map(self._sites.known, callers))][-1]
             optimizers = [each for each in callers if issubclass(type(each), Optimizer)]
