@@ -119,6 +119,7 @@ class _Merger:
         devices = sorted({name for head in heads if (name := head.environment.device_name)})
         spreads = self._timing.spreads([None, *(node.name for node in total.descendants())])
         collectives = rows_in(Collective, self._collectives.table())
+        self._is_split |= len(set(self._model.stages_of.values())) > 1  # a hand-written pipeline
         has_work = any(head.samples or head.tokens for head in heads)
         caveats = (
             *self._validator.caveats(),

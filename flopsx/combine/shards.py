@@ -31,6 +31,11 @@ _EQUAL = Kind(
     "The job's parameters are not known. Its ranks exchange activations but began with equal "
     "weights. Those count as replicas, so there are more if they are shards with the same seed.",
 )
+_SHARDED_AGAIN = Kind(
+    _UNSURE,
+    "The job's parameters are not known. Modules such as {subject!r} exchange activations, and "
+    "FSDP or ZeRO covers only some ranks. There are more if the other ranks hold other weights.",
+)
 _MAYBE_TIED = Kind(
     _UNSURE,
     "The job's parameters are not known. Weights such as those of {subject!r} began equal on "
@@ -66,16 +71,14 @@ class Shards:
 
     def add(self, tables: ProfileTables, names: Sequence[Name], stages: Stages) -> Stages:
         """Return the rank's stages. Those of a hand-written pipeline get negative numbers."""
+        if tables.head.rank and tables.head.rank.number == 0 and not stages:
+            for module in _sharded_again(tables, tables.head.rank.world_size)[:1]:
+                self._caveats[_SHARDED_AGAIN] = _SHARDED_AGAIN(module)
         if not any(fingerprints := tables.nodes["fingerprints"]):
             return stages
         self._calls.add(hash(tuple(map(bool, tables.nodes["calls"]))))
         if (layout := hash((names, tuple(fingerprints), stages))) not in self._layouts:
-            columns = (tables.collectives[n] for n in ("module", "name", "group_size", "phase"))
-            exchanges = {
-                (module, name, size or 2)
-                for module, name, size, phase in zip(*columns, strict=True)
-                if module is not None and phase == "forward" and name in _EXCHANGES and size != 1
-            }
+            exchanges = _exchanges_of(tables)
             self._exchanges |= exchanges
             reduces = _reduces_gradients(tables)
             self._all_reduce_gradients &= reduces
@@ -190,6 +193,26 @@ class Shards:
                 yield each
             else:
                 self._doubt(_MAYBE_TIED, each[0])
+
+
+def _exchanges_of(tables: ProfileTables) -> set[tuple[str, str, int]]:
+    """The module, name and group size of each collective in a module's forward pass."""
+    columns = (tables.collectives[name] for name in ("module", "name", "group_size", "phase"))
+    return {
+        (module, name, size or 2)
+        for module, name, size, phase in zip(*columns, strict=True)
+        if module is not None and phase == "forward" and name in _EXCHANGES and size != 1
+    }
+
+
+def _sharded_again(tables: ProfileTables, world_size: int) -> list[str]:
+    """The modules that may have plain shards within those of FSDP, which have no fingerprints."""
+    exchanges, total = _exchanges_of(tables), tables.head.total
+    group = max((size for _, name, size in exchanges if name == "all_gather"), default=world_size)
+    # DTensors in the other dimension would make a rank's share smaller than FSDP alone does.
+    if group == world_size or not 0.9 * total.params / group <= total.local_params < total.params:
+        return []
+    return sorted(module for module, name, _ in exchanges if name != "all_gather")
 
 
 def _reduces_gradients(tables: ProfileTables) -> bool:

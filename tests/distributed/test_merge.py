@@ -93,6 +93,16 @@ def test_a_stage_that_holds_the_whole_model_counts_what_it_runs():
     assert (merged.total.params, merged.notes) == (20, ())
 
 
+@pytest.mark.parametrize(("stored", "kinds"), [(8, ["unknown shards"]), (4, [])])
+def test_plain_shards_within_those_of_fsdp_are_not_known(stored, kinds):
+    """FSDP over two of four ranks leaves half of the weights on each, and DTensors a quarter."""
+    names = ("all_gather", "all_reduce")
+    rows = tuple(Collective(name, "a", "forward", 2, 1, 40, 0.0, None) for name in names)
+    total = replace(node("total", 0.0, node("a", params=16)), local_params=stored)
+    merged = flopsx.merge(rank(n, total=total, collectives=rows) for n in range(4))
+    assert [each.kind for each in merged.caveats] == kinds
+
+
 def test_stages_keep_their_order_whichever_is_given_first():
     def stage(number, name):
         total = node("total", 0.0, node("", 0.0, node(name, params=10)))
