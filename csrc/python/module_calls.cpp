@@ -7,6 +7,7 @@
 
 #include "core/pool.h"
 #include "torch/backward/backward_observer.h"
+#include "torch/memory/following.h"
 #include "torch/scopes/forks.h"
 #include "torch/scopes/scopes.h"
 #include "torch/taps/tap_registry.h"
@@ -219,6 +220,7 @@ KnownModule* ready(const CallArguments& call) {
   const bool is_unusual = known && known->is_unusual();
   const Token token = known ? enter_call(ThreadState::current(), *known) : 0;
   unsigned& open_calls = known ? ThreadState::current().open_calls : unobserved_calls;
+  const memory::SkippedCall skipped(arguments[0]);
   ++open_calls;
   PyObject* result =
       (is_unusual ? unusual_call : original_call)(function, arguments, count, keywords);

@@ -14,12 +14,20 @@ _MISSING_RANKS = Kind(
     "In this job {subject}. All figures cover only the other ranks: nothing is scaled up, and a "
     "pipeline stage may be absent.",
 )
+_APART = Kind(
+    "different launches",
+    "{subject}. Either their machines' clocks differ, or they are from different launches.",
+)
+# How far the times of one machine's processes, and the clocks of two machines, may be off.
+_SAME_HOST_SECONDS, _OTHER_HOST_SECONDS = 0.05, 2.0
 
 
 class RankValidator:
     def __init__(self) -> None:
         self.world_size = 0
         self._labels: dict[int, str] = {}
+        # For each host, the last start and the first end of a rank, with their labels.
+        self._spans: dict[str, tuple[tuple[float, str], tuple[float, str]]] = {}
         self._first: tuple[str, Rank, bool] | None = None
 
     @property
@@ -62,6 +70,15 @@ class RankValidator:
             raise ValueError(
                 f'only one of {first} and {label} has counts: the other used detail="module"'
             )
+        if life := profile.lifetime:
+            own = (life.started, label), (life.ended, label)
+            start, end = self._spans.get(life.host, own)
+            start, end = self._spans[life.host] = max(start, own[0]), min(end, own[1])
+            if start[0] > end[0] + _SAME_HOST_SECONDS:
+                raise ValueError(
+                    f"{end[1]} and {start[1]} are from different jobs: they were not launched "
+                    "together. The first may be left over from an earlier run"
+                )
         self.world_size = rank.world_size
         self._labels[rank.number] = label
         return rank
@@ -77,6 +94,10 @@ class RankValidator:
     def caveats(self) -> Iterator[Caveat]:
         if missing := self._missing():
             yield _MISSING_RANKS(missing, self.world_size - len(self._labels))
+        if spans := self._spans.values():
+            start, end = max(each[0] for each in spans), min(each[1] for each in spans)
+            if start[0] > end[0] + _OTHER_HOST_SECONDS:
+                yield _APART(f"{end[1]} ended before the process of {start[1]} started")
 
     def _missing(self) -> str | None:
         missing = [rank for rank in range(self.world_size) if rank not in self._labels]

@@ -15,7 +15,7 @@ from flopsx.result.memory import Memory
 from flopsx.result.node import SIZES, Node
 from flopsx.result.op import Op, UncountedOp
 from flopsx.result.plan import Plan
-from flopsx.result.ranks import Collective, Job, Rank
+from flopsx.result.ranks import Collective, Job, Lifetime, Rank
 from flopsx.result.steps import Generation, RunTimes, SlowStep, StepTimes, WarmUp
 from flopsx.result.tables import combine_rows
 from flopsx.result.timeline import Timeline
@@ -64,6 +64,7 @@ class ProfileData:
     garbage_seconds: float | None = None
     recompile_seconds: float = 0.0
     warm_up: WarmUp | None = None
+    lifetime: Lifetime | None = None
 
     @property
     def notes(self) -> tuple[str, ...]:

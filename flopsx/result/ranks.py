@@ -16,6 +16,17 @@ class Rank(NamedTuple):
     stages: tuple[int, ...] = ()
 
 
+class Lifetime(NamedTuple):
+    """When a rank's process started and was last profiled, in seconds since 1970.
+
+    The lifetimes of a job's ranks overlap. `host` is a digest that tells whose clock it was.
+    """
+
+    host: str
+    started: float
+    ended: float
+
+
 class Collective(NamedTuple):
     """The calls of one collective, or of send or recv, that one module started in one phase.
 

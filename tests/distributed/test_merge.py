@@ -18,7 +18,7 @@ from flopsx.result.cost import Cost, PhaseCosts
 from flopsx.result.environment import Environment
 from flopsx.result.node import Node
 from flopsx.result.op import Op
-from flopsx.result.ranks import Collective, Rank, describe_ranks
+from flopsx.result.ranks import Collective, Lifetime, Rank, describe_ranks
 from tests.distributed.stack import Stack, inputs
 from tests.helpers import ROOT, assert_consistent, run_python, train
 
@@ -246,6 +246,17 @@ def test_unlike_devices_have_no_common_peak():
 def test_what_is_not_one_whole_job_is_refused(ranks, message):
     with pytest.raises(ValueError, match=message):
         flopsx.merge(ranks)
+
+
+def test_launches_with_the_same_id_are_told_apart_by_their_times():
+    def launched(host, started):
+        lives = Lifetime("a", 100.0, 200.0), Lifetime(host, started, 300.0)
+        return flopsx.merge(rank(n, 2, lifetime=life) for n, life in enumerate(lives))
+
+    assert launched("a", 199.0).notes == launched("b", 201.0).notes == ()
+    assert [each.kind for each in launched("b", 250.0).caveats] == ["different launches"]
+    with pytest.raises(ValueError, match=r"profiles\[0\] and profiles\[1\] are from different"):
+        launched("a", 201.0)
 
 
 @pytest.mark.parametrize("given", ["p.json", rank(0), [3]])

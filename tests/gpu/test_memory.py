@@ -64,7 +64,8 @@ def test_the_peak_is_the_allocators(device, name, checkpointed):
         profile = follow(train, model)
         with torch_profiler() as theirs:
             train()
-        expected = recorded_peak(theirs) + weights + storage_bytes(model.buffers())
+        earlier = [*model.buffers(), *filter(torch.is_tensor, inputs.values())]
+        expected = recorded_peak(theirs) + weights + storage_bytes(earlier)
     assert profile.memory.peak_bytes == pytest.approx(expected, rel=0.001)
     held = profile[""].memory
     assert profile.memory.by_kind["parameters"] == weights

@@ -42,9 +42,32 @@ def test_the_report_says_who_asked_and_who_held_the_rest(tmp_path):
 
 
 def test_in_a_step_that_is_not_observed():
-    failure = failed(greedy(), skip=1).memory.out_of_memory
-    assert (failure.module, failure.phase, failure.requested_bytes) == ("2", "forward", TOO_MUCH)
-    assert failure.by_kind == failed(greedy()).memory.out_of_memory.by_kind
+    profile = failed(greedy(), skip=1)
+    assert profile.memory.out_of_memory == failed(greedy()).memory.out_of_memory
+    assert profile["1"].memory.at_peak_bytes == 4 * 16 * 4
+
+
+@pytest.mark.parametrize("options", [{}, {"skip": 2}, {"every": 2}])
+def test_in_a_backward_pass(options):
+    class Asks(torch.autograd.Function):
+        @staticmethod
+        def forward(_, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(_, gradient):
+            torch.empty(sizes.pop(), dtype=torch.uint8)
+            return gradient
+
+    model = nn.Sequential(linear(), Calls(lambda _, x: Asks.apply(x)), nn.Tanh())
+    sizes, profiler = [TOO_MUCH, 1], flopsx.profile(model, memory=True, **options)
+    with profiler:
+        model(batch()).sum().backward()
+        profiler.step()
+        with pytest.raises(RuntimeError, match="can't allocate memory"):
+            model(batch()).sum().backward()
+    failure = profiler.result().memory.out_of_memory
+    assert (failure.module, failure.phase) == ("1", "backward")
 
 
 @pytest.mark.parametrize("skip", [0, 1])

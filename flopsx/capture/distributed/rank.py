@@ -2,8 +2,9 @@
 
 import hashlib
 import os
+import time
 from collections.abc import Callable, Mapping
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch.distributed as dist
@@ -16,7 +17,7 @@ from flopsx.capture.probe.context import Context
 from flopsx.capture.probe.patches import Patch, followed_by
 from flopsx.capture.windows.snapshots import WindowCursor
 from flopsx.result.caveat import Kind
-from flopsx.result.ranks import Rank
+from flopsx.result.ranks import Lifetime, Rank
 
 # Launchers give every rank of a job the same values of these.
 _JOB_VARIABLES = ("TORCHELASTIC_RUN_ID", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID")
@@ -36,6 +37,7 @@ class Ranks(Probe):
         patch = Patch(*_STAGE, "forward_one_chunk", followed_by(self._on_forward))
         super().__init__(context, [patch])
         self._place: tuple[int, int] | None = None
+        self._lifetime: Lifetime | None = None
         self._stages: set[int] = set()
         self._fingerprints = Fingerprints(context.sites)
 
@@ -65,6 +67,7 @@ class Ranks(Probe):
         self._look()
         if place := self._place or _place_from_launcher():
             draft.fields["rank"] = Rank(*place, _job_id(), tuple(sorted(self._stages)))
+            draft.fields["lifetime"] = self._lifetime
             if place[1] > 1 and not draft.is_window:
                 draft.node_columns["fingerprints"] = fingerprints_of(draft.tree)
 
@@ -82,6 +85,10 @@ class Ranks(Probe):
     def _look(self) -> None:
         if self._place is None and dist.is_available() and dist.is_initialized():
             self._place = dist.get_rank(), dist.get_world_size()
+            # The ranks of a fake process group can be played one after another.
+            self._lifetime = None if "fake" in dist.get_backend() else _lifetime()
+        if self._lifetime and self.context.is_running:
+            self._lifetime = self._lifetime._replace(ended=time.time())
 
     def _on_forward(self, stage: Any, /, *_: Any, **__: Any) -> None:
         self._stages.add(getattr(stage, "stage_index", 0))
@@ -91,6 +98,17 @@ def _place_from_launcher() -> tuple[int, int] | None:
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     known = rank.isdecimal() and size.isdecimal() and int(rank) < int(size)
     return (int(rank), int(size)) if known else None
+
+
+def _lifetime() -> Lifetime | None:
+    try:
+        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+        boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
+        now, uptime = time.time(), time.clock_gettime(time.CLOCK_BOOTTIME)
+    except (OSError, ValueError, IndexError):
+        return None
+    age = uptime - ticks / os.sysconf("SC_CLK_TCK")
+    return Lifetime(hashlib.sha256(boot).hexdigest()[:12], now - age, now) if age > 0 else None
 
 
 def _job_id() -> str:
