@@ -65,7 +65,12 @@ def test_a_pass_alone_has_the_counts_of_measure(tmp_path):
         model = transformers.GPT2LMHeadModel(transformers.AutoConfig.from_pretrained(tmp_path))
         tokens = torch.zeros(2, 16, dtype=torch.long)
     inputs = {"input_ids": tokens, "labels": tokens}
-    assert set(profile.ops) == set(flopsx.measure(model, kwargs=inputs, backward=True).ops)
+    measured = flopsx.measure(model, kwargs=inputs, backward=True)
+    # A job's backward() fills the loss's gradient, which measure() makes outside the profile.
+    ((name, module, size),) = {
+        (op.name, op.module, op.bytes) for op in set(profile.ops) ^ set(measured.ops)
+    }
+    assert (name, module, size) == ("aten::fill_", None, 4)
 
 
 @pytest.mark.parametrize(("name", "new"), [("llama", 1), ("llama", 6), ("llama", 7), ("t5", 4)])
