@@ -103,6 +103,7 @@ class Generating(Probe):
         self._open: dict[int, _Call] = {}  # by thread
         self._methods: set[CodeType] = set()  # the program's own `generate` methods
         self._searched: set[CodeType] = set()  # functions of that name whose class was looked for
+        self._met: set[Site] = set()
 
     def start(self) -> None:
         super().start()
@@ -112,14 +113,19 @@ class Generating(Probe):
         """Learn of the classes that were defined after the start."""
         if not self.context.is_running or self.context.model is not None:
             return
+        owner: Site | None = site
+        while owner is not None and owner not in self._met:
+            self._met.add(owner)
+            self._learn([type(owner.module())])
+            if (owner := owner.owner) is None:
+                self._search_callers()
+
+    def _search_callers(self) -> None:
+        """A new model may have been called by a `generate` of a class that is no owner of it."""
         codes = {each.f_code for each in calling_frames() if each.f_code.co_name == "generate"}
         if not self._open and not codes <= self._searched:
             self._searched |= codes
             self._learn(with_subclasses(nn.Module))
-        owner: Site | None = site
-        while owner is not None:
-            self._learn([type(owner.module())])
-            owner = owner.owner
 
     def on_step(self, index: int, was_observed: bool) -> None:
         if self._open:
@@ -127,7 +133,7 @@ class Generating(Probe):
 
     def stop(self) -> None:
         super().stop()
-        self._open, self._methods, self._searched = {}, set(), set()
+        self._open, self._methods, self._searched, self._met = {}, set(), set(), set()
 
     def snapshot(self, cursor: WindowCursor, waits: bool) -> Mapping[str, Any]:
         for log in self._logs if waits else ():
