@@ -8,6 +8,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from statistics import median_low
 
 from flopsx.combine.shards import Name
@@ -44,9 +45,14 @@ class Timing:
         wall, steps = tables.head.wall_seconds, tables.head.steps
         if not wall or not steps:
             return
+        run, warm_up = tables.head.run, tables.head.warm_up
+        if run and (in_steps := run.training + run.data):
+            for_data = wall * run.data / in_steps - (warm_up.data_seconds if warm_up else 0.0)
+            self._for_data[rank] = max(0.0, for_data) / steps
+        # Set-up differs from rank to rank, and makes none of them a straggler.
+        if (wall := wall - (warm_up.wall_seconds if warm_up else 0.0)) <= 0:
+            return
         self._step_seconds = max(self._step_seconds, wall / steps)
-        if (run := tables.head.run) and (in_steps := run.training + run.data):
-            self._for_data[rank] = wall / steps * run.data / in_steps
         owns = [seconds / steps for seconds in _working_seconds(tables, wall)]
         wholes = with_descendants(owns, tables.nodes["parent"])
         for name, own, whole in zip(names_in(tables.nodes), owns, wholes, strict=True):
@@ -97,11 +103,18 @@ def _working_seconds(tables: ProfileTables, wall: float) -> list[float]:
     own = [0.0] * len(names)
     for column in filter(any, (tables.nodes[f"own.{phase}.{clock}"] for phase in PHASES)):
         own = [so_far + (seconds or 0.0) for so_far, seconds in zip(own, column, strict=True)]
-    own[0] = wall - sum(own[1:])
     positions = {name: index for index, name in enumerate(names)}
+    excesses = tables.head.warm_up.excesses if tables.head.warm_up else ()
+    excess_of = attrgetter("host_seconds" if clock == "host_seconds" else "device_seconds")
+    for each in (each for each in excesses if each.op is None):
+        own[positions.get(each.module, 0)] -= excess_of(each)
+    own[0] = wall - sum(own[1:])
     # NCCL's kernels run for as long as they wait for another rank, so their time is waiting too.
     waits = tables.collectives
     for module, seconds in zip(waits["module"], waits[clock], strict=True):
         own[positions.get(module, 0)] -= seconds or 0.0
+    collectives = set(waits["name"])
+    for each in (each for each in excesses if each.op in collectives):
+        own[positions.get(each.module, 0)] += excess_of(each)
     # Rounding, or work on several threads or streams at once, can make a time negative.
     return [seconds if seconds > 1e-12 else 0.0 for seconds in own]

@@ -19,6 +19,7 @@ from flopsx.result.environment import Environment
 from flopsx.result.node import Node
 from flopsx.result.op import Op
 from flopsx.result.ranks import Collective, Lifetime, Rank, describe_ranks
+from flopsx.result.steps import Excess, SlowStep, WarmUp
 from tests.distributed.stack import Stack, inputs
 from tests.helpers import ROOT, assert_consistent, run_python, train
 
@@ -75,6 +76,16 @@ def test_ranks_in_step_have_no_straggler():
 def test_slow_data_loading_is_found_outside_the_model():
     merged = flopsx.merge([rank(0, 2, outside=2.0), rank(1, 2, waited=2.0)])
     assert merged.job.stragglers == ((0, 2.0, 0.5, None, 2.0),)
+
+
+def test_a_slow_warm_up_makes_no_straggler_and_hides_none():
+    def warm_up(*places):
+        excesses = tuple(Excess(module, "forward", op, 8.0, 0.0) for module, op in places)
+        return WarmUp(SlowStep(0, 9.0), 8.0, excesses=excesses)
+
+    late = rank(0, 2, b=9.0, waited=1.0, warm_up=warm_up(("b", None)))
+    waiting = rank(1, 2, b=2.0, waited=8.0, warm_up=warm_up(("a", None), ("a", "all_reduce")))
+    assert flopsx.merge([late, waiting]).job.stragglers == ((1, 1.0, 1 / 3, "b", 1.0),)
 
 
 def test_ranks_are_compared_by_the_step():
