@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(flopsx LANGUAGES CXX)
 
 option(FLOPSX_CORE_TESTS "Build the core's tests, which need neither torch nor Python" OFF)
+option(FLOPSX_PORTABLE "Build the small library that needs neither torch nor Python" OFF)
 set(FLOPSX_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -31,6 +32,16 @@ if(FLOPSX_CORE_TESTS)
   target_link_libraries(core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
   enable_testing()
   add_subdirectory(tests/core)
+  return()
+endif()
+
+# Reading a trace needs a few of the device's sources, and must work where torch is missing.
+if(FLOPSX_PORTABLE)
+  add_library(_native MODULE csrc/portable/intervals.cpp
+    csrc/device/kernels/kernel_names.cpp csrc/device/kernels/occupancy.cpp)
+  target_include_directories(_native PRIVATE csrc)
+  target_link_libraries(_native PRIVATE Threads::Threads)
+  set_target_properties(_native PROPERTIES UNITY_BUILD ON PREFIX "" SUFFIX ".so")
   return()
 endif()
 

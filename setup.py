@@ -19,7 +19,7 @@ sys.path.insert(0, str(ROOT))
 
 from flopsx.toolchain.compiler import compile_extension  # noqa: E402
 from flopsx.toolchain.seal import is_whole  # noqa: E402
-from flopsx.toolchain.target import Target, binary_name, source_files  # noqa: E402
+from flopsx.toolchain.target import PORTABLE, Target, binary_name, source_files  # noqa: E402
 
 
 def find_target() -> Target | None:
@@ -50,13 +50,15 @@ class BuildExtension(build_ext):
         if not self.inplace:
             self.ship_sources(package / "_sources")
         target = find_target()
-        wanted = package / binary_name(target) if target else None
-        for stale in set(package.glob("_native-*.so")) - {wanted}:
+        wanted = {package / binary_name(each): each for each in (target, PORTABLE) if each}
+        for stale in set(package.glob("_native-*.so")) - set(wanted):
             stale.unlink()
-        if target is None or wanted is None:
+        if target is None:
             print("flopsx: torch is not installed yet, so the extension is compiled on first use")
-        elif not is_whole(wanted):
-            compile_extension(target, wanted)
+            return
+        for path, each in wanted.items():
+            if not is_whole(path):
+                compile_extension(each, path)
 
     @staticmethod
     def ship_sources(folder: Path) -> None:

@@ -100,10 +100,13 @@ class Diff(diffing.DiffData[Profile]):
 
 
 def load(path: PathLike) -> Profile:
-    """Read what `Profile.save()` wrote. A file that is not such a profile raises ValueError."""
-    from flopsx.storage import reader
+    """Read what `Profile.save()` wrote, or a trace of `torch.profiler`. Either may be gzipped.
 
-    return public(reader.load(path))
+    Any other file raises ValueError.
+    """
+    from flopsx import loading
+
+    return public(loading.read_profile(path))
 
 
 def diff(a: Profile, b: Profile, *, by: str | None = None, per: str | None = None) -> Diff:
@@ -118,12 +121,14 @@ def diff(a: Profile, b: Profile, *, by: str | None = None, per: str | None = Non
 def merge(profiles: Iterable[Profile | PathLike], *, partial: bool = False) -> Profile:
     """Make one profile of a distributed job from its ranks' profiles or the paths of their files.
 
-    Counts and times are summed over the ranks, and a parameter counts once. `job` has the
-    stragglers and each module's spread. Every rank must be given, unless `partial` is set.
+    A file may be a trace. Counts and times are summed over the ranks, and a parameter counts once.
+    `job` has the stragglers and each module's spread. Every rank must be given, unless `partial` is
+    set.
     """
+    from flopsx import loading
     from flopsx.combine import merge as merging
 
-    return public(merging.merge(profiles, partial))
+    return public(merging.merge(profiles, partial, loading.read_tables))
 
 
 def public(data: ProfileData) -> Profile:

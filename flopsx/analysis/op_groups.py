@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from flopsx.result.op import Op
+from flopsx.result.profile import ProfileData
 from flopsx.units import block_pattern, describe_shapes, where
 
 _Key = TypeVar("_Key", bound=Hashable)
@@ -12,6 +13,7 @@ _Item = TypeVar("_Item")
 
 BATCHED_PRODUCTS = ("aten::bmm", "aten::baddbmm")
 MATRIX_PRODUCTS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", *BATCHED_PRODUCTS)
+_WITH_MACS = ("product", "convolution", "attention", "recurrent", "transformer layer")
 
 
 def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
@@ -65,8 +67,8 @@ def seconds_of(ops: Iterable[Op]) -> float:
 
 
 def heaviest(ops: Iterable[Op]) -> list[Op]:
-    """Returns the group from `like_ops()` that has the most FLOPs."""
-    return max(like_ops(ops), key=lambda group: sum(op.flops for op in group))
+    """Returns the group from `like_ops()` that has the most FLOPs, or else the most time."""
+    return max(like_ops(ops), key=lambda ops: (sum(op.flops or 0 for op in ops), seconds_of(ops)))
 
 
 def is_backward_op(op: Op) -> bool:
@@ -81,3 +83,17 @@ def matrix_sizes(op: Op) -> tuple[int, int, int] | None:
         return None
     rows, inner = operands[-2][-2:]
     return rows, inner, operands[-1][-1]
+
+
+def macs_of(ops: Iterable[Op]) -> int:
+    return sum(op.macs or 0 for op in ops)
+
+
+def has_ops(profile: ProfileData) -> bool:
+    """Whether ops were recorded. A trace without shapes has them, but does not count them."""
+    return profile.trace is not None or profile.total.forward.flops is not None
+
+
+def may_have_macs(op: Op) -> bool:
+    """Whether the op has MACs, or is of a kind that could have some that were not counted."""
+    return bool(op.macs) or (op.accuracy == "uncounted" and op.family in _WITH_MACS)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Literal
 
-from flopsx.analysis.op_groups import sum_by_key
+from flopsx.analysis.op_groups import has_ops, sum_by_key
 from flopsx.hardware.cards import hardware_of
 from flopsx.result.cost import PHASES, Cost
 from flopsx.result.metrics import device_seconds_of
@@ -14,7 +14,7 @@ from flopsx.result.profile import ProfileData
 
 Bound = Literal["compute", "memory", "host"]
 
-# A CPU op that is shorter than this spends much of its time on the overhead of the call.
+# A CPU op or a kernel that is shorter than this takes less time than the overhead of its call.
 _SHORT_CALL_SECONDS = 10e-6
 # An op that reaches less of its roofline than this is limited by neither compute nor memory.
 _LEAST_REACH = 0.1
@@ -51,7 +51,7 @@ class Roofline:
     def _usual_precision(self) -> str:
         """The precision to assume for MACs without a dtype: that of most others, or a guess."""
         known = (op for op in self._profile.ops if op.macs and op.dtype and self.is_on_device(op))
-        macs = sum_by_key((self.precision(op), op.macs) for op in known)
+        macs = sum_by_key((self.precision(op), op.macs or 0) for op in known)
         likely = ["float32"] if self._environment.device_type == "cpu" else ["bfloat16", "float16"]
         listed = [name for name in likely if name in self.peak_flops]
         return max(macs, key=macs.__getitem__, default=[*listed, *self.peak_flops, *likely][0])
@@ -69,6 +69,14 @@ class Roofline:
     def least_seconds(self, op: Op) -> float | None:
         limits = self._limits(op)
         return max(limits) if limits else None
+
+    def attainable_seconds(self, op: Op) -> float | None:
+        """Like `least_seconds()`, at the share of the peak that the card's best kernels reach."""
+        if not (self.peaks and (limits := self._limits(op))):
+            return None
+        is_attention = op.family == "attention"
+        share = self.peaks.attention_share if is_attention else self.peaks.product_share
+        return max(limits[0] / (share or 1.0), limits[1])
 
     def nodes_bound(
         self, nodes: Iterable[Node], phases: Sequence[str] = PHASES, is_own: bool = False
@@ -97,9 +105,9 @@ class Roofline:
         products = self.product_seconds(op)
         if products is None or not self._bandwidth:
             return None
-        if op.accuracy == "uncounted" or not self.is_on_device(op):
+        if op.accuracy == "uncounted" or op.bytes is None or not self.is_on_device(op):
             return None
-        other = self.plain_seconds(op, max(0, op.flops - 2 * op.macs))
+        other = self.plain_seconds(op, max(0, (op.flops or 0) - 2 * (op.macs or 0)))
         return products + other, op.bytes / self._bandwidth
 
     def op_bound(self, op: Op) -> Bound | None:
@@ -107,7 +115,9 @@ class Roofline:
         limits, seconds = self._limits(op), op.seconds
         if seconds and (limits is None or 2 * max(limits) < seconds):
             if device_seconds_of(op) is not None:
-                if is_waiting(getattr(self._nodes[op.module].own, op.phase)):
+                # A kernel's own time has no waiting in it, so a long one is not the host's doing.
+                is_long = (op.kernel_seconds or 0.0) > op.calls * _SHORT_CALL_SECONDS
+                if not is_long and is_waiting(getattr(self._nodes[op.module].own, op.phase)):
                     return "host"
             elif self._on_stream or seconds < op.calls * _SHORT_CALL_SECONDS:
                 return "host"
@@ -132,7 +142,7 @@ class Roofline:
         for row in self._profile.collectives:
             # A wait for other ranks is not the host's overhead, and no peak limits it.
             own[row.module, row.phase][0] += row.wait_seconds or 0.0
-        counted = self._profile.total.forward.flops is not None
+        counted = has_ops(self._profile)
         whole: dict[tuple[str | None, str], list[float]] = {}
         for name, node in reversed(self._nodes.items()):
             for phase in PHASES:

@@ -9,7 +9,7 @@ from flopsx.analysis.prediction.capacity import fits
 from flopsx.analysis.prediction.step import Prediction, predict
 from flopsx.analysis.roofline import Bound, Roofline
 from flopsx.analysis.utilization import Usage, usage
-from flopsx.combine.warm_up import without_warm_up
+from flopsx.combine.warm_up import steady_part_of
 from flopsx.result.caveat import HIDDEN_WORK
 from flopsx.result.hardware import Hardware
 from flopsx.result.node import Node
@@ -41,6 +41,7 @@ class Analysis:
     fits: bool | None = None
     prediction: Prediction | None = field(default=None, repr=False, compare=False)
     unknown_peak: str | None = field(default=None, repr=False)
+    steady: ProfileData | None = field(default=None, repr=False, compare=False)
 
     def bound(self, item: Node | Op) -> Bound | None:
         """Says whether "compute", "memory" or the "host" takes most of a node's or op's time."""
@@ -61,7 +62,7 @@ def analyze(profile: ProfileData) -> Analysis:
     roofline = Roofline(profile)
     used = usage(profile, roofline)
     prediction, unknown_peak = predict(profile, roofline)
-    steady = without_warm_up(profile)
+    steady = steady_part_of(profile)
     steady_roofline = roofline if steady is profile else Roofline(steady)
     rates = used if steady is profile else usage(steady, steady_roofline)
     return Analysis(
@@ -78,4 +79,5 @@ def analyze(profile: ProfileData) -> Analysis:
         fits(profile),
         prediction,
         unknown_peak,
+        steady,
     )

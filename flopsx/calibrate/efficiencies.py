@@ -121,7 +121,7 @@ def _trials(benchmark: str, make: _Make, side: int, ops: Sequence[Op]) -> Iterat
     if benchmark == PRODUCT:
         yield from _products(make, side)
     elif ops and ops[0].macs and ops[0].family == "attention":
-        shapes = max(ops, key=lambda op: op.macs).shapes
+        shapes = max(ops, key=lambda op: op.macs or 0).shapes
         head = min(shapes[0][-1], 256) if shapes and shapes[0] else 64
         yield from _attention(make, side, head, "causal" in benchmark, "backward" in benchmark)
     elif ops and ops[0].macs:
@@ -131,7 +131,7 @@ def _trials(benchmark: str, make: _Make, side: int, ops: Sequence[Op]) -> Iterat
             function, *arguments = _BY_BYTES[benchmark](make(rows, _WIDTH), make(rows, _WIDTH))
             call = partial(function, *arguments)
             yield (trial := _Trial(call, _size(arguments, call())))
-            if all(op.bytes <= trial.bytes * op.calls for op in ops) and rows >= 512:
+            if all((op.bytes or 0) <= trial.bytes * op.calls for op in ops) and rows >= 512:
                 return
 
 

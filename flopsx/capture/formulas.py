@@ -1,9 +1,10 @@
 """Costs that users give: formulas for their own ops, and declared costs."""
 
+import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from flopsx.capture.compile.uncompiled import never_compiled
 from flopsx.capture.native import native
 from flopsx.capture.warning import warn
+from flopsx.hardware.kernels import kernel_family
 from flopsx.result.cost import Cost
 
 Counts = tuple[int, int, int | None]  # MACs, FLOPs and bytes
@@ -30,6 +32,8 @@ class _Families(dict[str, str | None]):
     def __missing__(self, name: str) -> str | None:
         if name.startswith("region::"):
             return "declared"
+        if name.startswith("kernel::"):
+            return kernel_family(name.removeprefix("kernel::"))
         if family := native.family_of(name):
             return self.setdefault(name, family)
         return "fused" if name.startswith("inductor::") else "custom" if name in _formulas else None
@@ -99,15 +103,40 @@ def adopt_torch_formulas() -> None:
 
 
 @functools.cache
+def schema_of(name: str, overload: str) -> Any:
+    return torch._C._get_schema(name, overload)
+
+
 def parameters_of(name: str, overload: str) -> list[tuple[str, Any]] | None:
     """Return the names and defaults of an op's parameters, or None if there is no such op."""
     try:
-        return [
-            (each.name, each.default_value)
-            for each in torch._C._get_schema(name, overload).arguments
-        ]
+        return [(each.name, each.default_value) for each in schema_of(name, overload).arguments]
     except RuntimeError:
         return None
+
+
+def has_formula(name: str) -> bool:
+    """Whether the op has a formula in Python."""
+    return name in _formulas
+
+
+def treatments_by_overload(name: str) -> dict[str, str]:
+    """Say how a live profile treats each overload, as "formula" or "inner ops" for example."""
+    return {overload: treatment for _, overload, treatment, _ in native.op_statuses(name)}
+
+
+cost_by_rule = native.cost_of
+
+
+@contextlib.contextmanager
+def unobserved_on_meta() -> Iterator[None]:
+    """Hide the ops that run meanwhile from a live profile, and from the program's modes."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
+        token = native.mute()
+        try:
+            yield
+        finally:
+            native.unmute(token)
 
 
 def _from_torch(formula: Callable[..., Any]) -> _Adapter:
@@ -120,7 +149,7 @@ def _from_torch(formula: Callable[..., Any]) -> _Adapter:
 
 
 def _treatments(name: str) -> set[str]:
-    return {treatment for _, _, treatment, _ in native.op_statuses(name)}
+    return set(treatments_by_overload(name).values())
 
 
 def _is_tapped(name: str) -> bool:
@@ -166,13 +195,13 @@ def _rebuild(operand: Any) -> Any:
 
 
 @never_compiled
-def _apply(name: str, overload: str, arguments: Any, results: Any) -> Counts | None:
+def apply_formula(name: str, overload: str, arguments: Any, results: Any) -> Counts | None:
     if name in _failed:
         return None
     try:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             args, kwargs = [], {}
-            declared = torch._C._get_schema(name, overload).arguments
+            declared = schema_of(name, overload).arguments
             for argument, value in zip(declared, map(_rebuild, arguments), strict=True):
                 if argument.kwarg_only:
                     kwargs[argument.name] = value
@@ -186,4 +215,4 @@ def _apply(name: str, overload: str, arguments: Any, results: Any) -> Counts | N
         return None
 
 
-native.set_formula_handler(_apply)
+native.set_formula_handler(apply_formula)

@@ -4,12 +4,14 @@ import argparse
 import contextlib
 import gc
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from flopsx.cli.options import add_report_options, checked_view
 from flopsx.cli.report import deliver
 from flopsx.facade import merge
 from flopsx.reports.formats.console import tell
+from flopsx.reports.formats.progress import bar
 
 # Where a progress bar cannot be drawn, as in a log, a line is printed after this many files.
 _FILES_A_LINE = 128
@@ -22,26 +24,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
     paths = options.profiles
     for path in paths:
         os.stat(path)
     view = checked_view(options, paths)
-    console = Console(stderr=True)
     with contextlib.ExitStack() as stack:
         # Merging makes millions of tuples and no cycles. Collecting would add a third to its time.
         stack.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(0)
         tracked: Iterable[str] = _logged(paths)
-        if console.is_terminal:
-            columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-            bar = stack.enter_context(Progress(*columns, console=console, transient=True))
-            tracked = bar.track(paths, description="merging")
+        if sys.stderr.isatty():
+            tracked = _drawn(paths, stack.enter_context(bar("merging", len(paths))))
         profile = merge(tracked, partial=options.partial)
     deliver(profile, options, view)
     return 0
+
+
+def _drawn(paths: Sequence[str], advance: Callable[[float], None]) -> Iterator[str]:
+    for done, path in enumerate(paths, 1):
+        yield path
+        advance(done / len(paths))
 
 
 def _logged(paths: Sequence[str]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Show a saved profile, or several side by side, or turn them into another format."""
+"""Show a saved profile or a trace, or several side by side, or write another format."""
 
 import argparse
 import os
@@ -16,7 +16,7 @@ _MOST_PROFILES = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("profile", help="a file from `flopsx run -o` or Profile.save()")
+    parser.add_argument("profile", help="a saved profile, or a trace of torch.profiler")
     parser.add_argument("others", nargs="*", type=_path, help="more of them, to show side by side")
     add_report_options(parser)
 
@@ -61,7 +61,7 @@ def _deliver_several(paths: Sequence[str], options: argparse.Namespace, view: Vi
 
 def _labels(paths: Sequence[str]) -> list[str]:
     """Returns distinct labels: their names, their folders, both, or numbered names."""
-    stems = [os.path.basename(path).removesuffix(".json") for path in paths]
+    stems = [os.path.basename(path).removesuffix(".gz").removesuffix(".json") for path in paths]
     folders = [os.path.basename(os.path.dirname(os.path.abspath(path))) for path in paths]
     for labels in (stems, folders, list(map("/".join, zip(folders, stems, strict=True)))):
         if len(set(labels)) == len(paths) and all(labels):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from flopsx.combine.noise import Interval, interval
-from flopsx.combine.warm_up import without_warm_up
+from flopsx.combine.warm_up import steady_part_of
 from flopsx.result.cost import COST_METRICS, Cost
 from flopsx.result.node import own_memory
 from flopsx.result.profile import ProfileData
@@ -82,7 +82,7 @@ def diff(a: _Profile, b: _Profile, by: str | None, per: str | None = None) -> Di
             )
         if profile.steps == 0:
             raise ValueError(f"the {which} profile has no observed step to compare")
-    given, a, b = (a, b), without_warm_up(a), without_warm_up(b)
+    given, a, b = (a, b), steady_part_of(a), steady_part_of(b)
     per = _fair_unit(a, b) if per is None else per
     first, second = _work(a, per, "first"), _work(b, per, "second")
     total = Change("total", _total(a, first), _total(b, second))
@@ -91,7 +91,7 @@ def diff(a: _Profile, b: _Profile, by: str | None, per: str | None = None) -> Di
     if by not in known:
         raise ValueError(f"these profiles can be compared by {', '.join(known)}, not by {by!r}")
     order = [by, *known]
-    has_ops = "flops" in known and by != "memory"
+    has_ops = ("flops" in known or bool(a.ops and b.ops)) and by != "memory"
     more_work = (second * a.steps) / (first * b.steps)
     return DiffData(
         total,
@@ -180,6 +180,10 @@ def _cautions(a: ProfileData, b: ProfileData) -> Iterator[str]:
             yield f"The {field} differs: {first}, then {second}."
     if a.environment.counting_rules != b.environment.counting_rules:
         yield "The profiles were counted by different rules, so their counts may not compare."
+    if bool(a.trace) != bool(b.trace):
+        yield "Only one profile is from a trace, where torch.profiler slows the host."
+    elif a.trace and b.trace and a.trace.has_steps != b.trace.has_steps:
+        yield "Only one trace marks its steps, so all of the other counts as one step."
     if a.call and b.call and a.call != b.call:
         first, second = (
             f"{call.text} in {call.mode} mode" + " with backward" * call.backward

@@ -1,7 +1,7 @@
 """`merge()`, which reads one rank at a time and adds it to running totals."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
@@ -17,14 +17,16 @@ from flopsx.combine.trees import Model
 from flopsx.combine.unused import Unused
 from flopsx.combine.validation import RankValidator
 from flopsx.result.caveat import Kind
+from flopsx.result.environment import Trace
 from flopsx.result.metrics import add_up
 from flopsx.result.profile import ProfileData
 from flopsx.result.ranks import Collective, Job
 from flopsx.result.tables import combiners_of, nodes_in, rows_in
-from flopsx.storage.document import TABLES, tables_of
+from flopsx.storage.document import TABLES, ProfileTables, tables_of
 from flopsx.storage.files import PathLike
-from flopsx.storage.reader import read_tables
 from flopsx.storage.values import SeenColumns
+
+_Read = Callable[[PathLike, SeenColumns], ProfileTables]
 
 _RENAMED = Kind(
     "shared names",
@@ -33,17 +35,17 @@ _RENAMED = Kind(
 )
 
 
-def merge(profiles: Iterable[ProfileData | PathLike], partial: bool) -> ProfileData:
+def merge(profiles: Iterable[ProfileData | PathLike], partial: bool, read: _Read) -> ProfileData:
     if isinstance(profiles, ProfileData | str | os.PathLike):
         raise TypeError('merge() takes a list of profiles or paths, such as glob("p.rank*.json")')
-    merger, stages = _Merger({}), []
+    merger, stages = _Merger({}, read), []
     for index, each in enumerate(profiles):
         if merger.add(each, index) and (isinstance(each, ProfileData) or os.path.isfile(each)):
             stages.append(each)
     merged = merger.result(partial)
     # Only now is it known whether pipeline stages share names. If so, they are read again.
     if len(stages) == len(merger.ranks) and (names := merger.new_names()):
-        merger = _Merger(names)
+        merger = _Merger(names, read)
         for index, each in enumerate(stages):
             merger.add(each, index)
         merged = merger.result(partial)
@@ -58,10 +60,22 @@ def _largest(values: Iterable[float | None]) -> float | None:
     return max((each for each in values if each is not None), default=None)
 
 
+def _joined_traces(traces: Sequence[Trace]) -> Trace | None:
+    if not traces:
+        return None
+    summed = ("kernels", "kernel_seconds", "copies", "copy_seconds", "backlog_busy_seconds")
+    return Trace(
+        **{name: sum(getattr(each, name) for each in traces) for name in summed},
+        backlog_seconds=sum(each.backlog_seconds for each in traces) / len(traces),
+        has_steps=all(each.has_steps for each in traces),
+        has_stacks=any(each.has_stacks for each in traces),
+    )
+
+
 class _Merger:
-    def __init__(self, names: Mapping[int, Mapping[str, str]]) -> None:
+    def __init__(self, names: Mapping[int, Mapping[str, str]], read: _Read) -> None:
         """`names` has new names for the modules of each rank."""
-        self._names = names
+        self._names, self._read = names, read
         self._seen: SeenColumns = {}
         self._validator = RankValidator()
         self._model = Model()
@@ -92,7 +106,7 @@ class _Merger:
         if isinstance(profile, ProfileData):
             tables, label = tables_of(profile), f"profiles[{index}]"
         elif isinstance(profile, str | os.PathLike):
-            tables, label = read_tables(profile, self._seen), os.fspath(profile)
+            tables, label = self._read(profile, self._seen), os.fspath(profile)
         else:
             raise TypeError(f"merge() takes profiles or paths, not {type(profile).__name__}")
         rank = self._validator.admit(tables.head, label)
@@ -152,6 +166,7 @@ class _Merger:
             ),
             recompile_seconds=sum(head.recompile_seconds for head in heads),
             memory=self._memories.highest(),
+            trace=_joined_traces([head.trace for head in heads if head.trace]),
             timelines=self._timelines.joined(),
             job=Job(
                 self._validator.world_size,

@@ -210,7 +210,8 @@ def _sharded_again(tables: ProfileTables, world_size: int) -> list[str]:
     exchanges, total = _exchanges_of(tables), tables.head.total
     group = max((size for _, name, size in exchanges if name == "all_gather"), default=world_size)
     # DTensors in the other dimension would make a rank's share smaller than FSDP alone does.
-    if group == world_size or not 0.9 * total.params / group <= total.local_params < total.params:
+    whole, local = total.params or 0, total.local_params or 0
+    if group == world_size or not 0.9 * whole / group <= local < whole:
         return []
     return sorted(module for module, name, _ in exchanges if name != "all_gather")
 
@@ -224,6 +225,6 @@ def _reduces_gradients(tables: ProfileTables) -> bool:
     rows = [
         row for row in zip(*columns, strict=True) if row[:3] == ("all_reduce", None, head.rank[1])
     ]
-    size = max(1, total.param_bytes * total.trainable_params // max(1, total.params))
+    size = max(1, (total.param_bytes or 0) * total.trainable_params // (total.params or 1))
     times, rest = divmod(sum(row[4] for row in rows), size)
     return times > 0 and rest <= _MOST_SCALAR_BYTES * sum(row[3] for row in rows)

@@ -14,6 +14,7 @@ from statistics import median_low
 from flopsx.combine.shards import Name
 from flopsx.combine.trees import names_in
 from flopsx.result.cost import PHASES
+from flopsx.result.environment import BACKLOG
 from flopsx.result.metrics import clock_of
 from flopsx.result.ranks import RankTime, Spread, Straggler
 from flopsx.result.tables import with_descendants
@@ -50,6 +51,7 @@ class Timing:
             for_data = wall * run.data / in_steps - (warm_up.data_seconds if warm_up else 0.0)
             self._for_data[rank] = max(0.0, for_data) / steps
         # Set-up differs from rank to rank, and makes none of them a straggler.
+        wall -= tables.head.trace.backlog_seconds if tables.head.trace else 0.0
         if (wall := wall - (warm_up.wall_seconds if warm_up else 0.0)) <= 0:
             return
         self._step_seconds = max(self._step_seconds, wall / steps)
@@ -111,8 +113,8 @@ def _working_seconds(tables: ProfileTables, wall: float) -> list[float]:
     own[0] = wall - sum(own[1:])
     # NCCL's kernels run for as long as they wait for another rank, so their time is waiting too.
     waits = tables.collectives
-    for module, seconds in zip(waits["module"], waits[clock], strict=True):
-        own[positions.get(module, 0)] -= seconds or 0.0
+    for name, module, seconds in zip(waits["name"], waits["module"], waits[clock], strict=True):
+        own[positions.get(module, 0)] -= (name != BACKLOG and seconds) or 0.0
     collectives = set(waits["name"])
     for each in (each for each in excesses if each.op in collectives):
         own[positions.get(each.module, 0)] += excess_of(each)

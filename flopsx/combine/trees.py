@@ -15,6 +15,7 @@ from flopsx.result.op import Shapes
 from flopsx.result.tables import COST_COLUMNS, Columns, tree_of, with_descendants
 from flopsx.storage.document import ProfileTables
 
+_ALL_SIZES = (*SIZES, "local_params")
 _NAMESAKES = Kind(
     "shared names",
     "Different modules share a name on different ranks, such as {subject!r}, so they share a row, "
@@ -54,12 +55,16 @@ class Model:
         self._costs = Sums(["name"], dict.fromkeys(summed, add_up))
         self._last: tuple[object, ...] = ()
         self._last_rank = 0
+        self._has_sizes = True
         self._namesakes: list[str] = []
         self._shards = Shards()
         self.stages_of: dict[int, Stages] = {}
 
     def add(self, tables: ProfileTables, rank: int, stages: Stages) -> None:
         nodes, names = tables.nodes, names_in(tables.nodes)
+        if tables.head.total.params is None:  # as in a trace
+            self._has_sizes = False
+            nodes = {**nodes, **dict.fromkeys(_ALL_SIZES, (0,) * len(names))}
         stages = self.stages_of[rank] = self._shards.add(tables, names, stages)
         self._costs.add({**nodes, "name": names})
         structure = [nodes[name] for name in ("parent", "type", *SIZES)]
@@ -111,6 +116,7 @@ class Model:
                 "local_params": [each.local_params for each in modules],
                 "memory": list(map(memory_of, names)),
                 "output_shapes": [each.output and each.output[1] for each in modules],
+                **({} if self._has_sizes else dict.fromkeys(_ALL_SIZES, (None,) * len(names))),
             }
         )
 

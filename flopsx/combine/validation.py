@@ -69,6 +69,7 @@ class RankValidator:
         if counted != other_counted:
             raise ValueError(
                 f'only one of {first} and {label} has counts: the other used detail="module"'
+                " or record_shapes=False"
             )
         if life := profile.lifetime:
             own = (life.started, label), (life.ended, label)

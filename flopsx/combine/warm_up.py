@@ -1,13 +1,15 @@
-"""Subtracts the extra time of a warm-up step from a profile."""
+"""Recognizes a warm-up step, and takes what only the start of a run has out of a profile."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from flopsx.result.cost import PHASES
+from flopsx.result.environment import BACKLOG
 from flopsx.result.metrics import METRICS, device_seconds_of
-from flopsx.result.steps import WarmUp
+from flopsx.result.steps import Excess, StepTimes, WarmUp
 from flopsx.result.tables import node_table, tree_of
 
 _Profile = TypeVar("_Profile", bound=Any)
@@ -19,7 +21,68 @@ _ON_DEVICE = [
 ]
 
 
-def without_warm_up(profile: _Profile) -> _Profile:
+# A warm-up step takes twice the median of the later steps, and longer than their slow ones too. It
+# also loses more than a scheduler's time slice.
+_LEAST_RATIO, _LEAST_RATIO_TO_P90, _LEAST_SECONDS = 2, 1.5, 0.02
+_LEAST_LATER_STEPS = 2
+_MOST_EXCESSES = 256
+
+# The seconds on the host and on the device, by module, phase and op. No op means the module's own.
+Times = defaultdict[tuple[str | None, str, str | None], list[float]]
+
+
+def is_warm_up(seconds: float, later: StepTimes, work: float) -> bool:
+    """`work` is the first step's, as a multiple of a later step's. It is high for a prompt."""
+    least = max(
+        _LEAST_RATIO * later.median, _LEAST_RATIO_TO_P90 * later.p90, later.median + _LEAST_SECONDS
+    )
+    return later.count >= _LEAST_LATER_STEPS and seconds >= least * max(1.0, work)
+
+
+def excesses_of(in_first: Times, in_all: Times, share: float) -> tuple[Excess, ...]:
+    """`share` is the part of the later steps' time that the first step should have taken."""
+    excesses = {
+        key: [
+            max(0.0, own - share * (all_ - own))
+            for own, all_ in zip(pair, in_all[key], strict=True)
+        ]
+        for key, pair in in_first.items()
+    }
+    kept = heapq.nlargest(_MOST_EXCESSES, excesses, key=lambda key: max(excesses[key]))
+    # An op's excess is part of its module's, which must then be listed too.
+    keys = dict.fromkeys([*kept, *((module, phase, None) for module, phase, _ in kept)])
+    listed = [Excess(*key, *excesses[key]) for key in keys if any(excesses.get(key, ()))]
+    others = [pair for key, pair in excesses.items() if key[2] is None and key not in keys]
+    rest = [Excess(None, None, None, *map(sum, zip(*others, strict=True)))] if others else []
+    return (*listed, *rest)
+
+
+def steady_part_of(profile: _Profile) -> _Profile:
+    """Return the profile that rates, findings and comparisons are based on."""
+    return _without_backlog(_without_warm_up(profile))
+
+
+def _without_backlog(profile: _Profile) -> _Profile:
+    """Leave out the work that was launched before a trace began, and the time until it ended."""
+    if not (profile.trace and profile.trace.backlog_seconds):
+        return profile
+    lost, run, table = profile.trace.backlog_seconds, profile.run, node_table(profile.total)
+    kernels = sum(op.kernel_seconds or 0.0 for op in profile.ops if op.family == BACKLOG)
+    for metric, seconds in (("kernel", kernels), ("busy", profile.trace.backlog_busy_seconds)):
+        outside, *others = table[name := f"own.forward.{metric}_seconds"]
+        table[name] = [max(0.0, (outside or 0.0) - seconds), *others]
+    shorter: _Profile = replace(
+        profile,
+        total=tree_of(table),
+        ops=tuple(op for op in profile.ops if op.family != BACKLOG),
+        collectives=tuple(row for row in profile.collectives if row.name != BACKLOG),
+        wall_seconds=max(0.0, (profile.wall_seconds or 0.0) - lost),
+        run=run and run._replace(training=max(0.0, run.training - lost)),
+    )
+    return shorter
+
+
+def _without_warm_up(profile: _Profile) -> _Profile:
     """Return a profile whose warm-up step took a usual step's time. Its counts are the same."""
     warm_up: WarmUp | None = profile.warm_up
     if warm_up is None or profile.wall_seconds is None:
@@ -44,7 +107,8 @@ def without_warm_up(profile: _Profile) -> _Profile:
     def factors(*key: Any) -> dict[str, float]:
         excess, whole = listed.get(key), times[key]
         host, device = (_kept(whole[at], excess[at]) if excess else rest[at] for at in (0, 1))
-        return {_HOST: host, **dict.fromkeys(_ON_DEVICE, device if whole[1] else host)}
+        on_device = dict.fromkeys(_ON_DEVICE, device if whole[1] else host)
+        return on_device | {_HOST: host, "device_wait_seconds": host}
 
     def shortened(row: Any) -> Any:
         found = factors(row.module, row.phase, row.name).items()
@@ -56,7 +120,14 @@ def without_warm_up(profile: _Profile) -> _Profile:
             pairs = zip(table[f"own.{phase}.{metric}"], by_node, strict=True)
             table[f"own.{phase}.{metric}"] = [each and each * of[metric] for each, of in pairs]
     run, lost, data = profile.run, warm_up.wall_seconds, warm_up.data_seconds
-    steady: _Profile = replace(
+    # The host's time outside any module is in no excess, but the device waited for it too.
+    explained = sum(max(each[3:]) for each in warm_up.excesses if each.op is None)
+    outside, *inside = table["own.forward.device_wait_seconds"]
+    table["own.forward.device_wait_seconds"] = [
+        max(0.0, outside - max(0.0, lost - explained)),
+        *inside,
+    ]
+    even: _Profile = replace(
         profile,
         warm_up=None,
         total=tree_of(table),
@@ -70,7 +141,7 @@ def without_warm_up(profile: _Profile) -> _Profile:
             training=max(0.0, run.training - max(0.0, lost - data)), data=max(0.0, run.data - data)
         ),
     )
-    return steady
+    return even
 
 
 def _kept(whole: float, excess: float) -> float:

@@ -153,7 +153,7 @@ def _summed(trees: Sequence[tuple[Node, int]], fullest: Node) -> Node:
 def _few(ops: Sequence[Op]) -> tuple[Op, ...]:
     """Joins the rows of calls that have the same sizes, whichever modules they ran in."""
     anywhere = (op._replace(module=None) for op in ops)
-    sizes = grouped(anywhere, lambda op: op.bytes // max(1, op.calls))
+    sizes = grouped(anywhere, lambda op: (op.bytes or 0) // max(1, op.calls))
     return tuple(row for rows in sizes.values() for row in combine_rows(Op, rows))
 
 

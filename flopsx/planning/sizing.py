@@ -112,7 +112,9 @@ class Sizer:
         tried = []
         if job.train and not job.checkpoint and lasting <= room:
             tried.append(job._replace(checkpoint=True))
-        if (job.is_mixed or total.param_bytes > 3 * total.params) and lasting / 2 <= room:
+        if (
+            job.is_mixed or (total.param_bytes or 0) > 3 * (total.params or 0)
+        ) and lasting / 2 <= room:
             tried.append(job._replace(dtype="bfloat16"))
         if job.train and not job.lora and self._held(job, "parameters") + kept <= room:
             tried.append(job._replace(lora=USUAL_RANK))
@@ -127,7 +129,7 @@ class Sizer:
         shards = job.gpus if job.is_sharded else 1
         whole = self._lasting(job) * shards
         if job.gpus > 1 and not job.is_sharded:
-            whole -= self._run(job).collectives[0].bytes  # DDP's buckets
+            whole -= self._run(job).collectives[0].bytes or 0  # DDP's buckets
         gradients = whole - self._held(job, "parameters", "optimizer") * shards
         kept, known = self._kept(job), job if job.is_sharded else None
         gpus = 2 * job.gpus if job.is_sharded else max(2, job.gpus)

@@ -1,4 +1,4 @@
-"""The device, software and counting rules of a profile, and the call that it measured."""
+"""The device, software and counting rules of a profile, and the call or trace that it is of."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,6 +8,9 @@ COUNTING_RULES = (
     "MACs are the multiply-accumulates of products, convolutions, attention and recurrent layers. "
     "FLOPs are 2 × MACs plus all other arithmetic."
 )
+
+# The name of the rows with the work that was launched before a trace began.
+BACKLOG = "backlog"
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,3 +44,23 @@ class Call(NamedTuple):
     text: str
     mode: str
     backward: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    """The facts of a profile that was read from a trace of `torch.profiler`.
+
+    It has the number and the summed time of the kernels, and of the copies and fills. For the first
+    `backlog_seconds`, the device still had work that was launched before the trace began. What was
+    recorded of that work kept it busy for `backlog_busy_seconds`. Without step marks, the whole
+    trace is one step, and without stacks it has no modules.
+    """
+
+    kernels: int
+    kernel_seconds: float
+    copies: int
+    copy_seconds: float
+    backlog_seconds: float
+    backlog_busy_seconds: float
+    has_steps: bool
+    has_stacks: bool

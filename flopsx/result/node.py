@@ -22,27 +22,30 @@ class Node(PhaseCosts):
     sharded, and `local_params` how many this rank stores: in a merged profile, the most on a rank.
     `memory` is None for a region, and unless memory was followed. `output_shapes` are those of the
     first eight tensors that its first observed call returned, and None if no call was seen.
+    A trace has no parameters, so all their counts are None.
     `fingerprints` are for `merge()`: those of the module's own plain weights, on a rank of a job.
     """
 
     name: str
     type: str
     calls: int
-    params: int
-    trainable_params: int
-    active_params: int
-    param_bytes: int
+    params: int | None
+    trainable_params: int | None
+    active_params: int | None
+    param_bytes: int | None
     own: PhaseCosts = field(repr=False)
     children: tuple["Node", ...] = field(repr=False)
-    local_params: int = 0
+    local_params: int | None = 0
     memory: NodeMemory | None = None
     output_shapes: Shapes | None = None
     fingerprints: tuple[Fingerprint, ...] = field(default=(), repr=False)
 
     @property
-    def own_params(self) -> int:
+    def own_params(self) -> int | None:
         """The parameters that no child holds. Children that share parameters make this too low."""
-        return max(0, self.params - sum(child.params for child in self.children))
+        return self.params and max(
+            0, self.params - sum(child.params or 0 for child in self.children)
+        )
 
     def descendants(self) -> Iterator["Node"]:
         """Yields parents before their children, in the order of `named_modules()`."""

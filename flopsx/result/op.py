@@ -15,7 +15,8 @@ class Op(NamedTuple):
     `shapes`, and a row with None for the rest. `accuracy` is "exact", "upper bound" (the figure
     depends on values in device memory) or "uncounted". `masked_macs` is the part of `macs` that a
     causal mask or a window removes. `family` is the kind of work, such as "attention", as the op's
-    cost rule gives it. An op without a rule or formula has None.
+    cost rule gives it. An op without a rule or formula has None, except that in a trace the name of
+    its kernel may tell. The counts are None in a trace without shapes.
     """
 
     name: str
@@ -26,10 +27,10 @@ class Op(NamedTuple):
     shapes: Shapes | None
     accuracy: str
     calls: int
-    macs: int
-    flops: int
-    bytes: int
-    masked_macs: int = 0
+    macs: int | None
+    flops: int | None
+    bytes: int | None
+    masked_macs: int | None = 0
     host_seconds: float | None = None
     device_seconds: float | None = None
     kernel_seconds: float | None = None

@@ -9,7 +9,7 @@ from typing import Any
 
 from flopsx.result.caveat import Caveat
 from flopsx.result.cost import PHASES, Cost
-from flopsx.result.environment import Call, Environment
+from flopsx.result.environment import BACKLOG, Call, Environment, Trace
 from flopsx.result.hardware import Hardware
 from flopsx.result.memory import Memory
 from flopsx.result.node import SIZES, Node
@@ -65,6 +65,7 @@ class ProfileData:
     recompile_seconds: float = 0.0
     warm_up: WarmUp | None = None
     lifetime: Lifetime | None = None
+    trace: Trace | None = None
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -84,7 +85,7 @@ class ProfileData:
     @cached_property
     def uncounted(self) -> tuple[UncountedOp, ...]:
         """The ops that ran without a formula, slowest first."""
-        ops = (op for op in self.ops if op.accuracy == "uncounted")
+        ops = (op for op in self.ops if op.accuracy == "uncounted" and op.family != BACKLOG)
         rows = map(UncountedOp._make, map(attrgetter(*UncountedOp._fields), ops))
         totals = combine_rows(UncountedOp, rows)
         return tuple(sorted(totals, key=lambda op: -(op.seconds or 0)))

@@ -42,7 +42,7 @@ class Collective(NamedTuple):
     phase: str
     group_size: int | None
     calls: int
-    bytes: int
+    bytes: int | None
     host_seconds: float | None
     device_seconds: float | None
     kernel_seconds: float | None = None

@@ -1,19 +1,19 @@
 """Reads and checks a saved profile, for both `load()` and `merge()`."""
 
 import contextlib
-import os
 from dataclasses import MISSING, replace
 from typing import Any, TypedDict
 
 import msgspec
 
 from flopsx.result.cost import PHASES
+from flopsx.result.node import SIZES
 from flopsx.result.op import Op
 from flopsx.result.profile import ProfileData
 from flopsx.result.ranks import Collective
 from flopsx.result.tables import nodes_in, rows_in
 from flopsx.storage.document import FORMAT, HEAD, TABLES, VERSION, ProfileTables
-from flopsx.storage.files import PathLike
+from flopsx.storage.source import Source, limit_mb
 from flopsx.storage.upgrade import from_format_1
 from flopsx.storage.values import DamageError, SeenColumns, convert, convert_table, parse_json
 
@@ -28,13 +28,18 @@ _MOST_OBJECT_BYTES, _MOST_OBJECT_BYTES_PER_BYTE = 4 * 10**8, 10
 # A report needs memory for each ancestor of each module. This allows one chain of 6,300 modules.
 _MOST_ANCESTORS = 2 * 10**7
 
+_UNKNOWN_IN_A_TRACE = {
+    "nodes": (*SIZES, "local_params"),
+    "ops": ("macs", "flops", "bytes", "masked_macs"),
+}
+
 _PARTS = dict.fromkeys(HEAD, msgspec.Raw) | dict.fromkeys(TABLES, dict[str, msgspec.Raw])
 _Document = TypedDict("_Document", {"format": str, "version": int, **_PARTS}, total=False)  # type: ignore[misc]
 _SPLITTER = msgspec.json.Decoder(_Document)
 
 
-def load(path: PathLike) -> ProfileData:
-    tables = read_tables(path, {})
+def read_profile(source: Source) -> ProfileData:
+    tables = read_tables(source, {})
     return replace(
         tables.head,
         total=nodes_in(tables.nodes)[0],
@@ -44,11 +49,11 @@ def load(path: PathLike) -> ProfileData:
     )
 
 
-def read_tables(path: PathLike, seen: SeenColumns) -> ProfileTables:
+def read_tables(source: Source, seen: SeenColumns) -> ProfileTables:
     """Raises ValueError, with the cause, for a file that is not a valid profile."""
-    name = os.fspath(path)
+    name = source.name
     try:
-        document = _parse(_read_bytes(name), name)
+        document = _parse(_read_bytes(source), name)
         return _tables_in(from_format_1(document) if document["version"] == 1 else document, seen)
     except DamageError as error:
         raise ValueError(f"{name} is damaged: {error}") from None
@@ -59,18 +64,15 @@ def read_tables(path: PathLike, seen: SeenColumns) -> ProfileTables:
 
 
 def _limit_mb() -> int:
-    setting = os.environ.get(_LIMIT_VARIABLE) or str(_DEFAULT_LIMIT_MB)
-    if not setting.isdecimal():
-        raise ValueError(f"{_LIMIT_VARIABLE} must be a whole number of megabytes, not {setting!r}")
-    return int(setting)
+    return limit_mb(_LIMIT_VARIABLE, _DEFAULT_LIMIT_MB)
 
 
-def _read_bytes(name: str) -> bytes:
-    limit = _limit_mb() * 10**6
-    with open(name, "rb") as file:
-        size = os.fstat(file.fileno()).st_size  # 0 for a pipe
-        if size <= limit and len(data := file.read((size or limit) + 1)) <= limit:
-            return data
+def _read_bytes(source: Source) -> bytes:
+    limit, name, parts = _limit_mb() * 10**6, source.name, [source.head]
+    while not source.is_over(limit):
+        if not (part := source.read(1 << 20)):
+            return b"".join(parts)
+        parts.append(part)
     raise ValueError(
         f"{name} is over {_limit_mb()} MB, which is too large for a flopsx profile. "
         f"If the file is a profile, raise {_LIMIT_VARIABLE}"
@@ -78,11 +80,12 @@ def _read_bytes(name: str) -> bytes:
 
 
 def _parse(data: bytes, name: str) -> dict[str, Any]:
-    foreign = f'{name} is not a flopsx profile: it is not a JSON object with "format": "{FORMAT}"'
+    foreign = (
+        f"{name} is not a flopsx profile or a torch.profiler trace: it is not a JSON object with "
+        f'"format": "{FORMAT}" or with "traceEvents"'
+    )
     if not data or data.isspace():
         raise ValueError(f"{name} is empty")
-    if data.startswith(b"\x1f\x8b"):
-        raise ValueError(f"{name} is not a flopsx profile: it is compressed, so unpack it first")
     # These quick checks avoid parsing a huge file in vain. UTF-16 has zeros between the letters.
     if FORMAT.encode() not in data[:4096] and FORMAT.encode() not in data.replace(b"\0", b""):
         raise ValueError(foreign)
@@ -137,6 +140,11 @@ def _tables_in(document: dict[str, Any], seen: SeenColumns) -> ProfileTables:
             if not known.issuperset(values := tables[key][column]):
                 index = next(at for at, value in enumerate(values) if value not in known)
                 raise DamageError(f"{key}[{index}].{column} {wanted}")
+    for key, columns in _UNKNOWN_IN_A_TRACE.items():
+        for column in columns:
+            values = tables[key][column]
+            if None in values and not (head.get("trace") and values.count(None) == len(values)):
+                raise DamageError(f"{key}[{values.index(None)}].{column} must be a whole number")
     if (hardware := head.get("hardware")) and not all(rate for _, rate in hardware.flops):
         raise DamageError("hardware.flops must be above 0")
     (total,) = nodes_in({name: column[:1] for name, column in tables["nodes"].items()})

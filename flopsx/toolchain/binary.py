@@ -53,9 +53,9 @@ def _build_once(target: Target, destination: Path) -> None:
             print("flopsx: waiting for another process to compile the extension", file=sys.stderr)
             fcntl.flock(lock, fcntl.LOCK_EX)
         if not is_whole(destination):
+            wait = "a few seconds" if target.is_portable else "a minute or two"
             print(
-                f"flopsx: compiling for torch {target.torch_version} into {destination.parent} "
-                "(once, a minute or two)",
+                f"flopsx: compiling {target.purpose} into {destination.parent} (once, {wait})",
                 file=sys.stderr,
             )
             compile_extension(target, destination)

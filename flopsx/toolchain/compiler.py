@@ -26,9 +26,10 @@ def compile_extension(target: Target, destination: Path) -> None:
     search_path = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
     _check_tools(target, search_path)
     with tempfile.TemporaryDirectory(prefix="flopsx-build-") as scratch:
-        folder = os.environ.get("FLOPSX_BUILD_DIR") or scratch
+        folder = scratch if target.is_portable else os.environ.get("FLOPSX_BUILD_DIR") or scratch
         generator = "Ninja" if shutil.which("ninja", path=search_path) else "Unix Makefiles"
         settings = {
+            "FLOPSX_PORTABLE": int(target.is_portable),
             "TORCH_ROOT": target.torch_root,
             "TORCH_CXX11_ABI": int(target.cxx11_abi),
             "PYTHON_INCLUDE": target.python_include,
@@ -61,13 +62,13 @@ def _check_tools(target: Target, search_path: str) -> None:
         (found("cmake"), "CMake: run `pip install cmake`"),
         (found("ninja", "make"), "ninja or make: run `pip install ninja`"),
         (
-            Path(target.python_include, "Python.h").exists(),
+            target.is_portable or Path(target.python_include, "Python.h").exists(),
             "Python's headers: install python3-dev (Debian, Ubuntu) or python3-devel (Fedora)",
         ),
     ]
     if missing := [advice for present, advice in checks if not present]:
         raise BuildError(
-            f"flopsx must be compiled for torch {target.torch_version}, and this machine lacks\n"
+            f"flopsx must be compiled {target.purpose}, and this machine lacks\n"
             + "\n".join(f"  - {advice}" for advice in missing)
         )
 

@@ -21,6 +21,18 @@ class Target(NamedTuple):
     python_abi: str
     sanitizers: str  # for flopsx's own tests
 
+    @property
+    def is_portable(self) -> bool:
+        return not self.torch_version
+
+    @property
+    def purpose(self) -> str:
+        return "for reading traces" if self.is_portable else f"for torch {self.torch_version}"
+
+
+# The target of the small library in csrc/portable, which needs neither torch nor Python.
+PORTABLE = Target("", "", "", True, "", os.uname().machine, "")
+
 
 def target_of(torch: ModuleType) -> Target:
     return Target(

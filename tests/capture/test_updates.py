@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import flopsx
 from tests.helpers import assert_consistent
@@ -123,3 +125,26 @@ def test_all_of_the_scalers_work_is_part_of_the_update():
 
     profile, plain = train(update)
     assert profile.total.forward.flops == plain.total.forward.flops
+
+
+def test_a_collective_amid_the_update_is_part_of_it():
+    def clip(model):
+        norm = model.weight.grad.norm()
+        dist.all_reduce(norm)
+        model.weight.grad.div_(norm)
+
+    model = nn.Linear(8, 16)
+    optimizer = torch.optim.SGD(model.parameters())
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        with flopsx.profile(model) as profiler:
+            model(torch.ones(4, 8)).sum().backward()
+            clip(model)
+            optimizer.step()
+            dist.all_reduce(torch.ones(3))  # as for logging
+    finally:
+        dist.destroy_process_group()
+    assert {row.phase: row.bytes for row in profiler.result().collectives} == {
+        "optimizer": 4,
+        "forward": 12,
+    }

@@ -1,5 +1,6 @@
 """Runs the Python examples and the `flopsx` commands of the README and the docs."""
 
+import gzip
 import json
 import multiprocessing
 import os
@@ -14,6 +15,7 @@ import pytest
 from flopsx.cli.main import main
 from tests.helpers import ROOT
 from tests.planning.jobs import CONFIGS
+from tests.traces.written import one_product
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -119,6 +121,8 @@ def given_files(tmp_path_factory):
         (folder / name).mkdir(parents=True)
         (folder / name / "config.json").write_text(json.dumps(config))
     run(["-m", "flopsx", "run", "-o", "old.json", "--skip", "2", "train.py"], folder)
+    trace = one_product().text().encode()
+    (folder / "trace.json.gz").write_bytes(gzip.compress(trace))
     for rank in "01":
         run(["-m", "flopsx", "run", "-o", "p.json", "train.py"], folder, RANK=rank, WORLD_SIZE="2")
     return folder

@@ -36,10 +36,10 @@ def new(*path, to):
 
 OTHER_FILES = [
     (b"", "is empty"),
-    (b'{"traceEvents": []}', "not a flopsx profile"),
+    (b'{"traceEvents": []}', "no ops or kernels"),
     (b'["flopsx-profile"]', "not a flopsx profile"),
     (b"\x80\x04\x95pickle", "not a flopsx profile"),
-    (gzip.compress(NEW.encode()), "compressed"),
+    (gzip.compress(NEW.encode())[:-20], "truncated"),
     (b'{"format": "flopsx-profile", "x": ' + b"[" * 100_000, "damaged.*nest too deeply"),
     (edited(lambda d: d.update(version=3)), "format 3.*upgrade"),
     (edited(lambda d: d.update(version=3, ops=0)), "format 3.*upgrade"),
@@ -188,7 +188,7 @@ sys.exit(main(["report", {str(path)!r}]))
         (lambda: with_ops(NEW, '{"calls":[' + "1," * 9_000_000 + "1]}"), "ops[0].name is missing"),
         (lambda: with_ops(NEW, '{"shapes":' + "[" * 10**6 + "]" * 10**6 + "}"), "nest too deeply"),
         (lambda: NEW[:-3] + ',"x":[' + '"aten::native_layer_norm",' * 4_000_000, "truncated"),
-        (lambda: '{"traceEvents":[' + '{"ph":"X"},' * 4_000_000 + "{}]}", "not a flopsx profile"),
+        (lambda: '{"traceEvents":[' + '{"ph":"X"},' * 4_000_000 + "{}]}", "no ops or kernels"),
         (lambda: flat(1_000_000), "1,000,000 nodes"),
         (lambda: chain(OLD, 25_000), "nest 25,002 deep"),
         (lambda: chain(NEW, 25_000), "nest 25,002 deep"),

@@ -14,7 +14,7 @@
 namespace flopsx {
 namespace {
 
-constexpr std::size_t kMostNames = 4096, kMostSymbols = 16384, kLongestName = 120;
+constexpr std::size_t kMostNames = 4096, kMostSymbols = 16384, kLongestName = 64;
 
 struct KernelNames {
   std::mutex mutex;
@@ -32,7 +32,9 @@ KernelNames& kernel_names() {
   return *names;
 }
 
-std::string short_name(const char* symbol) {
+}  // namespace
+
+std::string short_kernel_name(const char* symbol) {
   const bool is_mangled = std::string_view(symbol).starts_with("_Z");
   const std::unique_ptr<char, void (*)(void*)> demangled(
       is_mangled ? abi::__cxa_demangle(symbol, nullptr, nullptr, nullptr) : nullptr, std::free);
@@ -40,13 +42,19 @@ std::string short_name(const char* symbol) {
   constexpr std::string_view kAnonymous = "(anonymous namespace)::";
   for (std::size_t at; (at = name.find(kAnonymous)) != name.npos;)
     name.erase(at, kAnonymous.size());
-  name.resize(std::min({name.find_first_of("<("), name.size(), kLongestName}));
   if (name.starts_with("void ")) name.erase(0, 5);
+  // CUTLASS runs all its kernels through a few templates, whose argument says which one it is.
+  for (const char* runner : {"cutlass::Kernel<", "cutlass::Kernel2<", "cutlass::device_kernel<"}) {
+    if (name.starts_with(runner)) name.erase(0, std::string_view(runner).size());
+  }
+  name.resize(std::min({name.find_first_of("<>("), name.size(), kLongestName}));
   std::ranges::replace_if(name, [](unsigned char byte) { return byte > 126; }, '?');
   return name;
 }
 
-}  // namespace
+bool is_collective_kernel(std::string_view name) {
+  return name.starts_with("nccl") || name.starts_with("rccl") || name.starts_with("mscclKernel");
+}
 
 KernelName kernel_name(const char* symbol) {
   if (!symbol) symbol = "unnamed";
@@ -55,11 +63,11 @@ KernelName kernel_name(const char* symbol) {
   if (const auto known = names.by_symbol.find(symbol); known != names.by_symbol.end()) {
     return known->second;
   }
-  const std::string name = short_name(symbol), row = "kernel::" + name;
+  const std::string name = short_kernel_name(symbol), row = "kernel::" + name;
   auto index = static_cast<OpId>(std::ranges::find(names.by_id, row) - names.by_id.begin());
   if (index == kMostNames) index = 0;
   if (index == names.by_id.size()) names.by_id.push_back(row);
-  const bool communicates = name.starts_with("nccl");
+  const bool communicates = is_collective_kernel(name);
   const KernelName found{kFirstKernelName + index, communicates,
                          !communicates && name != "memcpy" && name != "memset"};
   if (names.by_symbol.size() == kMostSymbols) names.by_symbol.clear();

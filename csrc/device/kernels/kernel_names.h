@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 #include "core/table.h"
 
@@ -16,7 +17,11 @@ struct KernelName {
 };
 
 // Demangles a symbol and drops its template and function arguments, so that all instances of a
-// template share a row. Any thread may call it.
+// template share a row.
+std::string short_kernel_name(const char* symbol);
+bool is_collective_kernel(std::string_view short_name);
+
+// Any thread may call these.
 KernelName kernel_name(const char* symbol);
 std::string kernel_name_of(OpId id);
 

@@ -5,6 +5,8 @@
 namespace flopsx {
 namespace {
 
+constexpr std::uint64_t kLongestLaunchNanoseconds = 1'000'000;
+
 void add_busy(const Occupancy::Stretch& stretch, std::uint64_t from, std::uint64_t until) {
   const std::uint64_t nanoseconds = until > from ? until - from : 0;
   if (stretch.row) stretch.row->busy_nanoseconds.add(nanoseconds);
@@ -29,7 +31,10 @@ void Occupancy::sweep(const Stretch& stretch) {
   // If the work was launched before the device went idle, the host did not cause the gap.
   const bool waited_for_host = stretch.start > busy_until_ && stretch.launched > busy_until_;
   if (waited_for_host && stretch.period == period_ && stretch.idle_account) {
-    stretch.idle_account->wait_nanoseconds.add(stretch.start - busy_until_);
+    // Work that starts long after its launch was held up by something else, such as an event.
+    const bool is_prompt = stretch.start <= stretch.launched + kLongestLaunchNanoseconds;
+    const std::uint64_t until = is_prompt ? stretch.start : stretch.launched;
+    stretch.idle_account->wait_nanoseconds.add(until - busy_until_);
   }
   period_ = stretch.period;
   advance(stretch.start);

@@ -9,6 +9,7 @@
 #include "python/values.h"
 #include "torch/compiled/generated_code.h"
 #include "torch/device/guard_events.h"
+#include "torch/taps/cost_rows.h"
 #include "torch/taps/tap_registry.h"
 
 namespace py = pybind11;
@@ -22,25 +23,32 @@ at::ScalarType dtype_named(const std::string& name) { return c10::getStringToDty
 
 std::span<const Operand> operands_from(py::handle values, Arena& arena);
 
-// A tensor is (dtype name, sizes).
+// A tensor is (dtype name, sizes), with its number of distinct elements added if it is broadcast.
 void fill(Operand& operand, py::handle value, Arena& arena) {
   if (py::isinstance<py::tuple>(value)) {
-    const auto [name, sizes] = value.cast<std::pair<std::string, std::vector<std::int64_t>>>();
-    const at::ScalarType dtype = dtype_named(name);
+    const auto tensor = value.cast<py::tuple>();
+    const auto sizes = tensor[1].cast<std::vector<std::int64_t>>();
+    const at::ScalarType dtype = dtype_named(tensor[0].cast<std::string>());
     operand.kind = Operand::Kind::tensor;
     operand.dtype = static_cast<std::uint8_t>(dtype);
-    operand.floating = c10::isFloatingType(dtype);
+    operand.complex = c10::isComplexType(dtype);
+    operand.floating = c10::isFloatingType(dtype) || operand.complex;
     operand.is_mask = dtype == at::kBool;
     operand.two_per_byte = dtype == at::ScalarType::Float4_e2m1fn_x2;
     operand.dims = arena.copy(sizes.data(), sizes.size());
     operand.rank = static_cast<std::uint32_t>(sizes.size());
     operand.numel = static_cast<std::uint64_t>(cost::product(operand.sizes()));
-    operand.bytes = operand.numel * c10::elementSize(dtype);
+    operand.bytes = tensor.size() > 2 ? tensor[2].cast<std::uint64_t>() : operand.numel;
+    operand.bytes *= c10::elementSize(dtype);
   } else if (py::isinstance<py::list>(value)) {
     const auto items = operands_from(value, arena);
     operand.kind = Operand::Kind::list;
     operand.items = items.data();
     operand.rank = static_cast<std::uint32_t>(items.size());
+    for (const Operand& item : items) {
+      operand.bytes += item.bytes;
+      operand.complex |= item.complex;
+    }
   } else if (py::isinstance<py::int_>(value)) {
     const bool is_flag = py::isinstance<py::bool_>(value);
     operand.kind = is_flag ? Operand::Kind::boolean : Operand::Kind::integer;
@@ -66,17 +74,28 @@ std::span<const Operand> operands_from(py::handle values, Arena& arena) {
   return {operands, count};
 }
 
-py::object arithmetic_of(const std::string& name, const std::string& overload,
-                         const py::list& arguments, const py::list& results) {
+// Returns the MACs, FLOPs, bytes and masked MACs of the call and of the forward work that it does
+// again, whether they are upper bounds, and the dtype and shapes of its row.
+py::object cost_of(const std::string& name, const std::string& overload, const py::list& arguments,
+                   const py::list& results) {
   static Arena& arena = *new Arena;  // guarded by the GIL
   arena.reset();
   const auto given = operands_from(arguments, arena);
-  const auto cost = cost_by_rule(name, overload, given, operands_from(results, arena));
-  if (!cost) return py::none();
+  const auto found = cost_by_rule(name, overload, given, operands_from(results, arena));
+  if (!found) return py::none();
   const auto number = [](Count count) { return py::reinterpret_steal<py::int_>(to_python(count)); };
-  return py::make_tuple(number(cost->macs), number(cost->other_flops + 2 * cost->macs),
-                        number(cost->recomputed_macs),
-                        number(cost->recomputed_flops + 2 * cost->recomputed_macs));
+  const auto counts = [&](const cost::Cost& cost) {
+    return py::make_tuple(number(cost.macs), number(cost.other_flops + 2 * cost.macs),
+                          number(cost.bytes), number(cost.masked_macs));
+  };
+  std::optional<std::string> dtype;
+  if (found->dtype != kNoDtype) {
+    dtype = c10::getDtypeNames(static_cast<at::ScalarType>(found->dtype)).first;
+  }
+  std::vector<std::vector<std::int64_t>> shapes;
+  for (const cost::Sizes sizes : found->shapes) shapes.emplace_back(sizes.begin(), sizes.end());
+  return py::make_tuple(counts(found->cost), counts(recomputed_part(found->cost)),
+                        found->cost.upper_bound, dtype, shapes);
 }
 
 // A share's scope, phase, dtype, whether all of its nodes are counted, and the slot of its cost.
@@ -171,7 +190,7 @@ void bind_compiled(py::module_& module) {
     return std::pair(place->scope, static_cast<int>(place->phase));
   });
   module.def("count_generated_replay", GeneratedRun::count_replay);
-  module.def("arithmetic_of", arithmetic_of);
+  module.def("cost_of", cost_of);
   module.attr("CALL_BITS") = kCallBits;
   if (PyModule_AddFunctions(module.ptr(), mark_methods) != 0) throw py::error_already_set();
 }

@@ -10,6 +10,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "torch/backward/backward_observer.h"
+#include "torch/scopes/updates.h"
 #include "torch/taps/operands/describe.h"
 #include "torch/taps/tap.h"
 #include "torch/taps/tap_registry.h"
@@ -138,7 +139,8 @@ Token enter_launch(ThreadState& state, const Launch& launch) {
 
 Launch launch_here(ThreadState& state, OpId kind, std::int64_t group_size,
                    std::string_view group_name) {
-  const Place place = continuing_frame(state).place;
+  Place place = continuing_frame(state).place;
+  if (place.phase == Phase::forward && is_amid_update(state)) place.phase = Phase::optimizer;
   const Key key{place.scope, place.phase, kind, Accuracy::collective, kNoDtype};
   std::array<std::int64_t, kLongestGroupName + 3> shapes{group_size, kEndOfOperand};
   std::size_t length = 2;

@@ -67,6 +67,14 @@ bool is_update(ThreadState& state, const Tap& tap, const Survey& survey) {
   return true;
 }
 
+bool is_amid_update(ThreadState& state) {
+  const Recording& recording = *state.recording();
+  const UpdateWatch& watch = state.thread_recording->update;
+  const Place& place = state.thread_recording->stack.top().place;
+  return watch.stage() == Stage::updating && !watch.has_stepped(recording.optimizer_steps.load()) &&
+         recording.scopes.innermost_module(place.scope) == kNoSite;
+}
+
 Token enter_update() {
   ThreadState& state = ThreadState::current();
   if (!state.armed() || state.muted) return 0;

@@ -16,6 +16,9 @@ inline bool may_update(const ThreadRecording& thread_recording, const Frame& top
 // Call this for each such op, since every op moves the thread's UpdateWatch on.
 bool is_update(ThreadState& state, const Tap& tap, const Survey& survey);
 
+// Whether the thread is amid an update, as when clipping sums a norm over the ranks.
+bool is_amid_update(ThreadState& state);
+
 // Opens a frame in the optimizer phase, for code that is known to be part of the update.
 Token enter_update();
 

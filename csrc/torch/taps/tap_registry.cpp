@@ -261,6 +261,7 @@ const char* family_of(const std::string& name) {
     return cost::name_of(found->second);
   }
   const cost::Rule* rule = cost::Rules::builtin().find(name);
+  if (!rule && name.starts_with("aten::")) rule = rule_by_siblings({name, ""});
   return rule && rule->formula ? cost::name_of(rule->family) : nullptr;
 }
 
@@ -276,19 +277,29 @@ void set_user_formula(const std::string& name, bool on) {
   }
 }
 
-std::optional<cost::Cost> cost_by_rule(const std::string& name, const std::string& overload,
-                                       std::span<const cost::Operand> arguments,
-                                       std::span<const cost::Operand> results) {
+std::optional<CallCost> cost_by_rule(const std::string& name, const std::string& overload,
+                                     std::span<const cost::Operand> arguments,
+                                     std::span<const cost::Operand> results) {
   const auto op = c10::Dispatcher::singleton().findSchema({name, overload});
   if (!op) return std::nullopt;
-  cost::Cost cost;
+  CallCost found;
   const cost::Rule* rule = rule_of(*op);
-  if (rule ? !rule->formula : treatment_of(*op, rule) == Treatment::no_work) return cost;
+  if (rule ? !rule->formula : treatment_of(*op, rule) == Treatment::no_work) return found;
   Tap tap(op->operator_name(), kNoOp);
   tap.bind(op->schema(), rule);
   if (!tap.rule) return std::nullopt;
   const cost::Call call{arguments, results, tap.binding, rule->factor, tap.in_place};
-  return apply_rule(*rule, call, cost) ? std::optional(cost) : std::nullopt;
+  found.cost.bytes = bytes_moved(tap, arguments, results);
+  if (!apply_rule(*rule, call, found.cost)) return std::nullopt;
+  const cost::Operand* typical = typical_tensor(call, rule->shaped != 0);
+  if (may_be_complex(typical, arguments)) {
+    typical = allow_for_complex(tap, arguments, typical, found.cost);
+  }
+  if (typical) found.dtype = typical->dtype;
+  for (unsigned index = 0; index < rule->shaped; ++index) {
+    if (call[index].is_tensor()) found.shapes.push_back(call[index].sizes());
+  }
+  return found;
 }
 
 std::vector<OpStatus> op_statuses(const std::string& name) {

@@ -29,11 +29,17 @@ const std::vector<std::string>& op_names();
 
 void set_user_formula(const std::string& name, bool on);
 
-// The arithmetic of a call that passed no tap, such as a node in a fused op. Empty if the op has no
-// rule, or the rule cannot count that call.
-std::optional<cost::Cost> cost_by_rule(const std::string& name, const std::string& overload,
-                                       std::span<const cost::Operand> arguments,
-                                       std::span<const cost::Operand> results);
+struct CallCost {
+  cost::Cost cost;
+  std::uint8_t dtype = kNoDtype;
+  std::vector<cost::Sizes> shapes;  // those that a contraction is listed under
+};
+
+// The cost of a call that passed no tap, such as a node in a fused op or an op in a trace. Empty if
+// the op has no rule, or the rule cannot count that call.
+std::optional<CallCost> cost_by_rule(const std::string& name, const std::string& overload,
+                                     std::span<const cost::Operand> arguments,
+                                     std::span<const cost::Operand> results);
 
 // Name, overload, treatment ("contraction", "formula", "uncounted", "inner ops" or "no work") and
 // whether its tap is typed: for each overload of one op, or of all.

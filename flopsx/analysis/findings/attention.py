@@ -30,8 +30,8 @@ def _on_scores(ops: Sequence[Op]) -> list[Op]:
     if not {(rows, columns) for rows, _, columns in sizes} & {each[:2] for each in sizes}:
         return []
     # The same ops also work on queries and keys, which are smaller.
-    least = softmax.bytes / (softmax.calls or 1) / 4
-    large = (op for op in ops if op.bytes >= least * op.calls)
+    least = (softmax.bytes or 0) / (softmax.calls or 1) / 4
+    large = (op for op in ops if (op.bytes or 0) >= least * op.calls)
     return batched + [op for op in large if _works_on_scores(op)]
 
 

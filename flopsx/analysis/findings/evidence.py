@@ -9,6 +9,8 @@ from flopsx.result.op import Op
 from flopsx.result.profile import ProfileData
 from flopsx.units import block_pattern, describe_seconds, where
 
+_COMPILED = ("inductor::", "kernel::triton_")
+
 
 class Evidence:
     """A profile, with the totals and indexes that the searches for findings share.
@@ -25,8 +27,12 @@ class Evidence:
         self.wall = (wall or 0.0) * ranks
         self.steps = max(1, profile.steps) * ranks
         self.on_device = device_seconds_of(profile.total.all_phases) is not None
+        # Only kernel records measure how long the device waited for the host.
+        whole = profile.total.all_phases
+        self.idle = None if whole.busy_seconds is None else whole.device_wait_seconds
+        self.marker = "record_function()" if profile.trace else "flopsx.region()"
         self.garbage_seconds = profile.garbage_seconds or 0.0
-        self.is_compiled = any(op.name.startswith("inductor::") for op in profile.ops)
+        self.is_compiled = any(op.name.startswith(_COMPILED) for op in profile.ops)
         self.types: dict[str | None, str] = {node.name: node.type for node in profile.modules}
         self.ops_in = grouped(profile.ops, lambda op: op.module)
         self.ops = [
@@ -35,6 +41,14 @@ class Evidence:
         self.waits_in = sum_by_key(
             ((row.module, row.phase), row.wait_seconds or 0.0) for row in profile.collectives
         )
+
+    @property
+    def for_data(self) -> float:
+        """The time that is lost to data loading. A device with queued work loses nothing."""
+        if not ((run := self.profile.run) and run.data):
+            return 0.0
+        seconds = self.wall * run.data / (run.training + run.data)
+        return seconds if self.idle is None else min(seconds, self.idle)
 
     def share(self, seconds: float) -> float:
         return min(1.0, seconds / self.wall)

@@ -6,15 +6,17 @@ from typing import NamedTuple
 from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.findings.remedies import NOT_COMPILED, for_small_calls
-from flopsx.analysis.op_groups import grouped, module_of, seconds_of
+from flopsx.analysis.op_groups import grouped, has_ops, module_of, seconds_of, sum_by_key
 from flopsx.result.cost import PHASES, by_phase
 from flopsx.result.node import Node
 from flopsx.units import block_pattern, describe_seconds, where
 
 _LEAST_OVERHEAD = 0.4
+_LEAST_IDLE = 0.25
 _LEAST_PYTHON = 0.2
 # This is far more than the call of a module or an op takes, even on a slow and busy host.
 _SLOW_CALL_SECONDS = 300e-6
+_LONG_KERNEL_SECONDS = 100e-6  # the host launches kernels of this length faster than they run
 _AROUND_COMPILING = 0.05
 _READS = ("aten::_local_scalar_dense", "aten::nonzero", "aten::masked_select", "aten::equal")
 
@@ -28,7 +30,7 @@ class _Code(NamedTuple):
 
 def slow_python(evidence: Evidence) -> Iterator[Finding]:
     """Finds module classes whose own code is slow. The modules of a class share their code."""
-    if evidence.profile.total.forward.flops is None:
+    if not has_ops(evidence.profile):
         return
     least = _LEAST_PYTHON * evidence.wall
     for kind, members in grouped(evidence.profile.modules, lambda node: node.type).items():
@@ -84,14 +86,16 @@ def small_calls(evidence: Evidence, slow: Iterable[Finding]) -> Iterator[Finding
     nodes = [node for node in evidence.profile.modules if node.type not in explained]
     lost = {node.name: evidence.roofline.host_seconds(node) for node in nodes}
     seconds = sum(lost.values())
-    if seconds - evidence.garbage_seconds < _LEAST_OVERHEAD * evidence.wall:
+    least = _LEAST_OVERHEAD if evidence.idle is None else _LEAST_IDLE
+    if seconds - evidence.garbage_seconds < least * evidence.wall:
         return
     module = _worst(nodes, lost)
     ops = [op for node in nodes for op in evidence.ops_in.get(node.name, ())]
     subject = "Waiting for the host takes" if evidence.on_device else "Python and dispatch take"
     text = f"{subject} {evidence.time(seconds)} within the model, most of all {where(module)}."
-    if calls := sum(op.calls for op in ops):
-        each = describe_seconds(seconds_of(ops) / calls)
+    timed = ops if evidence.idle is None else [op for op in ops if op.kernel_seconds]
+    if calls := sum(op.calls for op in timed):
+        each = describe_seconds(seconds_of(timed) / calls)
         unit = " a step" if evidence.profile.steps > 1 else ""
         text += f" It makes {calls / evidence.steps:,.0f} op calls{unit}, of {each} on average."
     reads = grouped((op for op in ops if op.name in _READS), lambda op: block_pattern(op.module))
@@ -106,6 +110,47 @@ def small_calls(evidence: Evidence, slow: Iterable[Finding]) -> Iterator[Finding
     else:
         text += f" {for_small_calls(evidence)}"
     yield Finding("host", evidence.share(seconds), text, module)
+
+
+def idle_device(evidence: Evidence, found: Iterable[Finding]) -> Iterator[Finding]:
+    """Finds a device that waits for the host where no module is known, as in some traces."""
+    profile = evidence.profile
+    if evidence.idle is None or any(node.calls for node in profile.modules):
+        return
+    explained = {each.kind for each in found}
+    phases = [each for each in PHASES if each not in explained]
+    waits = {phase: getattr(profile.total, phase).device_wait_seconds for phase in phases}
+    for_data = evidence.for_data if "loading" in explained else 0.0
+    waits["forward"] = max(0.0, waits["forward"] - for_data)
+    if (seconds := sum(waits.values())) < _LEAST_IDLE * evidence.wall:
+        return
+    phase = max(waits, key=waits.__getitem__)
+    in_regions = {
+        each.name: getattr(each.own, phase).device_wait_seconds for each in profile.regions
+    }
+    region = max(in_regions, key=in_regions.__getitem__, default=None)
+    region = region if region and 2 * in_regions[region] > waits[phase] else None
+    text = f"The GPU waits for the host {evidence.time(seconds)}"
+    if any(not op.name.startswith("kernel::") for op in profile.ops):
+        text += f", most of all in {f'the region {region} ({phase})' if region else phase}"
+    text += f". {_cause_of_waiting(evidence, seconds)}"
+    yield Finding("host", evidence.share(seconds), text, region=region, phase=phase)
+
+
+def _cause_of_waiting(evidence: Evidence, seconds: float) -> str:
+    ops = evidence.profile.ops
+    on_host = sum_by_key((op.name, op.host_seconds or 0.0) for op in ops if op.device == "cpu")
+    if on_host and 2 * on_host[name := max(on_host, key=on_host.__getitem__)] > seconds:
+        return f"{name} runs on the CPU meanwhile: move it to the GPU, or into a loader's workers."
+    launching = [op for op in ops if op.kernel_seconds and op.family != "communication"]
+    calls = sum(op.calls for op in launching)
+    if seconds > calls * _SLOW_CALL_SECONDS or seconds_of(launching) > calls * _LONG_KERNEL_SECONDS:
+        return "That is more than its launches explain: look for Python code, I/O and waits."
+    unit = " a step" if evidence.profile.steps > 1 else ""
+    return (
+        f"It makes {calls / evidence.steps:,.0f} op calls{unit}, of "
+        f"{describe_seconds(seconds_of(launching) / calls)} on average. {for_small_calls(evidence)}"
+    )
 
 
 def _worst(nodes: Iterable[Node], lost: dict[str, float]) -> str:

@@ -5,7 +5,14 @@ from collections.abc import Iterator, Sequence
 from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.findings.remedies import for_other_ops
-from flopsx.analysis.op_groups import grouped, seconds_of, slowest, slowest_first
+from flopsx.analysis.op_groups import (
+    grouped,
+    has_ops,
+    may_have_macs,
+    seconds_of,
+    slowest,
+    slowest_first,
+)
 from flopsx.result.op import Op
 from flopsx.units import block_pattern, percent, plural
 
@@ -19,21 +26,29 @@ _STANDS_FOR_CLASS = 0.75
 
 def other_ops(evidence: Evidence, given: Sequence[Op]) -> Iterator[Finding]:
     """Yields the slowest groups of ops without MACs. No op is in two findings."""
-    left = [op for op in given if not op.macs]
+    left = [op for op in given if not may_have_macs(op) and op.family != "communication"]
     for _ in range(_MOST):
         by_op = slowest(left, lambda op: op.name)
-        by_class = slowest(left, lambda op: evidence.types.get(op.module))
+        by_class = slowest(left, lambda op: (evidence.types.get(op.module), _if_unknown(op)))
         if seconds_of(by_op) < _STANDS_FOR_CLASS * seconds_of(by_class):
             ops = by_class
         else:
             place = slowest(by_op, lambda op: block_pattern(op.module))
             ops = place if seconds_of(place) >= 0.9 * seconds_of(by_op) else by_op
+        # An op that is too small to report must not take its share away from a class that is not.
+        if ops and not _finding(evidence, ops) and _finding(evidence, by_class):
+            ops = by_class
         if seconds_of(ops) < _LEAST_IN_ONE_PLACE * evidence.wall:
             return
         if finding := _finding(evidence, ops):
             yield finding
         taken = set(map(id, ops))
         left = [op for op in left if id(op) not in taken]
+
+
+def _if_unknown(op: Op) -> str | None:
+    """An op that nothing is known of may be a product, so it joins no group of other ops."""
+    return op.name if op.family is None and not op.name.startswith("aten::") else None
 
 
 def _finding(evidence: Evidence, ops: Sequence[Op]) -> Finding | None:
@@ -64,7 +79,7 @@ def _finding(evidence: Evidence, ops: Sequence[Op]) -> Finding | None:
 
 def classes_without_weights(evidence: Evidence) -> Iterator[Finding]:
     """Finds slow module classes without parameters under detail="module", which has no ops."""
-    if evidence.profile.total.forward.flops is not None:
+    if has_ops(evidence.profile):
         return
     leaves = [node for node in evidence.profile.modules if not node.params and not node.children]
     for kind, nodes in grouped(leaves, lambda node: node.type).items():

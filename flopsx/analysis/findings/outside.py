@@ -1,5 +1,6 @@
 """Finds time that passes outside the models and the optimizer, and names its cause if known."""
 
+import math
 from collections.abc import Iterator
 
 from flopsx.analysis.findings.evidence import Evidence
@@ -26,16 +27,18 @@ def outside(evidence: Evidence) -> Iterator[Finding]:
     profile, least = evidence.profile, _LEAST_OUTSIDE * evidence.wall
     if not any(node.calls for node in profile.modules):
         return
-    left = _seconds_outside(evidence) - evidence.garbage_seconds
-    if (run := profile.run) and run.data:
-        left -= evidence.wall * run.data / (run.training + run.data)
+    left = _seconds_outside(evidence) - evidence.garbage_seconds - evidence.for_data
 
     # A region may lie within a module. Those outside must fit into the total's own time.
     own = profile.total.own
     room = (own.all_phases.host_seconds or 0.0) - (own.optimizer.host_seconds or 0.0)
+    waits = {
+        node.name: math.inf if evidence.idle is None else node.all_phases.device_wait_seconds
+        for node in profile.regions
+    }
     times = ((node.own.all_phases.host_seconds or 0.0, node.name) for node in profile.regions)
     for seconds, name in sorted(times, reverse=True):
-        if seconds <= room * 1.001 and min(seconds, left) >= least:
+        if seconds <= room * 1.001 and min(seconds, left, waits[name]) >= least:
             room -= seconds
             seconds = min(seconds, left)
             left -= seconds
@@ -52,10 +55,12 @@ def outside(evidence: Evidence) -> Iterator[Finding]:
             yield Finding("outside", seconds / evidence.wall, text, region=name)
 
     left -= seconds_of(op for op in evidence.ops_in.get(None, ()) if op.phase != "optimizer")
+    if evidence.idle is not None:
+        left = min(left, profile.total.own.all_phases.device_wait_seconds)
     if left >= least:
         text = (
             f"{evidence.time(left)} passes outside the model and the optimizer, and its cause is "
-            "unknown: the program was idle, or in code of its own. Put flopsx.region() around a "
+            f"unknown: the program was idle, or in code of its own. Put {evidence.marker} around a "
             "suspect to time it."
         )
         yield Finding("outside", left / evidence.wall, text)

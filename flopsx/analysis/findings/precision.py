@@ -4,7 +4,14 @@ from collections.abc import Iterator
 
 from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
-from flopsx.analysis.op_groups import describe_ops, heaviest, module_of, seconds_of, sum_by_key
+from flopsx.analysis.op_groups import (
+    describe_ops,
+    heaviest,
+    macs_of,
+    module_of,
+    seconds_of,
+    sum_by_key,
+)
 from flopsx.result.op import Op
 
 _LEAST_MACS = 0.02
@@ -14,7 +21,7 @@ _LEAST_GAIN = 0.2
 
 def precision(evidence: Evidence) -> Iterator[Finding]:
     products = [op for op in evidence.profile.ops if op.macs and op.phase != "optimizer"]
-    macs = sum_by_key((op.dtype or "", op.macs) for op in products)
+    macs = sum_by_key((op.dtype or "", op.macs or 0) for op in products)
     narrow = sum(n for name, n in macs.items() if name.endswith("float16") or "float8" in name)
 
     def report(dtype: str, setting: str, remedy: str) -> Iterator[Finding]:
@@ -46,7 +53,9 @@ def _no_mixed_precision(evidence: Evidence) -> Iterator[Finding]:
         return
     wide = [op for op in evidence.ops if op.macs and op.dtype == "float32"]
     wide = [op for op in wide if roofline.op_bound(op) == "compute"]
-    gain = sum((roofline.product_seconds(op) or 0.0) - 2 * op.macs / peaks[dtype] for op in wide)
+    gain = (
+        sum(roofline.product_seconds(op) or 0.0 for op in wide) - 2 * macs_of(wide) / peaks[dtype]
+    )
     if gain >= _LEAST_GAIN * evidence.wall:
         remedy = "Use torch.autocast"
         if "tf32" in peaks and not evidence.profile.environment.tf32_matmul:
@@ -62,7 +71,7 @@ def _slow_in_16_bits(evidence: Evidence) -> Iterator[Finding]:
         return
     narrow = [op for op in evidence.ops if op.macs and (op.dtype or "").endswith("float16")]
     at_peak = sum(roofline.product_seconds(op) or 0.0 for op in narrow)
-    gain = min(at_peak, seconds_of(narrow)) - sum(2 * op.macs / peak for op in narrow)
+    gain = min(at_peak, seconds_of(narrow)) - 2 * macs_of(narrow) / peak
     if gain >= _LEAST_GAIN * evidence.wall:
         text = f"float32 in place of 16-bit products could save {evidence.time(gain)}"
         remedy = "This device's 16-bit peak is the lower one: turn autocast off, or call float()."

@@ -10,6 +10,7 @@ from flopsx.analysis.op_groups import (
     describe_ops,
     grouped,
     like_ops,
+    macs_of,
     matrix_sizes,
     module_of,
     seconds_of,
@@ -26,6 +27,7 @@ _LEAST_THIN = 0.15
 _LEAST_DOMINANT = 0.35
 # Without peaks, a product is slow if the profile's others are so many times as fast.
 _SLOWER_THAN_OTHERS = 4
+_SLOWER_THAN_BEST = 1.5  # no kernel reaches a card's peak, and a usual one is below the best
 _LEAST_MACS_TO_COMPARE = 0.25  # the others' MACs, as a share of the product's own
 _FEW_ROWS = 8
 _LEAST_WEIGHT_SIDE = 128
@@ -77,7 +79,7 @@ def _slow(evidence: Evidence, ops: Sequence[Op]) -> Iterator[Finding]:
 
 
 def _work(ops: Sequence[Op]) -> _Work:
-    return sum(op.macs - op.masked_macs for op in ops), seconds_of(ops)
+    return macs_of(ops) - sum(op.masked_macs or 0 for op in ops), seconds_of(ops)
 
 
 def _at_the_others_rate(ops: Sequence[Op], totals: Mapping[str | None, _Work]) -> float:
@@ -99,18 +101,20 @@ def _judge(
     if roofline.least_seconds(ops[0]) is not None:
         kind, measure, slower = "roofline", "its roofline", 2
         least = sum(roofline.least_seconds(op) or 0.0 for op in ops)
+        best = sum(roofline.attainable_seconds(op) or 0.0 for op in ops)
     else:
         kind, measure, slower = "slowest", "the other products' rate", _SLOWER_THAN_OTHERS
         least, least_share = _at_the_others_rate(ops, totals), _LEAST_SPREAD
-    share = (seconds - least) / evidence.wall
-    if share < least_share or slower * least >= seconds:
+        best = least
+    share = (seconds - best) / evidence.wall
+    if share < least_share or max(slower * least, _SLOWER_THAN_BEST * best) >= seconds:
         return None
     worst, *others = sorted(like_ops(ops), key=seconds_of, reverse=True)
     subject = describe_ops(worst)
     if others:
         subject = f"{ops[0].name} in {len(others) + 1:,} places, most of all {subject},"
     text = (
-        f"{subject} loses {evidence.time(seconds - least)}: it reaches {percent(least / seconds)} "
+        f"{subject} loses {evidence.time(seconds - best)}: it reaches {percent(least / seconds)} "
         f"of {measure}. {for_product(evidence, worst[0])}"
     )
     about = (module_of(worst), ops[0].name, worst[0].shapes)
@@ -133,7 +137,7 @@ def dominant(evidence: Evidence, found: Sequence[Finding]) -> Iterator[Finding]:
         same = (each for each in found if block_pattern(each.module) == block_pattern(module))
         if sum(each.share for each in same if each.kind != "host") < _LEAST_SPREAD:
             main = max(group, key=lambda op: op.seconds or 0.0)
-            macs = sum(op.macs for op in group) / sum(op.macs for op in ops)
+            macs = macs_of(group) / macs_of(ops)
             text = f"{evidence.time(seconds)} and {macs:.0%} of the MACs"
             if group is attention:
                 text = (

@@ -1,6 +1,7 @@
 """Runs every search for findings, and orders the results by what to fix first."""
 
 import math
+import re
 from collections.abc import Iterator
 
 from flopsx.analysis.findings import attention, host, other_ops, outside, products, ranks, training
@@ -11,7 +12,9 @@ from flopsx.analysis.findings.memory import memory_findings
 from flopsx.analysis.findings.precision import precision
 from flopsx.analysis.findings.steps import step_findings
 from flopsx.analysis.roofline import Roofline
+from flopsx.result.environment import Trace
 from flopsx.result.profile import ProfileData
+from flopsx.units import where
 
 # A finding that saves no time comes after any finding with this share of the time at stake.
 _LARGE_SHARE = 0.25
@@ -24,8 +27,13 @@ def findings(profile: ProfileData, roofline: Roofline, wall: float | None) -> tu
     if evidence.wall:
         found += _about_time(evidence)
         found += products.dominant(evidence, tuple(found))
-    found += step_findings(profile)
+    found += step_findings(evidence)
+    if evidence.wall:
+        found += host.idle_device(evidence, tuple(found))
     found += [*training.unused(evidence), *memory_findings(profile, evidence.wall)]
+
+    if profile.trace:
+        found = [_for_a_trace(each, profile.trace) for each in found]
 
     ran_out = any(each.kind == "out of memory" for each in found)
     never_learns = any(not each.steps_used for each in profile.unused_parameters)
@@ -42,6 +50,16 @@ def findings(profile: ProfileData, roofline: Roofline, wall: float | None) -> tu
         return finding.share, 0
 
     return tuple(sorted(found, key=urgency, reverse=True))
+
+
+def _for_a_trace(finding: Finding, trace: Trace) -> Finding:
+    text = finding.text
+    if not trace.has_stacks:  # all work is then in no module, wherever it ran
+        text = re.sub(rf"(, most of all|,)? {where(None)}", "", text)
+    if finding.kind == "host":
+        stacks = ", above all with_stack=True" * trace.has_stacks
+        text += f" Some of this is the overhead of torch.profiler{stacks}."
+    return finding._replace(text=text)
 
 
 def _about_time(evidence: Evidence) -> Iterator[Finding]:

@@ -1,52 +1,80 @@
 """Finds waits for communication, and the ranks that the others wait for."""
 
+import math
 from collections.abc import Iterator
 
 from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.op_groups import sum_by_key
-from flopsx.units import block_pattern, describe_seconds, where
+from flopsx.result.ranks import Collective
+from flopsx.units import block_pattern, describe_bytes, describe_seconds, where
 
 _LEAST_WAITING = 0.1
+_OF_PROCESS_GROUPS = ("kernel::nccl", "kernel::rccl")  # the collectives have these kernels too
 
 
 def communication(evidence: Evidence) -> Iterator[Finding]:
-    # `busy_seconds` is a wait of the device's, which the host did not share.
-    waits = sum_by_key(
-        ((row.name, block_pattern(row.module)), (row.wait_seconds or 0) + (row.busy_seconds or 0))
-        for row in evidence.profile.collectives
-    )
+    profile = evidence.profile
+    waits = sum_by_key((_kind_of(row), _lost_by(row)) for row in profile.collectives)
+    # Some libraries communicate in kernels of their own, on the stream that computes.
+    for op in profile.ops:
+        if op.family == "communication" and not op.name.startswith(_OF_PROCESS_GROUPS):
+            waits[op.name, block_pattern(op.module)] += op.kernel_seconds or 0.0
     seconds = sum(waits.values())
     if seconds >= _LEAST_WAITING * evidence.wall:
         name, module = max(waits, key=waits.__getitem__)
+        rows = [row for row in profile.collectives if _kind_of(row) == (name, module)]
         text = (
             f"{evidence.time(seconds)} is spent waiting for communication, most of all for {name} "
-            f"{where(module)}. {_remedy(evidence, name)}"
+            f"{where(module)}. {_rate(evidence, rows)}{_remedy(evidence, name)}"
         )
         yield Finding("communication", evidence.share(seconds), text, module, name)
+
+
+def _kind_of(row: Collective) -> tuple[str, str | None]:
+    return row.name, block_pattern(row.module)
+
+
+def _lost_by(row: Collective) -> float:
+    """With kernel records, only what no computation hid is lost, however long the host waited."""
+    return (row.wait_seconds or 0.0) if row.busy_seconds is None else row.busy_seconds
+
+
+def _rate(evidence: Evidence, rows: list[Collective]) -> str:
+    """Describes the rate of the kernels beside the link's, which tells waiting from sending."""
+    known = [row for row in rows if row.bytes and row.kernel_seconds]
+    if not known:
+        return ""
+    rate = sum(row.bytes or 0 for row in known) / sum(row.kernel_seconds or 0.0 for row in known)
+    peaks, size = evidence.roofline.peaks, max(row.group_size or math.inf for row in known)
+    link = peaks.link if peaks and size <= peaks.node_size else None
+    beside = f", where the card's link can carry {describe_bytes(link)}/s" if link else ""
+    return f"Its kernels get through {describe_bytes(rate)}/s of buffers{beside}. "
 
 
 def _remedy(evidence: Evidence, name: str) -> str:
     job = evidence.profile.job
     if job and job.stragglers:
-        return f"That includes waiting for rank {job.stragglers[0].rank}: begin there."
+        return f"The time includes waiting for rank {job.stragglers[0].rank}: begin there."
     if name == "all_reduce" and (times := _reductions_a_step(evidence)) > 1:
         return (
             f"Gradients are reduced {times} times a step: accumulate all but the last micro-batch "
             "under no_sync()."
         )
     if job is None:
-        return "That includes waiting for slower ranks: merge the ranks' profiles to find them."
+        return "The time includes waiting for slower ranks: merge the ranks' profiles to find them."
+    if len(job.ranks) < job.world_size:
+        return "The time includes waiting for slower ranks, which may be among the missing ones."
     return "No rank is slower throughout: send fewer bytes, or do more work between exchanges."
 
 
 def _reductions_a_step(evidence: Evidence) -> int:
     """Returns the model's calls per step if each backward reduced all gradients, and else 1."""
     total = evidence.profile.total
-    trained = total.param_bytes * total.trainable_params / (total.params or 1)
-    model = max(total.children, key=lambda node: node.trainable_params, default=total)
+    trained = (total.param_bytes or 0) * (total.trainable_params or 0) / (total.params or 1)
+    model = max(total.children, key=lambda node: node.trainable_params or 0, default=total)
     rows = (row for row in evidence.profile.collectives if row.name == "all_reduce")
-    sent = sum(row.bytes for row in rows if row.phase == "backward")
+    sent = sum(row.bytes or 0 for row in rows if row.phase == "backward")
     if not sent or abs(sent - model.calls * trained) > 0.1 * sent:
         return 1
     return model.calls // evidence.steps

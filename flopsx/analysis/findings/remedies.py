@@ -68,7 +68,11 @@ def for_other_ops(evidence: Evidence, ops: Sequence[Op]) -> str:
         if seconds_of(main) < _LEAST_MAIN * seconds_of(ops):
             break
         family = main[0].family or ("" if name.startswith("aten::") else "custom")
-        if remedy := _REMEDIES.get(name) or _REMEDIES.get(family):
+        # Advice for a family must cover most of the group: a norm's casts are not stray copies.
+        is_usual = 2 * seconds_of(op for op in ops if op.family == main[0].family) >= seconds_of(
+            ops
+        )
+        if remedy := _REMEDIES.get(name) or (_REMEDIES.get(family) if is_usual else None):
             return remedy.format(it="It" if len(by_name) == 1 else name)
         if benchmark_of(main[0]) == "batch_norm" and not evidence.profile.total.backward.flops:
             return "For inference, call eval() and fold the norm into the layer before it."
@@ -100,7 +104,8 @@ def for_product(evidence: Evidence, op: Op) -> str:
                 "that is the side, or else join several such products."
             )
     if op.family == "attention":
-        return "Try another kernel, with torch.nn.attention.sdpa_kernel, or do without a mask."
+        mask = ", or do without a mask" * (on_cpu or "flash" not in op.name)  # flash takes none
+        return f"Try another kernel, with torch.nn.attention.sdpa_kernel{mask}."
     suspects = "denormal values, and other work on the cores" if on_cpu else "other work on the GPU"
     return f"Its shapes do not explain that. Look for strided inputs, {suspects}."
 

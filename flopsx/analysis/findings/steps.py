@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean, median
 
+from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
 from flopsx.result.profile import ProfileData
 from flopsx.result.steps import SlowStep, StepTimes, Stretch, describe_cause, middle_of
@@ -28,15 +29,16 @@ _REMEDIES = {
     "outside": "Put flopsx.region() around logging, saving and other suspects.",
 }
 _NO_CAUSE = "To see where, observe every step and keep a timeline."
+_IN_A_VIEWER = "To see where, open the trace at that step in a viewer."
 
 
-def step_findings(profile: ProfileData) -> Iterator[Finding]:
+def step_findings(evidence: Evidence) -> Iterator[Finding]:
+    profile = evidence.profile
     times = profile.step_times
     if times and times.count >= _LEAST_STEPS and times.median and times.mean:
-        yield from _stalls(times, profile.slowest_steps, _occasional_generation(profile, times))
+        yield from _stalls(profile, times, _occasional_generation(profile, times))
         yield from _drift(times)
-    run = profile.run
-    if run and run.training and (share := run.data / (run.data + run.training)) >= _LEAST_LOADING:
+    if evidence.wall and (share := evidence.for_data / evidence.wall) >= _LEAST_LOADING:
         yield Finding(
             "loading",
             share,
@@ -66,9 +68,8 @@ def _occasional_generation(profile: ProfileData, times: StepTimes) -> float:
     return seconds if is_rare else 0.0
 
 
-def _stalls(
-    times: StepTimes, slowest: tuple[SlowStep, ...], generating: float
-) -> Iterator[Finding]:
+def _stalls(profile: ProfileData, times: StepTimes, generating: float) -> Iterator[Finding]:
+    slowest = profile.slowest_steps
     least = max(_STALL_RATIO * times.median, times.median + _LEAST_STALL_SECONDS)
     slow = [step for step in slowest if step.seconds >= least]
     # The first step warms up, and recompiles have a finding of their own.
@@ -102,7 +103,7 @@ def _stalls(
         text += f" {who} lost the time {cause}."
     if generating:
         text += f" Calls of generate() explain up to {generating / lost:.0%} of the lost time."
-    text += " " + _REMEDIES.get(typical.cause or "", _NO_CAUSE)
+    text += " " + _REMEDIES.get(typical.cause or "", _IN_A_VIEWER if profile.trace else _NO_CAUSE)
     yield Finding("stall", share, text, typical.module, region=typical.region, phase=typical.phase)
 
 

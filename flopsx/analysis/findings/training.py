@@ -4,7 +4,14 @@ from collections.abc import Iterator
 
 from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
-from flopsx.analysis.op_groups import heaviest, is_backward_op, module_of, seconds_of, slowest
+from flopsx.analysis.op_groups import (
+    heaviest,
+    is_backward_op,
+    macs_of,
+    module_of,
+    seconds_of,
+    slowest,
+)
 from flopsx.units import percent, where
 
 _LEAST_RECOMPUTED = 0.02
@@ -15,14 +22,16 @@ def recompute(evidence: Evidence) -> Iterator[Finding]:
     profile, wall = evidence.profile, evidence.wall
     # The user cannot avoid what a fused backward op recomputes.
     ops = [op for op in profile.ops if op.phase == "recompute" and not is_backward_op(op)]
-    macs = sum(op.macs for op in ops) / (profile.total.all_phases.macs or 1)
+    macs = macs_of(ops) / (profile.total.all_phases.macs or 1)
     # The same holds for cheap ops that the compiler recomputes instead of saving their results.
     cheap = seconds_of(op for op in ops if op.family == "fused")
     seconds = (profile.total.recompute.seconds or 0.0) - cheap
     share = seconds / wall if wall else macs
     if max(macs, share) >= _LEAST_RECOMPUTED:
         module = module_of(heaviest(ops)) if ops else None
-        stakes = [f"{macs:.0%} of the MACs"] if ops else []
+        stakes = (
+            [f"{macs:.0%} of the MACs"] if ops and profile.total.forward.macs is not None else []
+        )
         stakes += [evidence.time(seconds)] if wall else []
         text = (
             f"Recomputation takes {' and '.join(stakes)}"
@@ -60,7 +69,7 @@ def unused(evidence: Evidence) -> Iterator[Finding]:
     largest = max(parameters, key=lambda parameter: parameter.size)
     size = sum(parameter.size for parameter in parameters)
     subject = f"{size:,} trainable parameters"
-    if size <= profile.total.trainable_params:
+    if size <= (profile.total.trainable_params or 0):
         subject += f" ({percent(size / (profile.total.trainable_params or 1))} of all)"
     if never:
         text = (

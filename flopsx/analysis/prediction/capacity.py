@@ -35,4 +35,4 @@ def fits(profile: ProfileData) -> bool | None:
     if needed is not None:
         return needed <= capacity
     is_whole = total.local_params == total.params and profile.environment.device_count == 1
-    return False if is_whole and total.param_bytes > capacity else None
+    return False if is_whole and (total.param_bytes or 0) > capacity else None

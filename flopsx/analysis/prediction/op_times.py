@@ -62,12 +62,12 @@ class OpTimeModel:
 
     def _listed(self, op: Op, moved: float) -> float:
         if op.family == "attention" and op.macs:
-            done = 1 - op.masked_macs / op.macs
+            done = 1 - (op.masked_macs or 0) / op.macs
             arithmetic = self.peak_seconds(op) * done / self.attention_share
         elif op.macs:
             arithmetic = self.peak_seconds(op) * _padding(op, self._tile) / self.product_share
         else:
-            arithmetic = self._roofline.plain_seconds(op, op.flops)
+            arithmetic = self._roofline.plain_seconds(op, op.flops or 0)
         traffic = moved / (self._bandwidth * BANDWIDTH_SHARE)
         # Near the roofline's ridge, arithmetic and memory traffic overlap only in part.
         return op.calls * self._latency + math.hypot(arithmetic, traffic)
@@ -130,7 +130,7 @@ def _bytes_moved(op: Op) -> float:
     """Returns the op's bytes. If its offsets were not read, tokens choose experts at random."""
     routed = _routing(op)
     if not (routed and op.bytes) or (op.accuracy == "exact" and op.device != "meta"):
-        return op.bytes
+        return op.bytes or 0
     tokens, experts, inputs, outputs = routed
     # An exact count from the meta device was saved by a release that counted every expert.
     counted = experts if op.accuracy == "exact" else min(experts, tokens)

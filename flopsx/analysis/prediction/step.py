@@ -85,8 +85,9 @@ class Prediction:
 
 
 def predict(profile: ProfileData, roofline: Roofline) -> tuple[Prediction | None, str | None]:
-    """Returns (prediction, None), or (None, a missing peak), or two Nones without peaks or ops."""
-    if roofline.peaks is None or not profile.ops:
+    """Returns (prediction, None), or (None, a missing peak), or two Nones if none applies."""
+    # A trace has ops that cannot be counted, and may lack the sizes of its collectives.
+    if roofline.peaks is None or not profile.ops or profile.trace:
         return None, None
     try:
         return _predict(profile, roofline, roofline.peaks), None

@@ -67,8 +67,9 @@ def has_tf32(device: torch.device) -> bool:
 
 def _busiest(ops: Sequence[Op]) -> str | None:
     work = dict.fromkeys(map(attrgetter("device"), ops), 0)
+    # A declared cost has no dtype.
     for op in ops if len(work) > 1 else ():
-        work[op.device] += op.flops + op.bytes if op.dtype else 0  # a declared cost has none
+        work[op.device] += (op.flops or 0) + (op.bytes or 0) if op.dtype else 0
     return max(work, key=work.__getitem__, default=None)
 
 

@@ -107,7 +107,7 @@ class EngineProfiler:
             if schedule.profile is not None:
                 root = schedule.profile[""]
                 self.flops, self.macs = root.forward.flops or 0, root.forward.macs or 0
-                self.params = root.params
+                self.params = root.params or 0
         return result
 
     @never_compiled

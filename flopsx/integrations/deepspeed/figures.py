@@ -67,7 +67,7 @@ def figures_of(
         macs = sum((child.macs for child in children), own.macs or 0)
         flops = sum((child.flops for child in children), own.flops or 0)
         seconds = sum((child.seconds for child in children), getattr(own, clock) or 0.0)
-        return Figures(label, node.type, module, node.params, macs, flops, seconds, children)
+        return Figures(label, node.type, module, node.params or 0, macs, flops, seconds, children)
 
     root = profile[""]
     own = root.own.forward

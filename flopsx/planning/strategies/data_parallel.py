@@ -109,8 +109,9 @@ class Sharded(SingleDevice):
 
     def finish(self, profile: Profile) -> Profile:
         def change(node: Node) -> int:
-            whole = 4 * node.params if self._is_mixed else node.param_bytes
-            return math.ceil(whole / self._gpus) - node.param_bytes
+            stored = node.param_bytes or 0
+            whole = 4 * (node.params or 0) if self._is_mixed else stored
+            return math.ceil(whole / self._gpus) - stored
 
         rows = (
             Collective(name, None, phase, self._gpus, len(sizes), sum(sizes), None, None)
@@ -209,7 +210,7 @@ def _holding(profile: Profile, kind: str, more: Callable[[Node], int], shards: i
         return replace(
             node,
             children=tuple(map(changed, node.children)),
-            local_params=math.ceil(node.params / shards),
+            local_params=math.ceil((node.params or 0) / shards),
             memory=held and replace(held, at_peak_bytes=max(0, held.at_peak_bytes + more(node))),
         )
 

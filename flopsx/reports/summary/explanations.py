@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 
 from flopsx import units
-from flopsx.analysis.op_groups import grouped, is_backward_op, sum_by_key
+from flopsx.analysis.op_groups import grouped, has_ops, is_backward_op, macs_of, sum_by_key
 from flopsx.analysis.summary import Analyzed
 from flopsx.result.cost import Cost
+from flopsx.result.metrics import clock_of
 from flopsx.result.node import Node
 from flopsx.result.op import Op
 
@@ -30,9 +31,9 @@ def _own_work(profile: Analyzed) -> Iterator[str]:
         while len(chain[-1].children) == 1 and chain[-1].children[0].children:
             chain.append(chain[-1].children[0])
         node = next((each for each in chain if _loss_of(ops.get(each.name, ()))), model)
-        if node.children and whole.flops is not None:
+        if node.children and has_ops(profile):
             yield from _describe(node, ops.get(node.name, ()), whole, every)
-    if _loss_of(ops.get(None, ())):
+    if _loss_of(ops.get(None, ())) and (profile.total.children or not profile.trace):
         outside = _own(profile.total)
         yield (
             f"Outside any module, forward and backward took {_amount(_size(outside, whole), whole)}"
@@ -82,7 +83,7 @@ def _own(node: Node) -> Cost:
 
 
 def _size(cost: Cost, whole: Cost) -> float:
-    return (cost.seconds if whole.seconds else cost.flops) or 0.0
+    return (getattr(cost, clock_of(whole)) if whole.seconds else cost.flops) or 0.0
 
 
 def _amount(size: float, whole: Cost) -> str:
@@ -91,9 +92,9 @@ def _amount(size: float, whole: Cost) -> str:
 
 def _fused_attention(ops: Sequence[Op]) -> Iterator[str]:
     again = [op for op in ops if op.phase == "recompute"]
-    fused = sum(op.macs for op in again if op.family == "attention" and is_backward_op(op))
+    fused = macs_of(op for op in again if op.family == "attention" and is_backward_op(op))
     if fused:
-        is_all = fused == sum(op.macs for op in again)
+        is_all = fused == macs_of(again)
         part = "The recompute row is" if is_all else f"Of recompute, {units.count(fused)} MACs are"
         text = f"{part} fused attention: its backward computes the scores again."
         is_timed = any(op.seconds for op in ops)

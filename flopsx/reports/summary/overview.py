@@ -4,18 +4,25 @@ from collections.abc import Iterator
 
 from flopsx import units
 from flopsx.analysis.findings.memory import describe_request
+from flopsx.analysis.op_groups import may_have_macs
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary import plan
 from flopsx.reports.summary.gpu import occupancy
 from flopsx.reports.summary.ranks import whose
 from flopsx.reports.summary.steps import step_lines
+from flopsx.result.caveat import HIDDEN_WORK
 from flopsx.result.memory import Memory, describe_kinds
 from flopsx.units import describe_bytes, where
+
+_LEAST_MFU = 0.001  # a lower bound below this says nothing
 
 
 def headline(profile: Analyzed) -> str:
     total = profile.total
     wall = "" if profile.wall_seconds is None else f" in {units.duration(profile.wall_seconds)}"
+    if profile.trace:
+        steps = f" of {units.plural(profile.steps, 'step')}" * profile.trace.has_steps
+        return f"flopsx: totals of a trace{steps}{whose(profile)}{wall}"
     details = [f"{units.count(total.trainable_params)} trainable"]
     if total.active_params != total.params:
         details.append(f"{units.count(total.active_params)} active per token")
@@ -69,7 +76,8 @@ def _work(profile: Analyzed) -> list[str]:
     if not (whole.flops and steps):
         return []
     macs = f"{units.count(whole.macs / steps)} MACs and " if whole.macs else ""
-    return [f"A step is {_at_least(profile)}{macs}{units.count(whole.flops / steps)} FLOPs."]
+    subject = "The trace has" if profile.trace and not profile.trace.has_steps else "A step is"
+    return [f"{subject} {_at_least(profile)}{macs}{units.count(whole.flops / steps)} FLOPs."]
 
 
 def _at_least(profile: Analyzed) -> str:
@@ -97,11 +105,23 @@ def _rates(profile: Analyzed) -> list[str]:
         return []
     environment = profile.environment
     count = f"{environment.device_count} × " if environment.device_count > 1 else ""
+    unknown = "a CPU" if environment.device_type == "cpu" else "an unknown device"
     line = (
         f"Achieved {_at_least(profile)}{units.count(analysis.flops_per_second)} FLOP/s and "
         f"{units.count(analysis.bytes_per_second)}B/s on "
-        f"{count}{environment.device_name or 'an unknown device'}"
+        f"{count}{environment.device_name or unknown}"
     )
     if analysis.mfu is None or analysis.hfu is None:
         return [f"{line}."]
-    return [f"{line}; MFU {units.percent(analysis.mfu)}, HFU {units.percent(analysis.hfu)}."]
+    mfu, hfu = units.percent(analysis.mfu), units.percent(analysis.hfu)
+    if not _lacks_macs(profile):
+        return [f"{line}; MFU {mfu}, HFU {hfu}."]
+    if analysis.mfu < _LEAST_MFU:
+        return [f"{line}; the MFU is not known, since some products may be uncounted."]
+    return [f"{line}; MFU at least {mfu}, HFU at least {hfu}."]
+
+
+def _lacks_macs(profile: Analyzed) -> bool:
+    unknown = (op for op in profile.ops if op.accuracy == "uncounted")
+    is_hidden = any(each.kind == HIDDEN_WORK for each in profile.caveats)
+    return is_hidden or any(may_have_macs(op) or op.family in (None, "fused") for op in unknown)

@@ -73,7 +73,8 @@ def _memory(profile: Analyzed) -> Iterator[str]:
         if capacity and fits is False:
             yield (
                 f"Does not fit on {card}: the parameters alone take "
-                f"{describe_bytes(profile.total.param_bytes)} of its {describe_bytes(capacity)}."
+                f"{describe_bytes(profile.total.param_bytes or 0)} of its "
+                f"{describe_bytes(capacity)}."
             )
         elif capacity:
             yield f"To see whether it fits on {card}, profile it with memory=True."

@@ -7,6 +7,7 @@ from flopsx import units
 from flopsx.analysis.op_groups import grouped
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.table.rows import label_of
+from flopsx.result.metrics import add_up
 from flopsx.result.ranks import Collective, PartlyUsed, RankTime, Spread, describe_ranks
 from flopsx.result.tables import combine_rows
 from flopsx.units import block_pattern, excerpt
@@ -47,7 +48,7 @@ def rank_remarks(profile: Analyzed) -> Iterator[str]:
         if partly := profile.job.partly_used:
             named = excerpt(partly, _partly_used, "job.partly_used")
             yield f"Parameters that only some ranks used: {'; '.join(named)}."
-    elif profile.rank:
+    elif profile.rank and profile.rank.world_size > 1:
         yield "Counts and times are this rank's own. `flopsx merge` combines the ranks."
     if profile.collectives and not profile.transfers and profile.wall_seconds is not None:
         yield (
@@ -74,16 +75,19 @@ def _communication(profile: Analyzed) -> Listing:
     for rows in groups.values():
         first = rows[0]
         module = first.module if len(rows) == 1 else block_pattern(first.module)
-        seconds, moved = sum(row.wait_seconds or 0.0 for row in rows), sum(r.bytes for r in rows)
+        seconds = sum(row.wait_seconds or 0.0 for row in rows)
+        is_recorded = profile.trace is not None and first.busy_seconds is not None
+        moved = add_up([row.bytes for row in rows])
         cells = (
             f"{label_of(module)}: {first.name}",
             first.phase,
             "n/a" if first.group_size is None else f"{first.group_size:,}",
             units.count(sum(row.calls for row in rows)),
             units.count(moved),
-            units.duration(None if first.wait_seconds is None else seconds),
+            # With kernel records, the table of transfers says how long the device was held up.
+            units.duration(None if first.wait_seconds is None or is_recorded else seconds),
         )
-        ranked.append((-seconds, -moved, cells))
+        ranked.append((-seconds, -(moved or 0), cells))
     titles = ("module and call", "phase", "group", "calls", "bytes", "waited")
     return Listing("Communication", titles, [cells for _, _, cells in sorted(ranked)])
 

@@ -5,6 +5,7 @@ from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary import plan
 from flopsx.reports.summary.ranks import rank_remarks
 from flopsx.result.environment import COUNTING_RULES
+from flopsx.result.metrics import device_seconds_of
 from flopsx.result.op import UncountedOp
 from flopsx.result.unused import describe_unused
 
@@ -16,19 +17,20 @@ def remarks(profile: Analyzed, peaks: bool = True) -> list[str]:
     """Returns the caveats that apply to the profile, and then the counting conventions."""
     whole = profile.total.all_phases
     found = []
-    if masked := sum(op.masked_macs for op in profile.ops):
+    if masked := sum(op.masked_macs or 0 for op in profile.ops):
         found.append(
             f"Attention counts as dense. Causal masks remove {masked / (whole.macs or 1):.1%} of "
             "all MACs."
         )
     if bounded := sorted({op.name for op in profile.ops if op.accuracy == "upper bound"}):
-        found.append(f"Upper bounds, since the lengths could not be read: {', '.join(bounded)}.")
+        cause = "the trace lacks values" if profile.trace else "the lengths could not be read"
+        found.append(f"Upper bounds, since {cause}: {', '.join(bounded)}.")
     if whole.shared_seconds and whole.seconds:
         found.append(
             f"{units.percent(whole.shared_seconds / whole.seconds)} of the time is shared: that of "
             "fused kernels that span modules, divided among them by their traffic."
         )
-    if profile.uncounted:
+    if profile.uncounted and whole.macs is not None:
         found.append(_uncounted(profile, whole.seconds))
     if profile.unused_parameters:
         found.append(f"Unused parameters: {'; '.join(describe_unused(profile.unused_parameters))}.")
@@ -44,6 +46,8 @@ def remarks(profile: Analyzed, peaks: bool = True) -> list[str]:
             "host times include."
         )
     found += [*plan.assumptions(profile), *rank_remarks(profile), *profile.notes]
+    if whole.macs is None and profile.trace:
+        return found
     if whole.macs is None:
         return [*found, 'Nothing is counted, because detail="module" only times modules.']
     rules = profile.environment.counting_rules
@@ -76,11 +80,14 @@ def _peaks(profile: Analyzed) -> list[str]:
 
 
 def _uncounted(profile: Analyzed, total_seconds: float | None) -> str:
+    on_device = device_seconds_of(profile.total.all_phases) is not None
+
     def describe(op: UncountedOp) -> str:
-        seconds = op.seconds
+        seconds = device_seconds_of(op) if on_device else op.seconds
         share = seconds and total_seconds and units.percent(seconds / total_seconds)
         of_time = f", {share} of the time" if share else ""
         return f"{op.name} ({units.plural(op.calls, 'call')}{of_time})"
 
     parts = units.excerpt(profile.uncounted, describe, "uncounted")
-    return f"Uncounted, for want of a formula: {'; '.join(parts)}."
+    wanted = "a formula or of recorded arguments" if profile.trace else "a formula"
+    return f"Uncounted, for want of {wanted}: {'; '.join(parts)}."

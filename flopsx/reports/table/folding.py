@@ -20,7 +20,7 @@ def number_builds(total: Node) -> Builds:
     for node in reversed(list(total.descendants())):
         names = tuple(short_name(child, node) for child in node.children)
         below = tuple(builds[id(child)] for child in node.children)
-        sized = (node.type, names, below, node.params)
+        sized = (node.type, names, below, node.forward.macs if node.params is None else node.params)
         unsized = (node.type, names, tuple(build[1] for build in below))
         builds[id(node)] = (
             numbers.setdefault(sized, len(numbers)),
@@ -45,11 +45,17 @@ def child_groups(parents: Sequence[Node], builds: Builds) -> list[tuple[str, lis
         alone.difference_update(*groups)
     return [
         (
-            names[group[0]] + (f"..{names[group[-1]]} ×{len(group)}" if len(group) > 1 else ""),
+            names[group[0]]
+            + (f"..{_number_of(names[group[-1]])} ×{len(group)}" if len(group) > 1 else ""),
             [node.children[index] for node in parents for index in group],
         )
         for group in sorted([*groups, *([index] for index in alone)])
     ]
+
+
+def _number_of(name: str) -> str:
+    """Shortens the last name of a range: "Block.0..Block.11" would crowd a table."""
+    return name.rpartition(".")[2]
 
 
 def common_name(names: Iterable[str]) -> str:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from flopsx.reports.table.folding import common_name
 from flopsx.result.cost import COST_METRICS, PHASES, Cost, PhaseCosts, total_cost
+from flopsx.result.metrics import add_up
 from flopsx.result.node import Node
 from flopsx.result.op import Op
 from flopsx.units import describe_shapes
@@ -54,7 +55,7 @@ class Row(NamedTuple):
 def row_of(nodes: Sequence[Node], phases: Sequence[str] = PHASES, is_own: bool = False) -> Row:
     """Returns the row that sums these modules, named for what their names have in common."""
     name, kind = common_name(node.name for node in nodes), nodes[0].type
-    params = sum(node.own_params if is_own else node.params for node in nodes)
+    params = add_up([node.own_params if is_own else node.params for node in nodes])
     calls, cost = sum(node.calls for node in nodes), _summed(nodes, phases, is_own)
     return Row(name or kind, kind, params, calls, cost, None, nodes, is_own)
 

@@ -15,6 +15,8 @@ from flopsx.result.cost import PHASES, total_cost
 from flopsx.result.node import Node
 from flopsx.result.op import Op
 
+_FEW_REGIONS = 12  # so many are all shown, however small
+
 
 def select(profile: Analyzed, view: View, *, compact: bool = False) -> tuple[list[Row], int]:
     """Returns the rows of a view, and the number of modules or rows that are hidden.
@@ -27,7 +29,11 @@ def select(profile: Analyzed, view: View, *, compact: bool = False) -> tuple[lis
     if view.by == "tree":
         shown = list(tree(total, view, compact, _branch_test(total, view) if compact else None))
         hidden = len(_matching(total, view)) - sum(len(row.nodes) for row in shown)
-        shown += [*_busy_outside(total, view), *_regions(profile, view)]
+        regions = list(_regions(profile, view))
+        if compact and len(regions) > _FEW_REGIONS:
+            large = list(filter(_branch_test(total, view), regions))
+            hidden, regions = hidden + len(regions) - len(large), large
+        shown += [*_busy_outside(total, view), *regions]
     else:
         found = sorted(_flat(profile, view, compact), key=sort_key(view))
         shown = list(filter(size_test(total, view, phases), found)) if compact else found

@@ -17,7 +17,7 @@ from flopsx.reports.table.rows import Row, label_of, row_of
 from flopsx.reports.table.selection import select, size_test, sort_key
 from flopsx.reports.table.view import View
 from flopsx.result.cost import COST_METRICS, Cost, total_cost
-from flopsx.result.metrics import METRICS
+from flopsx.result.metrics import METRICS, add_up
 from flopsx.result.node import Node
 
 _Rows = dict[Hashable, Row]
@@ -153,7 +153,7 @@ def _sum(rows: Sequence[Row]) -> Row:
         return rows[0]
     bounds = {row.bound for row in rows}
     return rows[0]._replace(
-        params=sum(row.params or 0 for row in rows),
+        params=add_up([row.params for row in rows]),
         calls=sum(row.calls or 0 for row in rows),
         cost=total_cost(row.cost for row in rows),
         bound=bounds.pop() if len(bounds) == 1 else None,

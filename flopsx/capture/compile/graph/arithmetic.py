@@ -85,8 +85,8 @@ def work_of(term: Term, sizes: Sizes) -> Work | None:
     if parameters is None:
         return None
     args += [dict(kwargs).get(each, default) for each, default in parameters[len(args) :]]
-    counts = native.arithmetic_of(name, overload, args, results)
-    return Work(*counts) if counts else None
+    found = native.cost_of(name, overload, args, results)
+    return Work(*found[0][:2], *found[1][:2]) if found else None
 
 
 def _plain(value: Any, sizes: Sizes) -> Any:

@@ -1,0 +1,1 @@
+"""Works out which module, phase and op each event on the host belongs to."""

@@ -1,0 +1,1 @@
+"""Decodes a trace into compact columns of events."""
