@@ -97,7 +97,7 @@ def _listed(card: Mapping[str, Any]) -> Hardware:
     return Hardware(
         source=_LISTED + card["name"],
         flops=tuple((dtype, rate * 1e12) for dtype, rate in card["tflops"].items()),
-        bandwidth=card["gb_per_second"] * 1e9,
+        bandwidth=card["gb_per_second"] and card["gb_per_second"] * 1e9,
         memory_bytes=int(memory["gib"] * 2**30 * (15 / 16 if memory.get("ecc") else 1)),
         link=link["gb_per_second"] * 1e9,
         network=network and network["gb_per_second"] * 1e9,

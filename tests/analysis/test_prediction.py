@@ -162,7 +162,7 @@ def test_a_part_of_a_name_finds_a_card(typed, name):
 
 @pytest.mark.parametrize(
     ("typed", "message"),
-    [("H100", "H100 SXM, H100 NVL, H100 PCIe"), ("L40", "no card"), ("T4,memory=16", "80GiB")],
+    [("H100", "H100 SXM, H100 NVL, H100 PCIe"), ("L41", "no card"), ("T4,memory=16", "80GiB")],
 )
 def test_a_doubtful_name_is_refused(typed, message):
     with pytest.raises(ValueError, match=message):

@@ -79,7 +79,12 @@ def test_tf32_is_recorded_only_where_the_card_has_it(major, expected, monkeypatc
 
 @pytest.mark.parametrize(
     "name",
-    ["NVIDIA H100 80GB HBM3 MIG 1g.10gb", "NVIDIA GeForce RTX 4090 Laptop GPU", "NVIDIA L40", None],
+    [
+        "NVIDIA H100 80GB HBM3 MIG 1g.10gb",
+        "NVIDIA GeForce RTX 4090 Laptop GPU",
+        "NVIDIA L40G",
+        None,
+    ],
 )
 def test_an_unknown_device_gets_no_mfu(name):
     profile = lasting(small(), 1.0, device_type="cuda", device_name=name)
