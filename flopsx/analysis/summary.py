@@ -58,6 +58,11 @@ class Analyzed(ProfileData):
         return analyze(self)
 
 
+def is_lower_bound(profile: ProfileData) -> bool:
+    """Whether work ran that could not be counted, so that the FLOPs and their rates are too low."""
+    return bool(profile.uncounted) or any(each.kind == HIDDEN_WORK for each in profile.caveats)
+
+
 def analyze(profile: ProfileData) -> Analysis:
     roofline = Roofline(profile)
     used = usage(profile, roofline)
@@ -74,7 +79,7 @@ def analyze(profile: ProfileData) -> Analysis:
         findings(steady, steady_roofline, rates.seconds),
         used,
         roofline,
-        bool(profile.uncounted) or any(each.kind == HIDDEN_WORK for each in profile.caveats),
+        is_lower_bound(profile),
         prediction.step.seconds if prediction else None,
         fits(profile),
         prediction,

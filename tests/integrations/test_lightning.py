@@ -57,6 +57,7 @@ def test_rates_reach_the_loggers_and_reports_are_written(tmp_path):
 
     logs = list(csv.DictReader((tmp_path / "metrics.csv").read_text().splitlines()))
     assert [each["step"] for each in logs] == ["1", "3", "5"]
+    assert {float(each["flopsx/is_lower_bound"]) for each in logs} == {0}
     ratios = [float(each["flopsx/mfu"]) / float(each["flopsx/tflops"]) for each in logs]
     ratio = 2 * 2048 / 1e9 / (profile.total.all_phases.flops / 5 / 1e12)
     assert ratios == pytest.approx([ratio] * 3)

@@ -69,6 +69,7 @@ def test_rates_reach_the_loggers_and_reports_are_written(tmp_path):
         flops_a_step = 4096 * (log["flopsx/tflops"] * 1e12) / (log["flopsx/mfu"] * 1e9)
         assert flops_a_step == pytest.approx(profile.total.all_phases.flops / 5, abs=4)
     assert trainer.state.log_history[0]["flopsx/mfu"] == logs[0]["flopsx/mfu"]
+    assert {log["flopsx/is_lower_bound"] for log in logs} == {0}
     assert "Findings" in (tmp_path / "flopsx.html").read_text()
 
     plain, plain_logs = train(tmp_path / "plain")

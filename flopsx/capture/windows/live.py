@@ -5,6 +5,7 @@ from collections import Counter
 import torch
 
 from flopsx.analysis.roofline import Roofline
+from flopsx.analysis.summary import is_lower_bound
 from flopsx.analysis.utilization import usage
 from flopsx.capture.device.accelerator import accelerator_type
 from flopsx.result.metrics import clock_of
@@ -33,6 +34,7 @@ def live_figures(window: ProfileData, peak: int | None) -> dict[str, float]:
             "tflops": used.per_second(used.flops and used.flops / 1e12),
             "mfu": used.per_second(used.model_seconds),
             "hfu": used.per_second(used.hardware_seconds),
+            "is_lower_bound": None if used.flops is None else is_lower_bound(window),
             **_shares(window),
         }
     if figures:

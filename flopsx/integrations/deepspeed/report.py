@@ -23,6 +23,7 @@ from flopsx.storage.files import write_atomically
 from flopsx.units import printable
 
 _WIDTH = 86
+_LOWER_BOUNDS = "Some work could not be counted, so MACs and FLOPS are lower bounds."
 _COLUMNS: tuple[tuple[str, str, Callable[[float], str]], ...] = (
     ("params", "params", params_to_string),
     ("MACs", "macs", macs_to_string),
@@ -50,6 +51,7 @@ def report(
         lines += [
             _heading("Detailed Profile per GPU"),
             "A module's figures are for forward, and include those of the modules inside it.",
+            *[_LOWER_BOUNDS] * profile.analysis.is_lower_bound,
             "",
             *map(printable, _tree(root, root, "")),
         ]

@@ -39,7 +39,10 @@ def summary(profile: Profile, root: Figures, engine: Any, times: StepTimes) -> l
         *_forward(root, engine, times),
         *_training(profile, root, engine, times),
     ]
-    return [f"{label + ':':<71} {value}".rstrip() for label, value in lines]
+    mark = " (lower bound)" * profile.analysis.is_lower_bound
+    return [
+        f"{label + ':':<71} {value}{mark * ('FLOPS' in label)}".rstrip() for label, value in lines
+    ]
 
 
 def rate(flops: float, seconds: float) -> str:

@@ -9,6 +9,7 @@ from flopsx import units
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary.overview import achieved, headline
 from flopsx.reports.summary.remarks import remarks
+from flopsx.reports.table.columns import as_lower_bound
 from flopsx.reports.table.grid import Grid, grid_of, missing
 from flopsx.reports.table.rows import Row
 from flopsx.reports.table.selection import select
@@ -28,6 +29,7 @@ _ESCAPES = {
     "'": r"\textquotesingle{}",
     '"': r"\texttt{\char34}",
     "×": r"$\times$",
+    "≥": r"$\geq$",
 }
 # Letters with a grave, acute, circumflex, tilde or diaeresis work in every engine and encoding.
 _ACCENTED = re.compile("[AEIOUaeiou][\u0300\u0301\u0302\u0308]|[ANOano]\u0303")
@@ -47,6 +49,9 @@ def render(profile: Analyzed, view: View) -> str:
         grid = grid_of(profile, view, rows, *_KEYS)
     if profile.steps > 1:  # a reader of the paper does not see the comments
         grid = grid._replace(title=f"{grid.title} (totals of {profile.steps:,} steps)")
+    if profile.analysis.is_lower_bound:
+        marked = [each._replace(column=as_lower_bound(each.column)) for each in grid.series]
+        grid = grid._replace(series=marked)
     notes = [headline(profile), *achieved(profile), f"Phases: {', '.join(view.summed_phases)}."]
     notes += [f"{units.plural(hidden, 'small row')} hidden."] * bool(hidden)
     return _document([*notes, *missing(view, grid.series), *remarks(profile)], grid, view)

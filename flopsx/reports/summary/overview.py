@@ -15,6 +15,15 @@ from flopsx.result.memory import Memory, describe_kinds
 from flopsx.units import describe_bytes, where
 
 _LEAST_MFU = 0.001  # a lower bound below this says nothing
+_ANY_WORK = (None, "fused", "custom")  # the families that do not tell whether an op has MACs
+_BY_LENGTHS = ("attention", "product")
+# The words for a figure, by whether some counts are too low and whether some are too high.
+_BOUNDS = {
+    (False, False): "",
+    (True, False): "at least ",
+    (False, True): "at most ",
+    (True, True): "roughly ",
+}
 
 
 def headline(profile: Analyzed) -> str:
@@ -106,22 +115,24 @@ def _rates(profile: Analyzed) -> list[str]:
     environment = profile.environment
     count = f"{environment.device_count} × " if environment.device_count > 1 else ""
     unknown = "a CPU" if environment.device_type == "cpu" else "an unknown device"
+    # Without its lengths, an op is counted as if every sequence were the longest.
+    is_high = any(op.accuracy == "upper bound" and op.family in _BY_LENGTHS for op in profile.ops)
+    bound = _BOUNDS[analysis.is_lower_bound, is_high]
     line = (
-        f"Achieved {_at_least(profile)}{units.count(analysis.flops_per_second)} FLOP/s and "
+        f"Achieved {bound}{units.count(analysis.flops_per_second)} FLOP/s and "
         f"{units.count(analysis.bytes_per_second)}B/s on "
         f"{count}{environment.device_name or unknown}"
     )
     if analysis.mfu is None or analysis.hfu is None:
         return [f"{line}."]
     mfu, hfu = units.percent(analysis.mfu), units.percent(analysis.hfu)
-    if not _lacks_macs(profile):
-        return [f"{line}; MFU {mfu}, HFU {hfu}."]
-    if analysis.mfu < _LEAST_MFU:
+    is_low = _lacks_macs(profile)
+    if is_low and analysis.mfu < _LEAST_MFU:
         return [f"{line}; the MFU is not known, since some products may be uncounted."]
-    return [f"{line}; MFU at least {mfu}, HFU at least {hfu}."]
+    return [f"{line}; MFU {_BOUNDS[is_low, is_high]}{mfu}, HFU {_BOUNDS[is_low, is_high]}{hfu}."]
 
 
 def _lacks_macs(profile: Analyzed) -> bool:
     unknown = (op for op in profile.ops if op.accuracy == "uncounted")
     is_hidden = any(each.kind == HIDDEN_WORK for each in profile.caveats)
-    return is_hidden or any(may_have_macs(op) or op.family in (None, "fused") for op in unknown)
+    return is_hidden or any(may_have_macs(op) or op.family in _ANY_WORK for op in unknown)

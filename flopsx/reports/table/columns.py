@@ -192,5 +192,10 @@ def named_by_clock(column: Column, profile: ProfileData) -> Column:
     return column if is_plain else replace(column, title=METRICS[clock].title)
 
 
+def as_lower_bound(column: Column) -> Column:
+    """Marks the heading of the FLOP rate, for a table that has no summary to say "at least"."""
+    return replace(column, title=f"≥{column.title}") if column.key == "rate" else column
+
+
 def has_work(cost: Cost) -> bool:
     return any(getattr(cost, name) for name in _WORK)

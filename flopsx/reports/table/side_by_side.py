@@ -10,7 +10,7 @@ from flopsx.analysis.op_groups import grouped
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary.overview import headline, measured
 from flopsx.reports.summary.remarks import remarks
-from flopsx.reports.table.columns import asked_for, time_source
+from flopsx.reports.table.columns import as_lower_bound, asked_for, time_source
 from flopsx.reports.table.folding import child_groups, number_builds, short_name
 from flopsx.reports.table.grid import Grid, Series, filled, missing, series_of
 from flopsx.reports.table.rows import Row, label_of, row_of
@@ -54,10 +54,21 @@ def compare(profiles: Mapping[str, Analyzed], view: View, whole: bool = False) -
         grid = Grid(view.title, [total, *_named(found, keys, view)], series)
     if not (whole and view.columns):
         grid = grid._replace(series=_filled(grid.series, view))
+    # A series without a tag has a row for each profile.
+    low = {label for label, profile in profiles.items() if profile.analysis.is_lower_bound}
+    grid = grid._replace(
+        series=[
+            each._replace(column=as_lower_bound(each.column))
+            if each.tag in low or (low and not each.tag)
+            else each
+            for each in grid.series
+        ]
+    )
     head = [f"flopsx: {len(profiles)} profiles, per step"]
     for label, profile in profiles.items():
         totals_line = f"{label}: {headline(profile).removeprefix('flopsx: ')}."
-        head.append(" ".join([totals_line, *measured(profile)]))
+        bound = ["Its counts and rates are lower bounds."] * (label in low)
+        head.append(" ".join([totals_line, *bound, *measured(profile)]))
     notes = [f"The table sums {', '.join(view.summed_phases)}."] * bool(view.phases)
     notes += [f"Beside the total, there is only what matches {view.name!r}."] * bool(view.name)
     notes += [f"{units.plural(hidden, 'small row')} hidden: see --all."] * bool(hidden)
