@@ -26,6 +26,17 @@ const Rules& Rules::builtin() {
       all->default_family_ = family;
       add_rules(*all);
     }
+    all->adds_libraries_ = true;
+    for (const auto& [family, add_rules] : {
+             std::pair{Family::product, &add_bitsandbytes_rules},
+             {Family::attention, add_flash_attention_rules},
+             {Family::product, add_transformer_engine_rules},
+             {Family::product, add_vllm_product_rules},
+             {Family::pointwise, add_vllm_rules},
+         }) {
+      all->default_family_ = family;
+      add_rules(*all);
+    }
     return all;
   }();
   return rules;
@@ -43,6 +54,7 @@ const char* name_of(Family family) {
 
 void Rules::add(Family family, std::string_view ops, Rule rule) {
   rule.family = family;
+  rule.of_library = adds_libraries_;
   for (const std::string_view op : split(ops)) {
     const std::string name = (op.find("::") == op.npos ? "aten::" : "") + std::string(op);
     if (!by_name_.emplace(name, rule).second) throw std::logic_error("two rules for " + name);

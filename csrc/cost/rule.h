@@ -44,6 +44,10 @@ const char* name_of(Family family);
 // `masked_macs`.
 enum class Mask : std::uint8_t { none, known, unknown };
 
+// What gives a product its dtype, and so the peak that it is held against. A library may pass fp4
+// values as bytes, or quantize its input to the weight's dtype within the call.
+enum class Precision : std::uint8_t { of_input, of_weight, float4 };
+
 struct Cost {
   Count macs = 0;
   Count other_flops = 0;
@@ -56,16 +60,17 @@ struct Cost {
   bool lacks_lengths = false;       // the formula would have used `Call::lengths`
   bool in_real_arithmetic = false;  // the formula has allowed for complex operands itself
   Mask mask = Mask::none;
+  Precision precision = Precision::of_input;
 };
 
-inline constexpr std::size_t kMostOperands = 16;
+inline constexpr std::size_t kMostOperands = 20;
 inline constexpr std::uint8_t kAbsent = 0xFF;
 
 // For each operand that a rule names, its position in one overload's schema.
 using Binding = std::array<std::uint8_t, kMostOperands>;
 
 // The values of the tensors that a rule names in `lengths`. An absent tensor has an empty span.
-inline constexpr std::size_t kMostLengths = 3;
+inline constexpr std::size_t kMostLengths = 6;
 using Lengths = std::array<Sizes, kMostLengths>;
 
 struct Call {
@@ -113,7 +118,14 @@ struct Rule {
 
   // The op does the work of several modules, so no single weight identifies its owner.
   bool spans_modules = false;
-  Family family = Family::pointwise;  // set by Rules::add()
+
+  // Other libraries mark arguments as mutable that their kernels only read, so their marks are
+  // ignored. Each argument of theirs moves once, and these are both read and written.
+  std::string_view updated = {};
+
+  // Rules::add() sets these two.
+  bool of_library = false;
+  Family family = Family::pointwise;
 };
 
 class Rules {
@@ -130,6 +142,7 @@ class Rules {
  private:
   std::unordered_map<std::string, Rule> by_name_;
   Family default_family_ = Family::pointwise;
+  bool adds_libraries_ = false;
 };
 
 std::vector<std::string_view> split(std::string_view text, char separator = ' ');
@@ -152,5 +165,12 @@ void add_pointwise_rules(Rules& rules);
 void add_recurrent_rules(Rules& rules);
 void add_reduction_rules(Rules& rules);
 void add_resampling_rules(Rules& rules);
+
+// The ops and functions of other libraries.
+void add_bitsandbytes_rules(Rules& rules);
+void add_flash_attention_rules(Rules& rules);
+void add_transformer_engine_rules(Rules& rules);
+void add_vllm_product_rules(Rules& rules);
+void add_vllm_rules(Rules& rules);
 
 }  // namespace flopsx::cost

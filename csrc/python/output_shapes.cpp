@@ -12,15 +12,10 @@
 namespace py = pybind11;
 
 namespace flopsx {
-namespace {
 
-// An output may hold a whole cache, a million numbers, or itself.
-constexpr std::size_t kMostTensors = 8;
-constexpr int kMostValues = 64;
-
-// Returns a tensor's TensorImpl, or null for other values. It reads the attribute through torch's
-// own class, since a subclass may run any code on attribute access.
-const c10::TensorImpl* tensor_of(PyObject* value) {
+// The attribute is read through torch's own class, since a subclass may run any code on attribute
+// access.
+c10::TensorImpl* tensor_of(PyObject* value) {
   static PyObject *type = nullptr, *address = nullptr;  // guarded by the GIL
   if (!address) {
     const py::object modules = py::reinterpret_borrow<py::object>(PyImport_GetModuleDict());
@@ -37,6 +32,12 @@ const c10::TensorImpl* tensor_of(PyObject* value) {
   return static_cast<c10::TensorImpl*>(
       PyLong_AsVoidPtr(py::reinterpret_steal<py::object>(number).ptr()));
 }
+
+namespace {
+
+// An output may hold a whole cache, a million numbers, or itself.
+constexpr std::size_t kMostTensors = 8;
+constexpr int kMostValues = 64;
 
 struct Walk {
   bool is_done() const { return tensors == kMostTensors || values == kMostValues; }

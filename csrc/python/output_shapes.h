@@ -2,6 +2,7 @@
 #pragma once
 
 #include <Python.h>
+#include <c10/core/TensorImpl.h>
 
 #include <cstdint>
 #include <memory_resource>
@@ -12,6 +13,9 @@
 #include "core/table.h"
 
 namespace flopsx {
+
+// Returns a tensor's TensorImpl, or null for other values. Needs the GIL.
+c10::TensorImpl* tensor_of(PyObject* value);
 
 // Needs the GIL.
 class OutputShapes {

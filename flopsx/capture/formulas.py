@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from flopsx.capture.compile.uncompiled import never_compiled
+from flopsx.capture.libraries.delegating import DELEGATING
 from flopsx.capture.native import native
 from flopsx.capture.warning import warn
 from flopsx.hardware.kernels import kernel_family
@@ -34,6 +35,8 @@ class _Families(dict[str, str | None]):
             return "declared"
         if name.startswith("kernel::"):
             return kernel_family(name.removeprefix("kernel::"))
+        if name in DELEGATING and name not in _formulas:
+            return DELEGATING[name].family
         if family := native.family_of(name):
             return self.setdefault(name, family)
         return "fused" if name.startswith("inductor::") else "custom" if name in _formulas else None

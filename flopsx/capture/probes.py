@@ -11,6 +11,7 @@ from flopsx.capture.device.stream_waits import StreamWaits
 from flopsx.capture.distributed.fsdp import Fsdp
 from flopsx.capture.distributed.rank import Ranks
 from flopsx.capture.distributed.waits import Waits
+from flopsx.capture.libraries.functions import LibraryFunctions
 from flopsx.capture.memory.allocations import Allocations
 from flopsx.capture.memory.slot import ProfilerSlot
 from flopsx.capture.modules.checkpoints import Checkpoints
@@ -32,6 +33,7 @@ from flopsx.capture.timeline.recorder import TimelineRecorder
 # Probes get each event in this order, and stop in the reverse order.
 PROBES: list[type[Probe]] = [
     Taps,
+    LibraryFunctions,
     ModuleCalls,
     ChildWeights,
     Compiler,

@@ -17,9 +17,23 @@ struct Band {
   // How many keys a query sees on each side of the diagonal. Empty: all of them.
   std::optional<Count> before, after;
 
-  bool masks() const { return before || after; }
+  // If not zero, a query only sees the keys of its own chunk of this many positions.
+  Count chunk = 0;
+
+  bool masks() const { return before || after || chunk; }
 
   Count kept(Count queries, Count keys) const {
+    if (!chunk) return kept_in_block(queries, keys);
+    const Count first = keys - std::min(keys, queries);  // the position of the first query
+    Count scores = 0;
+    for (Count start = first - first % chunk; start < keys; start += chunk) {
+      const Count end = std::min(start + chunk, keys);
+      scores += kept_in_block(end - std::max(start, first), end - start);
+    }
+    return scores;
+  }
+
+  Count kept_in_block(Count queries, Count keys) const {
     __extension__ using Signed = __int128;
     const auto rows = static_cast<Signed>(queries), columns = static_cast<Signed>(keys);
     // The sum of min(t, keys) for t from 1 to n.

@@ -57,7 +57,7 @@ void add_movement_rules(Rules& rules) {
 
   // Allocations and factories, whose fill or copy is an op of its own.
   rules.add(
-      "empty_like empty_permuted empty_quantized empty_strided new_empty new_empty_strided "
+      "empty empty_like empty_permuted empty_quantized empty_strided new_empty new_empty_strided "
       "new_full new_ones new_zeros full full_like ones ones_like zeros zeros_like rand rand_like "
       "randn randn_like randint randint_like scalar_tensor from_file _to_copy bartlett_window "
       "blackman_window hamming_window hann_window kaiser_window fft_fftfreq fft_rfftfreq "

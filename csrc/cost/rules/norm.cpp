@@ -6,7 +6,6 @@ namespace flopsx::cost {
 namespace {
 
 constexpr unsigned kFullNorm = kStatisticsFlops + kNormalizeFlops;
-constexpr unsigned kRmsNorm = 3;  // square, sum, scale
 
 // Two sums with their products, then the three terms of the input's gradient.
 constexpr unsigned kFullNormBackward = 8;
@@ -48,7 +47,7 @@ void add_norm_rules(Rules& rules) {
       "quantized::batch_norm2d_relu quantized::batch_norm3d quantized::batch_norm3d_relu "
       "onednn::qbatch_norm2d",
       {norm, operands, kNormalizeFlops});
-  rules.add("_fused_rms_norm", {norm, operands, kRmsNorm});
+  rules.add("_fused_rms_norm", {norm, operands, kRmsNormFlops});
 
   constexpr auto backward_operands = "input train|update? output_mask?";
   rules.add(
@@ -65,7 +64,7 @@ void add_norm_rules(Rules& rules) {
   rules.add("batch_norm_backward_reduce", {per_operand_element, "input", 3});
   rules.add("batch_norm_backward_elemt", {per_operand_element, "input", kFullNormBackward});
 
-  rules.add("_weight_norm_interface renorm", {per_operand_element, "0", kRmsNorm});
+  rules.add("_weight_norm_interface renorm", {per_operand_element, "0", kRmsNormFlops});
   rules.add("_weight_norm_interface_backward", {per_operand_element, "0", kRmsNormBackward});
 
   rules.add(

@@ -8,6 +8,7 @@
 #include "device/kernels/kernel_source.h"
 #include "python/bindings/compiled_bindings.h"
 #include "python/bindings/device_bindings.h"
+#include "python/bindings/library_bindings.h"
 #include "python/bindings/memory_bindings.h"
 #include "python/bindings/step_bindings.h"
 #include "python/bindings/timeline_bindings.h"
@@ -192,6 +193,7 @@ PYBIND11_MODULE(_native, module) {
   bind_guards(module);
   bind_device(module);
   bind_compiled(module);
+  bind_libraries(module);
   bind_memory(module);
   bind_timeline(module);
   bind_steps(module);

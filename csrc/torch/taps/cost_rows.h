@@ -21,12 +21,23 @@ inline const cost::Operand* first_tensor(Operands operands) {
 
 // The tensor that gives a call its dtype: an operand for a contraction, an input for a comparison,
 // and usually the result otherwise.
-inline const cost::Operand* typical_tensor(const cost::Call& call, bool contraction) {
-  if (contraction) return first_tensor({&call[0], 1});
+inline const cost::Operand* typical_tensor(const cost::Call& call, const cost::Rule* rule) {
+  if (rule && (rule->shaped || (rule->of_library && call.results.empty()))) {
+    return first_tensor({&call[0], 1});
+  }
   const cost::Operand* result = first_tensor(call.results);
   if (result && result->floating) return result;
   const cost::Operand* argument = first_tensor(call.arguments);
   return argument && (argument->floating || !result || result->is_mask) ? argument : result;
+}
+
+inline std::uint8_t dtype_of(const cost::Operand* typical, const cost::Call& call,
+                             const cost::Cost& cost) {
+  if (cost.precision == cost::Precision::of_input) [[likely]] {
+    return typical ? typical->dtype : kNoDtype;
+  }
+  constexpr auto kFloat4 = static_cast<std::uint8_t>(c10::ScalarType::Float4_e2m1fn_x2);
+  return cost.precision == cost::Precision::float4 ? kFloat4 : call[1].dtype;
 }
 
 inline Count bytes_moved(const Tap& tap, Operands arguments, Operands results) {

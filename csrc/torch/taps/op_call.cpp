@@ -24,7 +24,8 @@ using cost::Operand;
 
 WeightUse weight_use(const Tap& tap) {
   if (!tap.rule || tap.rule->shaped == 0) return {.only_copies = true, .left = std::nullopt};
-  const bool is_matmul = tap.rule->family == cost::Family::product;
+  // A library's weight may be packed or transposed, so its shape does not tell its owner.
+  const bool is_matmul = tap.rule->family == cost::Family::product && !tap.rule->of_library;
   return {.left = is_matmul ? std::optional<std::size_t>(tap.binding[0]) : std::nullopt};
 }
 
@@ -271,7 +272,7 @@ void OpCall::use(const LengthTensors& lengths) {
   const cost::Call call{arguments,     results,         tap_.binding, rule ? rule->factor : 0,
                         tap_.in_place, lengths_on_host_};
   const unsigned shaped = rule ? rule->shaped : 0;
-  const Operand* typical = typical_tensor(call, shaped != 0);
+  const Operand* typical = typical_tensor(call, rule);
 
   cost::Cost cost;
   cost.bytes = bytes_moved(tap_, arguments, results);
@@ -282,7 +283,7 @@ void OpCall::use(const LengthTensors& lengths) {
   if (rule && may_be_complex(typical, arguments)) [[unlikely]] {
     typical = allow_for_complex(tap_, arguments, typical, cost);
   }
-  key_.dtype = typical ? typical->dtype : kNoDtype;
+  key_.dtype = dtype_of(typical, call, cost);
   if (shaped && counted && (cost.mask != cost::Mask::none || cost.lacks_lengths)) [[unlikely]] {
     note_mask_and_lengths(call, cost);
   }

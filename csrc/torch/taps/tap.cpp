@@ -54,6 +54,14 @@ bool has_shapes(const c10::FunctionSchema& schema, const cost::Binding& binding,
 
 UserFormula user_formula = nullptr;
 
+c10::FunctionSchema schema_with_names(const std::string& name, std::string_view arguments) {
+  std::vector<c10::Argument> declared;
+  for (const std::string_view each : cost::split(arguments)) {
+    declared.emplace_back(std::string(each), c10::AnyType::get());
+  }
+  return {name, "", std::move(declared), {}};
+}
+
 void Tap::bind(const c10::FunctionSchema& schema, const cost::Rule* wanted) {
   const auto& arguments = schema.arguments();
   reads_lengths = may_use_weights = false;
@@ -62,6 +70,10 @@ void Tap::bind(const c10::FunctionSchema& schema, const cost::Rule* wanted) {
   unread = written_not_returned = 0;
   for (std::size_t position = 0; position < arguments.size(); ++position) {
     const c10::Argument& argument = arguments[position];
+    if (wanted && wanted->of_library) {
+      if (is_written(argument) && is_returned(schema, argument)) unread |= bit(position);
+      continue;
+    }
     if (argument.is_out()) unread |= bit(position);
     if (is_written(argument) && !is_returned(schema, argument)) {
       written_not_returned |= bit(position);
@@ -73,6 +85,9 @@ void Tap::bind(const c10::FunctionSchema& schema, const cost::Rule* wanted) {
   for (const std::string_view names : cost::split(wanted->unread)) {
     if (const auto position = position_of(schema, names)) unread |= bit(*position);
   }
+  for (const std::string_view names : cost::split(wanted->updated)) {
+    if (const auto position = position_of(schema, names)) written_not_returned |= bit(*position);
+  }
   binding.fill(cost::kAbsent);
   std::size_t index = 0;
   for (std::string_view names : cost::split(wanted->operands)) {
@@ -82,7 +97,8 @@ void Tap::bind(const c10::FunctionSchema& schema, const cost::Rule* wanted) {
     if (!position && !optional) rule = nullptr;
     binding.at(index++) = static_cast<std::uint8_t>(position.value_or(cost::kAbsent));
   }
-  if (!has_shapes(schema, binding, wanted->shaped)) rule = nullptr;
+  // A library's formulas check their operands themselves.
+  if (!wanted->of_library && !has_shapes(schema, binding, wanted->shaped)) rule = nullptr;
 
   may_use_weights =
       rule && ((rule->shaped == 2 && !rule->spans_modules) || name.name == "aten::copy_");

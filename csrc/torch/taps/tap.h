@@ -51,6 +51,9 @@ struct alignas(64) Tap {
   const c10::OperatorName name;
 };
 
+// A schema for a call that the dispatcher does not know. Spaces separate the arguments' names.
+c10::FunctionSchema schema_with_names(const std::string& name, std::string_view arguments);
+
 // The fields of a Tap that a typed tap's usual call needs. All TypedTaps lie together in one pool,
 // and are never freed.
 struct TypedTap : c10::OperatorKernel {

@@ -49,16 +49,26 @@ struct Registry {
   std::mutex pending_mutex;
   std::unordered_map<c10::OperatorName, Tap*> seen;  // never freed: see install_taps()
   std::vector<const c10::OperatorName*> pending;
+  std::vector<const c10::OperatorName*> pending_in_libraries;  // these are also in `pending`
 };
 
 // Never destroyed: other threads may still run ops while the process exits.
 Registry& registry = *new Registry;
 std::atomic<bool> any_pending{false};
 
+const cost::Rule* library_rule(const std::string& name) {
+  const cost::Rule* rule = name.starts_with("aten::") ? nullptr : cost::Rules::builtin().find(name);
+  return rule && rule->of_library ? rule : nullptr;
+}
+
 void Listener::onOperatorRegistered(const c10::OperatorHandle& op) {
   const std::lock_guard lock(registry.pending_mutex);
   registry.pending.push_back(&registry.seen.try_emplace(op.operator_name()).first->first);
   any_pending = true;
+  if (on_library_op && library_rule(op.operator_name().name)) {
+    registry.pending_in_libraries.push_back(registry.pending.back());
+    if (registry.pending_in_libraries.size() == 1) on_library_op();
+  }
 }
 
 // The tap outlives the op's definition, and must not apply its rule to a later op of that name.
@@ -70,10 +80,11 @@ void Listener::onOperatorDeregistered(const c10::OperatorHandle& op) {
 
 // Whether an overload was defined outside torch. Rules go by name, and anyone can add an overload
 // that means something else under a known name. torch defines all of aten in its ATen sources, and
-// in Python only ops without overloads.
+// in Python only ops without overloads. bitsandbytes defines its `out` overloads in Python.
 bool is_foreign(const c10::OperatorHandle& op) {
   const c10::OperatorName& name = op.operator_name();
   if (name.getNamespace() == "aten") return op.debug().find("/ATen/") == std::string::npos;
+  if (name.overload_name == "out" && library_rule(name.name)) return false;
   return !name.overload_name.empty() && op.debug().find(".cpp") == std::string::npos;
 }
 
@@ -210,6 +221,8 @@ std::string describe_treatment(const c10::OperatorHandle& op) {
 
 }  // namespace
 
+void (*on_library_op)() = nullptr;
+
 std::vector<std::string_view> install_taps() {
   if (!registry.listener) {
     // A new listener is told of every op that exists.
@@ -221,6 +234,7 @@ std::vector<std::string_view> install_taps() {
   {
     const std::lock_guard lock(registry.pending_mutex);
     pending.swap(registry.pending);
+    registry.pending_in_libraries.clear();
     any_pending = false;
   }
   // Thousands of small holes in the heap would scatter torch's own short-lived blocks, which slows
@@ -234,6 +248,17 @@ std::vector<std::string_view> install_taps() {
   std::vector<std::string_view> tapped;
   for (const Installed* entry : entries) tapped.push_back(entry->tap->name.name);
   return tapped;
+}
+
+void install_library_taps() {
+  std::vector<const c10::OperatorName*> pending;
+  {
+    const std::lock_guard lock(registry.pending_mutex);
+    pending.swap(registry.pending_in_libraries);
+  }
+  for (const c10::OperatorName* name : pending) {
+    if (Installed* entry = prepare_tap(*name)) register_tap(*entry);
+  }
 }
 
 void uninstall_taps() {
@@ -280,22 +305,27 @@ void set_user_formula(const std::string& name, bool on) {
 std::optional<CallCost> cost_by_rule(const std::string& name, const std::string& overload,
                                      std::span<const cost::Operand> arguments,
                                      std::span<const cost::Operand> results) {
-  const auto op = c10::Dispatcher::singleton().findSchema({name, overload});
-  if (!op) return std::nullopt;
   CallCost found;
-  const cost::Rule* rule = rule_of(*op);
-  if (rule ? !rule->formula : treatment_of(*op, rule) == Treatment::no_work) return found;
-  Tap tap(op->operator_name(), kNoOp);
-  tap.bind(op->schema(), rule);
-  if (!tap.rule) return std::nullopt;
+  Tap tap({name, overload}, kNoOp);
+  if (overload.starts_with('(')) {
+    const auto names = std::string_view(overload).substr(1, overload.size() - 2);
+    const cost::Rule* rule = library_rule(name);
+    if (rule && rule->formula) tap.bind(schema_with_names(name, names), rule);
+  } else if (const auto op = c10::Dispatcher::singleton().findSchema(tap.name)) {
+    const cost::Rule* rule = rule_of(*op);
+    if (rule ? !rule->formula : treatment_of(*op, rule) == Treatment::no_work) return found;
+    tap.bind(op->schema(), rule);
+  }
+  const cost::Rule* rule = tap.rule;
+  if (!rule) return std::nullopt;
   const cost::Call call{arguments, results, tap.binding, rule->factor, tap.in_place};
   found.cost.bytes = bytes_moved(tap, arguments, results);
   if (!apply_rule(*rule, call, found.cost)) return std::nullopt;
-  const cost::Operand* typical = typical_tensor(call, rule->shaped != 0);
+  const cost::Operand* typical = typical_tensor(call, rule);
   if (may_be_complex(typical, arguments)) {
     typical = allow_for_complex(tap, arguments, typical, found.cost);
   }
-  if (typical) found.dtype = typical->dtype;
+  found.dtype = dtype_of(typical, call, found.cost);
   for (unsigned index = 0; index < rule->shaped; ++index) {
     if (call[index].is_tensor()) found.shapes.push_back(call[index].sizes());
   }

@@ -23,6 +23,12 @@ std::vector<std::string_view> install_taps();
 void uninstall_taps();
 bool has_untapped_ops();
 
+// A library may be imported just before its first op runs, with no module call in between. So
+// `on_library_op` is called when an op with a library's rule is defined. It runs under the
+// dispatcher's lock, on any thread, and should have install_library_taps() called soon afterwards.
+extern void (*on_library_op)();
+void install_library_taps();
+
 // Ops are named without their overload, as in "aten::mm".
 OpId op_id(const std::string& name);
 const std::vector<std::string>& op_names();
@@ -36,7 +42,8 @@ struct CallCost {
 };
 
 // The cost of a call that passed no tap, such as a node in a fused op or an op in a trace. Empty if
-// the op has no rule, or the rule cannot count that call.
+// the op has no rule, or the rule cannot count that call. For an op of a library that need not be
+// installed, `overload` has the names of the arguments in parentheses, as in "(out a b)".
 std::optional<CallCost> cost_by_rule(const std::string& name, const std::string& overload,
                                      std::span<const cost::Operand> arguments,
                                      std::span<const cost::Operand> results);

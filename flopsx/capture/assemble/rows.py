@@ -13,6 +13,7 @@ from flopsx.capture.assemble.fused_layers import divide_fused_layers
 from flopsx.capture.assemble.places import Place
 from flopsx.capture.assemble.shared_time import share_time
 from flopsx.capture.formulas import FAMILIES
+from flopsx.capture.libraries.delegating import settle_delegating
 from flopsx.capture.modules.sites import Region
 from flopsx.result.cost import COST_METRICS, PHASES, Cost
 from flopsx.result.metrics import METRICS, Metric
@@ -36,7 +37,7 @@ class Rows:
         columns["predicted_seconds"] = columns["shared_seconds"] = (None,) * len(given["scope"])
         if any(place.fused_op is not None for place in places.values()):
             columns = share_time(columns)
-        columns = divide_fused_layers(columns)
+        columns = settle_delegating(divide_fused_layers(columns))
         columns["is_account"] = [name is None for name in columns["name"]]
         return Rows(columns, counted)
 

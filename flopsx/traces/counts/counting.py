@@ -70,6 +70,8 @@ class Counting:
         found = self._rules.treatment_of(
             label.name, lambda: label.inputs and operands_of(label.inputs)
         )
+        if found == "delegating":
+            return self._default  # it gets a row only if it launches a kernel itself
         return _TREATMENTS.get(found, Treatment.INNER)
 
 

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 
 from flopsx.capture import formulas
+from flopsx.capture.libraries.delegating import DELEGATING
+from flopsx.traces.counts.libraries import LIBRARY_OPS, library_call
 from flopsx.traces.counts.old_convolutions import OLD_BACKWARD, OldConvolutions
 from flopsx.traces.counts.overloads import arguments_for, overload_for
 from flopsx.traces.reading.operands import Counted, Operand, Tensor, Unknown
@@ -42,6 +44,12 @@ class Rules:
     def treatment_of(self, name: str, operands: Callable[[], Operands | None]) -> str:
         if name == OLD_BACKWARD or formulas.has_formula(name):
             return "formula"
+        if name in DELEGATING:
+            return "delegating"
+        if name in LIBRARY_OPS and LIBRARY_OPS[name].may_delegate:
+            return "inner ops"
+        if name in LIBRARY_OPS:
+            return "formula" if library_call(name, operands() or ()) else "uncounted"
         treatments = self._treatments(name)
         if len(kinds := set(treatments.values())) > 1:
             overload = overload_for(name, tuple(treatments), operands() or ())
@@ -58,6 +66,9 @@ class Rules:
         return self._costs[key]
 
     def _count(self, name: str, operands: Operands) -> Counted | None:
+        if name in LIBRARY_OPS and not formulas.has_formula(name):
+            named = library_call(name, operands)
+            return named and _by_rule(name, *named)
         family = self.family_of(name)
         if family in ("convolution", "resampling") and Unknown.LIST in operands:
             call = self._old_convolutions.call_of(name, operands)

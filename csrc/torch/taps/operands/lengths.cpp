@@ -21,13 +21,15 @@ constexpr std::size_t kStagingWords = std::size_t{1} << 18;  // of 8 bytes
 
 bool can_be_lengths(const at::Tensor& tensor) {
   return !tensor.key_set().has(c10::DispatchKey::Python) && !tensor.is_nested() &&
-         tensor.layout() == at::kStrided && tensor.dim() == 1 && !tensor.is_meta() &&
+         tensor.layout() == at::kStrided && !tensor.is_meta() &&
+         (tensor.dim() == 1 || (tensor.dim() == 2 && tensor.is_contiguous())) &&
          (tensor.scalar_type() == at::kInt || tensor.scalar_type() == at::kLong);
 }
 
 void widen(const at::Tensor& tensor, std::int64_t* values) {
   const auto from = [&](const auto* data) {
-    for (std::int64_t at = 0; at < tensor.numel(); ++at) values[at] = data[at * tensor.stride(0)];
+    const std::int64_t stride = tensor.dim() == 1 ? tensor.stride(0) : 1;
+    for (std::int64_t at = 0; at < tensor.numel(); ++at) values[at] = data[at * stride];
   };
   tensor.scalar_type() == at::kInt ? from(tensor.const_data_ptr<std::int32_t>())
                                    : from(tensor.const_data_ptr<std::int64_t>());
@@ -79,12 +81,15 @@ class WaitingCall {
 
  private:
   // A copy that outlives the call. Of a list of tensors, only the bytes are kept.
-  static cost::Operand kept(cost::Operand operand, std::vector<std::int64_t>& sizes) {
+  cost::Operand kept(cost::Operand operand, std::vector<std::int64_t>& sizes) {
     if (operand.is_tensor()) {
       sizes.assign(operand.sizes().begin(), operand.sizes().end());
       operand.dims = sizes.data();
     } else if (!operand.list().empty() && operand.item(0).is_tensor()) {
       operand.rank = 0;
+    } else if (operand.list().size() == 2 && pair_.empty()) {
+      pair_.assign(operand.list().begin(), operand.list().end());
+      operand.items = pair_.data();
     } else if (operand.rank != 0) {
       throw cost::Uncountable("a list or a string would not outlive the call");
     }
@@ -98,6 +103,7 @@ class WaitingCall {
   cost::Binding binding_;
   std::array<cost::Operand, cost::kMostOperands> operands_;
   cost::Operand result_;
+  std::vector<cost::Operand> pair_;  // the two sides of a window
   std::array<std::vector<std::int64_t>, cost::kMostOperands + 1> sizes_;
   std::array<std::vector<std::int64_t>, cost::kMostLengths> values_;
 };
@@ -169,7 +175,8 @@ class WaitingQueue {
     const std::size_t words = words_of(tensor);
     const at::Tensor target = staging_.narrow(0, next_word_, words)
                                   .view(tensor.scalar_type())
-                                  .narrow(0, 0, tensor.numel());
+                                  .narrow(0, 0, tensor.numel())
+                                  .view(tensor.sizes());
     next_word_ += words;
     return target.copy_(tensor, /*non_blocking=*/true);
   }
