@@ -18,6 +18,7 @@ LONG_FILES = (
     "tests/capture/test_life_cycle.py",
     "tests/compiled/test_architectures.py",
     "tests/reports/test_html.py",
+    "tests/compiled/test_h100_code.py",
     "tests/cli/test_imports.py",
     "tests/cli/test_run.py",
     "tests/distributed/test_zero.py",

@@ -179,7 +179,7 @@ def test_mapping_a_graph_leaves_the_state_of_other_threads_alone(monkeypatch):
 
 def test_every_function_that_mapping_replaces_is_there():
     torch.compile(mlp())(rows())
-    with isolated() as patches:
+    with isolated(lambda read, *args: read(*args)) as patches:
         assert patches.missing == set()
 
 

@@ -8,7 +8,7 @@ from flopsx.capture import formulas
 from flopsx.capture.native import native
 from tests.counting.libraries import FLASH, flash_op, integers, library_op, new, only_row
 from tests.counting.masks import kept, offsets
-from tests.helpers import Calls, observe
+from tests.helpers import Calls, macs, observe
 
 FORWARD, PACKED = "flash_attn::_flash_attn_forward", "flash_attn::_flash_attn_varlen_forward"
 FORWARD_3 = "flash_attn_3::_flash_attn_forward"
@@ -199,6 +199,40 @@ def test_a_compiled_module_keeps_its_attention():
     torch.compiler.reset()
     assert profile["attention"].forward.macs == 3 * 5 * 7 * PER_SCORE
     assert not profile.analysis.is_lower_bound
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+def test_a_compiled_function_has_its_backward_as_in_eager_mode(is_last):
+    backward = "flash_attn::_flash_attn_backward"
+    key = "CompositeExplicitAutograd"
+    with flash_op(FORWARD, key=key), flash_op(backward, key=key):
+        ops = torch.ops.flash_attn
+
+        class Attention(torch.autograd.Function):
+            @staticmethod
+            def forward(context, q, k, v):
+                out = ops._flash_attn_forward(q, k, v, 0.0, 1.0, True)
+                context.save_for_backward(q, k, v, out)
+                return out
+
+            @staticmethod
+            def backward(context, gradient):
+                saved = context.saved_tensors
+                results = [torch.empty_like(each) for each in saved[:3]]
+                ops._flash_attn_backward(gradient, *saved, saved[3], *results, 0.0, 1.0, True)
+                return tuple(results)
+
+        model = Calls(
+            lambda self, *inputs: self.after(self.attention(*inputs)),
+            attention=Calls(lambda _, *inputs: Attention.apply(*inputs)),
+            after=torch.nn.Identity() if is_last else torch.nn.Tanh(),
+        )
+        compiled = torch.compile(model, fullgraph=True)
+        inputs = [each.requires_grad_() for each in dense().values()]
+        profile = observe(lambda: compiled(*inputs).sum().backward(), model)
+    torch.compiler.reset()
+    forward = 3 * 5 * 7 * PER_SCORE
+    assert macs(profile["attention"]) == (forward, 2 * forward, forward // 2)
 
 
 @pytest.mark.parametrize(("uses_flash", "accuracy"), [(True, "exact"), (False, "uncounted")])

@@ -3,6 +3,7 @@
 #include <c10/core/ScalarType.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <string>
 #include <tuple>
 
@@ -102,26 +103,31 @@ py::object cost_of(const std::string& name, const std::string& overload, const p
 using ShareFields = std::tuple<ScopeId, int, std::optional<std::string>, bool, std::size_t>;
 
 void add_call(Route& route, ScopeId scope, int phase, const std::string& name, bool is_fused,
-              const std::string& device_type, const std::vector<ShareFields>& shares) {
+              bool has_unknown_mask, bool claims_ops, const std::string& device_type,
+              const std::vector<ShareFields>& shares) {
   Table& table = route.recording->table;
   const bool counts_ops = route.recording->counts_ops;
   Route::GeneratedCall call{.account = nullptr,
                             .is_fused = is_fused,
+                            .has_unknown_mask = has_unknown_mask && counts_ops,
+                            .claims_ops = claims_ops,
                             .key = {scope, static_cast<Phase>(phase)},
                             .shares = {}};
   call.account = &table.row(call.key);
   const std::uint8_t device = call.key.device = device_type_named(device_type);
   for (const auto& [its_scope, its_phase, dtype, counted, slot] : shares) {
     Key key{its_scope, static_cast<Phase>(its_phase)};
+    key.device = device;
     if (counts_ops) {
       key.op = op_id(name);
       key.accuracy = counted ? Accuracy::exact : Accuracy::uncounted;
       key.dtype = dtype ? static_cast<std::uint8_t>(dtype_named(*dtype)) : kNoDtype;
-      key.device = device;
     } else if (!is_fused || shares.size() == 1) {
       continue;
     }
-    call.shares.push_back({key, &table.row(key), slot});
+    Row* row = &table.row(key);
+    const bool is_new = std::ranges::count(call.shares, row, &Route::Share::row) == 0;
+    call.shares.push_back({key, row, slot, counts_ops && is_new});
     route.slots = std::max(route.slots, slot + 1);
   }
   if (is_fused && counts_ops) {

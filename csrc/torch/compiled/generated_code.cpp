@@ -33,12 +33,11 @@ std::unordered_set<Route*>& tallying() {
   return routes;
 }
 
-// Under detail="module" a share's row is its scope's account. It only gets the bytes, by which the
-// fused op's time is divided later.
-void add_share(Row& row, const Key& key, const cost::Cost& cost, std::uint64_t times) {
+// Under detail="module" a share's row is its scope's account. Its work only serves to divide the
+// fused op's time later.
+void add_share(Row& row, bool counts_call, const cost::Cost& cost, std::uint64_t times) {
+  if (counts_call) row.calls.add(times);
   row.bytes.add(cost.bytes * times);
-  if (key.op == kNoOp) return;
-  row.calls.add(times);
   row.macs.add(cost.macs * times);
   row.other_flops.add(cost.other_flops * times);
 }
@@ -91,8 +90,9 @@ void Route::settle() {
   for (GeneratedCall& call : calls) {
     const std::uint64_t times = std::exchange(call.tally, 0);
     if (times == 0) continue;
-    for (const auto& [key, row, slot] : call.shares)
-      add_share(*row, key, costs_->by_slot[slot], times);
+    if (call.has_unknown_mask) recording->unknown_masks.add(times);
+    for (const auto& [key, row, slot, counts_call] : call.shares)
+      add_share(*row, counts_call, costs_->by_slot[slot], times);
   }
 }
 
@@ -120,6 +120,7 @@ GeneratedRun::GeneratedRun(Route& route, std::shared_ptr<const ShareCosts> costs
 }
 
 GeneratedRun::~GeneratedRun() {
+  release_ops(ThreadState::current());
   end_call();
   current_run = outer_;
 }
@@ -150,9 +151,14 @@ bool GeneratedRun::count_replay() {
   if (std::exchange(in_call_, false)) leave(frame_.token);
 }
 
+void GeneratedRun::release_ops(ThreadState& state) {
+  if (std::exchange(claims_ops_, false)) state.in_claimed_op = false;
+}
+
 [[gnu::flatten]] void GeneratedRun::move_to(std::size_t index) {
   ThreadState& state = ThreadState::current();
   index_ = index;
+  release_ops(state);
   if (index >= route_.calls.size() || state.recording() != route_.recording.get() ||
       !is_observed(state)) [[unlikely]] {
     return end_call();
@@ -160,6 +166,7 @@ bool GeneratedRun::count_replay() {
   const OwnCost::Sample sample(state.thread_recording->own_cost);
   ScopeStack& stack = state.thread_recording->stack;
   Route::GeneratedCall& call = route_.calls[index];
+  if (call.claims_ops) claims_ops_ = state.in_claimed_op = true;
   const bool may_be_captured = stack.open_capture() || (call.is_fused && call.key.device != 0);
   if (may_be_captured && state.thread_recording->capture.is_capturing()) [[unlikely]] {
     return capture(state, call);
@@ -207,7 +214,7 @@ void GeneratedRun::capture(ThreadState& state, const Route::GeneratedCall& call)
   frame.in_engine = frame.forward_under_grad = false;
   if (call.is_fused) {
     for (const Route::Share& share : call.shares) {
-      add_share(table->row(moved(share.key)), share.key, costs_->by_slot[share.slot], 1);
+      add_share(table->row(moved(share.key)), share.counts_call, costs_->by_slot[share.slot], 1);
     }
   }
   frame_.account = nullptr;

@@ -27,6 +27,7 @@ class Route {
     Key key;
     Row* row;
     std::size_t slot;
+    bool counts_call;  // false for an account, and for a row that an earlier share has too
   };
 
   // A call that passes the dispatcher is counted by its tap. It has shares only for replays of a
@@ -35,6 +36,8 @@ class Route {
     Row* account;
     Row* op_row = nullptr;  // is charged the time, if ops are listed
     bool is_fused = false;
+    bool has_unknown_mask = false;
+    bool claims_ops = false;  // its shares cover the dispatcher ops that it runs
     std::uint64_t tally = 0;
     Key key;  // the key of `op_row` if that is set, or else of `account`
     std::vector<Share> shares;
@@ -110,6 +113,7 @@ class GeneratedRun {
   void move_to(std::size_t index);
   [[gnu::noinline]] void capture(ThreadState& state, const Route::GeneratedCall& call);
   void end_call();
+  void release_ops(ThreadState& state);
 
   Route& route_;
   const std::shared_ptr<const ShareCosts> costs_;
@@ -118,6 +122,7 @@ class GeneratedRun {
   std::size_t index_ = -1;
   bool is_observed_ = false;
   bool in_call_ = false;
+  bool claims_ops_ = false;
 };
 
 // A single autograd node makes the gradients of all the modules in a compiled graph. After such a

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from flopsx.capture.assemble.draft import Draft
+from flopsx.capture.compile.uncompiled import never_compiled
 from flopsx.capture.formulas import tap_new_ops
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
@@ -29,13 +30,29 @@ _MAPPING = Kind(
 _RECOMPILES = Kind(RECOMPILES, "Recompiles of one function in observed steps: {count:,}. {subject}")
 _LEAST_MAPPING_SECONDS = 1.0
 
+# A Triton kernel is compiled and tuned in its first launch, which no callback of Dynamo's covers.
+# None of these methods runs in a later launch, unlike coordinate_descent_tuning().
+_AUTOTUNER = ("torch._inductor.runtime.triton_heuristics", "CachingAutotuner")
+_TUNING = [
+    (*_AUTOTUNER, "precompile"),
+    (*_AUTOTUNER, "benchmark_all_configs"),
+    (*_AUTOTUNER, "_coordinate_descent_tuning"),
+    # The tuning of combo kernels calls these two directly.
+    (*_AUTOTUNER, "_precompile_config"),
+    (*_AUTOTUNER, "bench"),
+    ("torch._inductor.codegen.multi_kernel", "MultiKernelCall", "benchmark_sub_kernels"),
+    ("triton.runtime.autotuner", "Autotuner", "_bench"),
+    ("triton.runtime.jit", "JITFunction", "_do_compile"),
+]
+
 
 class Compiler(Probe):
     def __init__(self, context: Context) -> None:
         # The handler's own callbacks will not do: they are shared by all threads, and
         # torch.compiler.reset() removes them.
         handler = ("torch._dynamo.callback", "CompilationCallbackHandler")
-        super().__init__(context, [Patch(*handler, "install_callbacks", self._compiling)])
+        tuning = (Patch(*target, self._tuning) for target in _TUNING)
+        super().__init__(context, [Patch(*handler, "install_callbacks", self._compiling), *tuning])
         self._seconds: dict[str, float] = defaultdict(float)  # by kind of work
         self._pausing: set[int] = set()  # threads
         self._recompiles: Counter[str] = Counter()  # by Dynamo's number of a function
@@ -73,6 +90,11 @@ class Compiler(Probe):
             if trigger.name != "CUDAGRAPH_RECORDING":
                 stack.enter_context(self.excluding("recompiling" if is_again else "compiling"))
             yield stack.enter_context(install(handler, trigger, *args, **kwargs))
+
+    @never_compiled
+    def _tuning(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        with self.excluding("compiling"):
+            return method(*args, **kwargs)
 
     @contextlib.contextmanager
     def excluding(self, work: Literal["compiling", "recompiling", "mapping"]) -> Iterator[None]:

@@ -71,7 +71,8 @@ def make_route(
             (*place_of(owner, start), dtype, is_counted, slot)
             for owner, dtype, is_counted, slot in call.parts
         ]
-        route.add_call(*its, call.name, call.is_fused, call.device, shares)
+        flags = call.is_fused, call.has_block_mask, call.claims_ops
+        route.add_call(*its, call.name, *flags, call.device, shares)
     for partition in plan.partitions:
         route.add_partition(partition.start, partition.stop)
     for stack, count in plan.module_calls.items():

@@ -3,16 +3,22 @@
 import math
 from typing import Any, NamedTuple
 
-from flopsx.capture.compile.graph.listing import Node
+from flopsx.capture.compile.graph.listing import SUM_OF_PRODUCTS, Node
 from flopsx.capture.compile.graph.shapes import Shape, Sizes, Symbolic
 from flopsx.capture.formulas import parameters_of
 from flopsx.capture.native import native
 
 # Inductor's own primitives, with their FLOPs for each element of the result or of the first input.
-_PER_RESULT = {"fma": 2, "mul_rn": 1, "_low_memory_max_pool_offsets_to_indices": 0}
+_PER_RESULT = {
+    "fma": 2,
+    "mul_rn": 1,
+    SUM_OF_PRODUCTS: 1,
+    "_low_memory_max_pool_offsets_to_indices": 0,
+}
 _PER_INPUT = {"prepare_softmax_online": 4, "xor_sum": 1, "var": 4}
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _FLEX = {"flex_attention": _ATTENTION, "flex_attention_backward": f"{_ATTENTION}_backward"}
+_UNMASKED_BLOCK = 1 << 30  # the size of the one block that flex_attention uses if it has no mask
 
 
 class Work(NamedTuple):
@@ -37,6 +43,11 @@ def family_of(node: Node) -> str | None:
     if node.is_spelled_out:
         return "product"
     return "attention" if node.op in _FLEX else native.family_of(f"{node.space}::{node.op}")
+
+
+def has_block_mask(node: Node) -> bool:
+    """Whether this is the forward of flex_attention, with a mask that may skip blocks."""
+    return node.op == "flex_attention" and _UNMASKED_BLOCK not in node.args[4]
 
 
 def term_of(node: Node) -> Term | None:

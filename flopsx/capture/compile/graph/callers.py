@@ -50,6 +50,13 @@ def find_origin() -> tuple[fx.GraphModule, tuple[Any, ...], type | None] | None:
     return None
 
 
+def compile_options() -> dict[str, Any]:
+    """Return Inductor's options as the innermost torch.compile() in progress was given them."""
+    wrappers = (frame for frame in _frames() if frame.f_code.co_name == "compile_wrapper")
+    context = next((frame.f_locals.get("self") for frame in wrappers), None)
+    return getattr(context, "compiler_config", None) or {}
+
+
 def is_optimizer_step(graph: fx.GraphModule) -> bool:
     files = [frame.f_code.co_filename for frame in _frames()]
     traces = [node.meta.get("stack_trace") or "" for node in nodes_of(graph)]

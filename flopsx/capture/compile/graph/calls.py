@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from flopsx.capture.compile.graph.listing import is_product
+from flopsx.capture.compile.graph.listing import SUM_OF_PRODUCTS, is_product
 from flopsx.capture.compile.graph.shapes import Shape
 
 _DISPATCHED = ("extern_kernels.", "torch.ops.", "aten.", "_quantized.", "inductor_ops.")
@@ -14,6 +14,9 @@ _SIGNATURE = re.compile(r'(?:extern "C"[^(;{]*|@triton\.jit\s+def (\w+))\(([^)]*
 _INDUCTORS_OWN = re.compile(r"(triton|cpp|multi_kernel|cutlass|cuda|rocm|halide|cutedsl)_")
 _PARTITION = re.compile(r"self\.partitions\[(\d+)\]")
 _TEMPLATE = re.compile(r"(triton_tem|cutlass|cuda|rocm|cutedsl)_")
+# Autotuning may choose to run a product as a small graph of its own, as when it splits a long sum.
+_PRODUCT_GRAPH = re.compile(r"(decompose_k|contiguous)_(mm|addmm)_")
+_TELLING = {"arg_D": SUM_OF_PRODUCTS, "arg_Q": "flex_attention"}  # parameters of templates
 _CONSTANT = re.compile(r"= None  # device\(.*?\) torch\.(\w+) \((.*?)\)")
 _NUMBERED = re.compile(r"buf(\d+)")
 _Kind = Literal["op", "fused", "opaque"]
@@ -49,6 +52,8 @@ class Call:
     updates: list[Value] = field(default_factory=list)  # the graph inputs that the call mutates
     is_template: bool = False  # a fused op that is built around a product
     is_product: bool = False  # only set for a dispatcher op
+    template_op: str = ""  # how the name of the template's node starts, if that is known
+    claims_ops: bool = False  # a template that runs dispatcher ops, which its own cost covers
 
     def values_read(self) -> list[Value]:
         return [value for use in self.reads for value in use.values]
@@ -76,6 +81,7 @@ class Calls:
         self.partitions: dict[ast.stmt, range] = {}  # call indices, by the invoking statement
         self._lines = source.split("\n")
         self._buffers: dict[str, _Buffer] = {}
+        self._lists: dict[str, list[ast.expr]] = {}  # the arguments of subgraphs
         self._parameters: dict[str, list[str]] = {}  # by the name of a fused op
         self._defined: dict[str, ast.FunctionDef] = {}
         for statement in ast.parse(source).body:
@@ -116,8 +122,15 @@ class Calls:
                     self._add("opaque", name, statement)
                 case ast.Expr(ast.Call() as call):
                     self._call(statement, call, None)
+                case ast.Assign([ast.Name(name)], ast.List(items)):
+                    self._lists[name] = items
                 case ast.Assign([ast.Name(name)], value):
                     self._assign(statement, name, value)
+                case ast.Assign(
+                    [ast.Tuple([ast.Name(result)])], ast.Call(ast.Name(name), [ast.Name(given)])
+                ) if _PRODUCT_GRAPH.match(name):
+                    graph = ast.Call(ast.Name(name), self._lists[given], [])
+                    self._op(statement, f"inductor.{name}", graph, result)
                 case ast.Assign(_, ast.Call() as call):
                     self._call(statement, call, None)
 
@@ -194,7 +207,11 @@ class Calls:
         keywords = {each.arg: each.value for each in source.keywords}
         out = keywords.pop("out", None)
         call = self._add("op", name, statement, result or getattr(out, "id", ""))
-        call.is_product = space == "extern_kernels" or is_product(space, name)
+        call.template_op = name if name == SUM_OF_PRODUCTS else ""
+        if call.template_op or _PRODUCT_GRAPH.match(name):
+            call.kind, call.is_template, call.claims_ops = "fused", True, True
+        else:
+            call.is_product = space == "extern_kernels" or is_product(space, name)
         given = list(_flat([*source.args, *keywords.values()]))
         call.reads = list(filter(None, map(self._use, given)))
         if result:
@@ -227,6 +244,7 @@ class Calls:
             self._write(call, out, buffer)
         named = any("*" in each and "_ptr" not in each for each in declared)
         call.is_template = named or bool(_TEMPLATE.match(name))
+        call.template_op = next(filter(None, (_TELLING.get(x.strip()) for x in declared)), "")
 
     def _write(self, call: Call, name: str, buffer: _Buffer) -> None:
         memory = buffer.memory

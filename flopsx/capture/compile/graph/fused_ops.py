@@ -1,6 +1,7 @@
 """Computes a fused op's cost, and each module's share of it."""
 
 import functools
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -20,6 +21,7 @@ class Share(NamedTuple):
     terms: tuple[tuple[Term, int], ...] = ()
     crossing: tuple[Shape, ...] = ()
     dtype: str | None = None
+    has_product: bool = False  # one that the fused op is built around, and not a spelled-out one
     is_recomputed: bool = False  # counts only the forward work that attention's backward repeats
 
 
@@ -44,7 +46,8 @@ def shares_of(nodes: list[Node], copies: list[tuple[Node, Shape]]) -> Iterator[t
         operands = (node.inputs[0].shape for node in own if node.is_product)
         dtypes = [each.dtype for each in (*operands, *crossing) if each]
         floating = (each for each in dtypes if getattr(torch, each).is_floating_point)
-        share = Share(tuple(terms.items()), crossing, next(floating, next(iter(dtypes), None)))
+        dtype = next(floating, next(iter(dtypes), None))
+        share = Share(tuple(terms.items()), crossing, dtype, any(each.is_product for each in own))
         yield owner, share
         if any(family_of(node) == "attention" and node.op.endswith("_backward") for node in own):
             yield owner._replace(phase="recompute"), share._replace(crossing=(), is_recomputed=True)
@@ -88,15 +91,20 @@ class Costs:
         return all(self._work_of(term) is not None for term, _ in share.terms)
 
     def of(self, op: FusedOp) -> Iterator[Counts]:
-        """Yield each share's cost. The op's bytes are split in proportion to `Share.crossing`."""
+        """Yield each share's cost. The op's bytes are split in proportion to `Share.crossing`.
+
+        A product gets all of its own bytes first, since what is fused into it works on registers.
+        """
         size = self._sizes.bytes
         moved = sum(
             min(size(whole), sum(map(size, parts))) if parts else size(whole)
             for whole, parts in op.traffic
         )
         weights = [sum(map(size, share.crossing)) for share in op.shares]
-        split = [moved * weight // (sum(weights) or 1) for weight in weights]
-        split[weights.index(max(weights))] += moved - sum(split)
+        first = [each * share.has_product for each, share in zip(weights, op.shares, strict=True)]
+        later = list(map(operator.sub, weights, first))
+        taken = min(moved, sum(first)) if any(later) else moved * any(first)
+        split = map(operator.add, _split(taken, first), _split(moved - taken, later))
         for share, amount in zip(op.shares, split, strict=True):
             macs = flops = 0
             for term, count in share.terms:
@@ -104,3 +112,9 @@ class Costs:
                 macs += count * (work.recomputed_macs if share.is_recomputed else work.macs)
                 flops += count * (work.recomputed_flops if share.is_recomputed else work.flops)
             yield macs, flops, amount
+
+
+def _split(amount: int, weights: list[int]) -> list[int]:
+    parts = [amount * weight // (sum(weights) or 1) for weight in weights]
+    parts[weights.index(max(weights))] += amount - sum(parts)
+    return parts

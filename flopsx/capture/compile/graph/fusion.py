@@ -7,20 +7,24 @@ to one fused op, even if Inductor computes the node in several.
 
 import functools
 import heapq
-import operator
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from flopsx.capture.compile.graph.calls import Call, Calls, Use, Value
 from flopsx.capture.compile.graph.listing import Listing, Node
+from flopsx.capture.compile.graph.products import (
+    canonical,
+    is_empty,
+    match_products,
+    products_in,
+    union,
+)
 from flopsx.capture.compile.graph.shapes import Shape, Sizes
 
 _LOOKUPS = {"embedding", "index", "_unsafe_index", "index_select", "gather"}
 _SCATTERS = {"index_put": -1, "scatter": -1, "slice_scatter": 1, "select_scatter": 1}
 # These ops may leave no trace in the generated code.
 _VANISHING = {"clone", "cat", "copy", "full", "getitem", "convert_element_type", "empty"}
-_ALIASES = {"bias_addmm": "addmm", "scatter_reduce": "scatter", "scatter_add": "scatter"}
 
 
 class Traffic(NamedTuple):
@@ -35,11 +39,6 @@ def traffic_of_op(node: Node) -> list[Traffic]:
     return [Traffic(each.shape) for each in tensors if each.shape]
 
 
-def _canonical(name: str) -> str:
-    name = name.removeprefix("_unsafe_").rstrip("_")
-    return _ALIASES.get(name, name)
-
-
 class Fusion:
     def __init__(self, listing: Listing, calls: Calls, sizes: Sizes) -> None:
         self.node_of: dict[Call, Node] = {}  # for dispatcher ops and opaque code
@@ -51,7 +50,6 @@ class Fusion:
         self._holds: dict[Value, Node] = {}
         self._templates: dict[Call, Node] = {}  # the node that each template is built around
         self._reach = functools.cache(self._largest_buffer)
-        self._products = [node for node in listing.nodes.values() if node.is_product]
         self._match(calls.all)
 
         # Sources are graph inputs and the results of dispatcher ops. Sets of them are bit masks.
@@ -60,19 +58,21 @@ class Fusion:
             self._bits[node] = 1 << len(self._bits)
         self._sources = {node for node in listing.nodes.values() if not node.op}
         self._sources.update(self.node_of.values())
-        self._taken = set(self._sources)
+        self._taken = self._sources.union(*(x.items.values() for x in self.node_of.values()))
         self._needs: dict[Node, int] = {}
         for node in listing.nodes.values():
-            needed = () if node in self._sources else (self._needs[each] for each in node.inputs)
-            self._needs[node] = self._bits.get(node, 0) | _union(needed)
+            # A template need not read all inputs of its node: attention skips half of a block mask.
+            is_given = node in self._sources or node in self._bits
+            needed = () if is_given else (self._needs[each] for each in node.inputs)
+            self._needs[node] = self._bits.get(node, 0) | union(needed)
         self._reads: dict[Call, int] = {}
         self._has: dict[Call | None, int] = {None: 0}  # read directly or through other fused ops
         for call in calls.all:
             values = [*call.values_read(), *call.updates]
             own = self._bits[self._templates[call]] if call in self._templates else 0
-            self._reads[call] = own | _union(map(self._bit_of, values))
+            self._reads[call] = own | union(map(self._bit_of, values))
             earlier = (self._has[each.call] for each in values if each.call not in self.node_of)
-            self._has[call] = self._reads[call] | _union(earlier)
+            self._has[call] = self._reads[call] | union(earlier)
 
         wanted = self._wanted(calls)
         fused = [call for call in calls.all if call.kind == "fused"]
@@ -83,12 +83,13 @@ class Fusion:
     def check(self) -> None:
         """Raise LookupError unless every product is matched to exactly one call."""
         # A tap counts an unmatched dispatcher op, so a fused op must not count that node as well.
-        has_stray = any(call.is_product and call not in self.node_of for call in self.nodes_in)
+        strays = (call for call in self.nodes_in if call not in self.node_of)
+        has_stray = any(call.is_product or call.name == "invoke_subgraph" for call in strays)
         placed = {node for nodes in self.nodes_in.values() for node in nodes}
-        for node in self._products:
-            if any(self._sizes.numel(each.shape) == 0 for each in node.inputs):
-                continue  # Inductor may generate no call for an empty operand
-            if node in self._unmatched[_canonical(node.op)] and (has_stray or node not in placed):
+        for node in self._listing.nodes.values():
+            if not node.is_product or is_empty(node, self._sizes):
+                continue
+            if node in self._unmatched[canonical(node.op)] and (has_stray or node not in placed):
                 raise LookupError(f"its {node.op} could not be matched to one generated call")
 
     def traffic(self, call: Call) -> list[Traffic]:
@@ -112,9 +113,9 @@ class Fusion:
 
     def _scattered(self, call: Call, name: str) -> tuple[Shape, ...]:
         shapes = (
-            node.inputs[_SCATTERS[_canonical(node.op)]].shape
+            node.inputs[_SCATTERS[canonical(node.op)]].shape
             for node in self.nodes_in[call]
-            if _canonical(node.op) in _SCATTERS and node.inputs[0].base.name == name
+            if canonical(node.op) in _SCATTERS and node.inputs[0].base.name == name
         )
         return tuple(filter(None, shapes))
 
@@ -134,30 +135,26 @@ class Fusion:
         return self._bits.get(node, 0) if node else 0
 
     def _match(self, calls: list[Call]) -> None:
+        has_templates = any(call.is_template for call in calls)
+        products = match_products(self._listing, calls, self._sizes) if has_templates else {}
+        matched = {each for node in products.values() for each in (node, *products_in(node))}
         for node in self._listing.nodes.values():
-            self._unmatched[_canonical(node.op)].append(node)
+            if node not in matched:
+                self._unmatched[canonical(node.op)].append(node)
         for call in sorted(calls, key=lambda call: call.order):
-            if call.is_template:
-                self._take_for_template(call)
+            if product := products.get(call):
+                (self._templates if call.is_template else self.node_of)[call] = product
+                if call.claims_ops:
+                    self._holds[call.writes[0]], call.writes[0].shape = product, product.shape
             elif call.kind != "fused":
                 is_users = call.kind == "opaque" and call.name not in self._unmatched
-                name = "triton_kernel_wrapper_mutation" if is_users else _canonical(call.name)
+                name = "triton_kernel_wrapper_mutation" if is_users else canonical(call.name)
                 # A convolution of width one may be called as a matrix product.
                 if not self._take(call, name) and name in ("mm", "addmm"):
                     self._take(call, "convolution")
 
-    def _take_for_template(self, call: Call) -> None:
-        read = {value.name for value in call.values_read()}
-        given = set(self._listing.inputs)
-        for node in self._products:
-            operands = {each.base.name for each in node.inputs[:3] if each.base in given}
-            if operands <= read and node in self._unmatched[_canonical(node.op)]:
-                self._unmatched[_canonical(node.op)].remove(node)
-                self._templates[call] = node
-                return
-
     def _take(self, call: Call, op: str) -> bool:
-        """Match the call to the first node that fits, since templates may have earlier nodes."""
+        """Match the call to the first node that fits, since fused ops may have earlier nodes."""
         nodes = self._unmatched[op]
         inputs = {self._node_in(each) for each in call.values_read() if each.call is None}
         numel = self._sizes.numel(call.writes[0].shape) if call.writes else None
@@ -204,7 +201,7 @@ class Fusion:
                 for target in targets:
                     updates[target.base.name].append(node)
         for call, node in self._templates.items():
-            wanted[call].append(node)
+            wanted[call] += [node, *products_in(node)]
         for call in calls.all:
             for value in call.updates:
                 wanted[call] += updates[value.name]
@@ -249,7 +246,7 @@ class Fusion:
             if self._reach(call) < largest <= self._reach(value.call):
                 return value.call
         bases = (each.base for each in node.inputs)
-        direct = _union(self._needs[each] for each in bases if each in self._sources)
+        direct = union(self._needs[each] for each in bases if each in self._sources)
         return able[0].call if able and direct & ~self._reads[call] else None
 
     def _largest_buffer(self, call: Call) -> int:
@@ -263,13 +260,9 @@ class Fusion:
 
     def _place_the_rest(self, fused: list[Call]) -> None:
         for node in self._listing.nodes.values():
-            is_work = node.inputs and not node.viewed and _canonical(node.op) not in _VANISHING
+            is_work = node.inputs and not node.viewed and canonical(node.op) not in _VANISHING
             if node not in self._taken and is_work and node.first_shape and fused:
                 able = (each for each in fused if self._can_compute(each, node))
                 self.nodes_in[next(able, fused[-1])].append(node)
         for nodes in self.nodes_in.values():
             nodes.sort(key=lambda node: node.index)
-
-
-def _union(masks: Iterable[int]) -> int:
-    return functools.reduce(operator.or_, masks, 0)

@@ -52,8 +52,12 @@ _WITH_OWN_GLOBALS = [
 
 
 @contextlib.contextmanager
-def isolated() -> Iterator[Patches]:
-    """Give the calling thread the stand-ins. The caller must keep others from compiling."""
+def isolated(read_option: Method) -> Iterator[Patches]:
+    """Give the calling thread the stand-ins. The caller must keep others from compiling.
+
+    `read_option` is the stand-in for reading the compiler's options, which some releases of torch
+    share between threads.
+    """
     thread = threading.get_ident()
 
     def on_this_thread(stand_in: Method) -> Method:
@@ -69,6 +73,10 @@ def isolated() -> Iterator[Patches]:
     stand_ins: list[tuple[list[tuple[str, str, str]], Method]] = [
         (_SKIPPED_CONTEXTS, lambda *_, **__: contextlib.nullcontext()),
         (_SKIPPED_CALLS, _nothing),
+        ([("torch.utils._config_module", "ConfigModule", "__getattr__")], read_option),
+        # Without anomaly mode a backward node has an empty stack trace. torch 2.11 then keeps the
+        # last one, takes the node for a sum of gradients, and does not record its module.
+        ([("torch.fx.traceback", "", "set_stack_trace")], lambda keep, stack: keep(stack or [""])),
         (_WITH_OWN_GLOBALS, lambda original, *args, **kwargs: copy_of(original)(*args, **kwargs)),
     ]
     patches = Patches(

@@ -21,8 +21,12 @@ VIEWS = {
     *("slice", "select", "squeeze", "unsqueeze", "alias", "detach", "as_strided", "unfold"),
     *("split", "split_with_sizes", "unbind", "diagonal", "view_as_real", "view_as_complex"),
 }
+# max-autotune joins two products and their sum. A listing has three nodes, and this is the sum.
+SUM_OF_PRODUCTS = "_mm_plus_mm"
 _TENSOR = re.compile(r"(\w+)\[(.*?)\]")
 _SYMBOL = re.compile(r"s\d+")
+# The name, the header and the statement of a subgraph that returns the result of a single op.
+_ONE_OP = re.compile(r"class (\w+)\(.*\s+(def .*)(?:\s+#.*)*\s+((\w+)\b.*)\s+return \4$", re.M)
 
 
 class Owner(NamedTuple):
@@ -81,12 +85,17 @@ class Listing:
             short: str(dtype).removeprefix("torch.")
             for dtype, short in vars(sys.modules["torch.fx.graph"])["dtype_abbrs"].items()
         }
+        self._one_op = {found[1]: f"{found[2]} {found[3]}" for found in _ONE_OP.finditer(text)}
         lines = (line.strip() for line in text[text.index("def forward(") :].splitlines())
         (header,) = ast.parse(next(lines) + " ...").body
         assert isinstance(header, ast.FunctionDef)
         self.inputs = [self._add(each.arg, each.annotation) for each in header.args.args[1:]]
         for line in lines:
             match ast.parse(line).body[:1]:  # later statements on a line only free variables
+                case [
+                    ast.AnnAssign(ast.Name(name), annotation, ast.Call(ast.Name(op)) as call)
+                ] if op.endswith(SUM_OF_PRODUCTS):
+                    self._add_sum_of_products(name, annotation, call)
                 case [ast.AnnAssign(ast.Name(name), annotation, value)]:
                     self._define(self._add(name, annotation), value)
                 case [ast.Assign([ast.Name(name)], value)]:
@@ -121,12 +130,27 @@ class Listing:
             node.shape = Shape(self._dtypes[match[1]], match[2])
         return node
 
+    def _add_sum_of_products(self, name: str, annotation: ast.expr, call: ast.Call) -> None:
+        given = sorted((each.arg or "", ast.unparse(each.value)) for each in call.keywords)
+        a, b, c, d = (operand for _, operand in given)
+        for each, source in (
+            (f"{name}_left", f"aten.mm.default({a}, {b})"),
+            (f"{name}_right", f"aten.mm.default({c}, {d})"),
+            (name, f"inductor.{SUM_OF_PRODUCTS}({name}_left, {name}_right)"),
+        ):
+            self._define(self._add(each, annotation), ast.parse(source, mode="eval").body)
+        self.nodes[name].is_product = False
+
     def _define(self, node: Node, value: ast.expr | None) -> None:
         match value:
             case ast.Subscript(ast.Name(name), ast.Constant(int(item))) if name in self.nodes:
                 whole = self.nodes[name]
                 node.op, node.inputs, node.viewed = "getitem", [whole], whole.viewed
                 whole.items[item] = node
+            case ast.Call(ast.Attribute(attr="control_deps"), [_, ast.Name(name), *args]) if (
+                name in self._one_op
+            ):
+                return self._define(node, _inlined(self._one_op[name], args))
             case ast.Call(function, args, keywords) if node.symbolic is None:
                 path = ast.unparse(function).removeprefix("torch.ops.").split(".")
                 node.space, node.op, node.overload = [*path, "", ""][:3]
@@ -156,10 +180,19 @@ class Listing:
         return ...  # a dtype, a device or the like
 
 
+def _inlined(subgraph: str, args: list[ast.expr]) -> ast.expr:
+    """Return the op that a pass has wrapped in a subgraph, to fix its place in the order."""
+    function: Any = ast.parse(subgraph).body[0]
+    names = (each.arg for each in function.args.args[1:])
+    given = dict(zip(names, map(ast.unparse, args), strict=True))
+    call = re.sub(
+        r"\w+", lambda word: given.get(word[0], word[0]), ast.unparse(function.body[0].value)
+    )
+    return ast.parse(call, mode="eval").body
+
+
 def _op_of_pattern(function: str, node: Node) -> tuple[str, str]:
     """Name the op of a pattern that Inductor lowers whole, and prints as a call of a handler."""
-    if "mm_plus_mm" in function:
-        return "inductor", "_mm_plus_mm"
     if "mkldnn_fusion" in function:
         has_strides = any(type(each) is tuple and each for each in node.args)
         return "mkldnn", "_convolution_pointwise" if has_strides else "_linear_pointwise"

@@ -15,7 +15,15 @@ import torch
 from torch import fx
 
 from flopsx.capture.compile.graph.callers import IN_OPTIMIZER
-from flopsx.capture.compile.graph.listing import VIEWS, Listing, Node, Owner, Stack, is_product
+from flopsx.capture.compile.graph.listing import (
+    SUM_OF_PRODUCTS,
+    VIEWS,
+    Listing,
+    Node,
+    Owner,
+    Stack,
+    is_product,
+)
 from flopsx.capture.compile.graph.retrace import nodes_of
 from flopsx.capture.compile.graph.shapes import Sizes
 
@@ -70,6 +78,7 @@ class Trace:
     def __init__(self, graph: fx.Graph, sizes: Sizes, holders: list[str | None]) -> None:
         self.uncalled: set[Stack] = set()  # children whose weights their parents use
         self._sizes = sizes
+        self._has_backward = False  # known after the inputs, which include the gradients
         names = (each.name for each in graph.find_nodes(op="placeholder"))
         inputs = [name for name in names if not name.startswith("tangents")]
         # The counts differ if a tensor subclass was taken apart into several inputs.
@@ -89,9 +98,12 @@ class Trace:
         meta, value = node.meta, node.meta.get("val")
         value = next(iter(value), None) if isinstance(value, tuple | list) else value
         space, op = _op_of(node.target)
-        is_backward = "backward" in meta.get("partitioner_tag", "")
         given: list[fx.Node] = []
         fx.node.map_arg((node.args, node.kwargs), given.append)
+        # The backward of a custom autograd Function has no tag, and another node's sequence number.
+        tag = meta.get("partitioner_tag")
+        is_backward = "backward" in tag if tag else self._has_backward
+        self._has_backward |= is_backward
         stack = _stack(meta.get("nn_module_stack"))
         if is_backward and "fwd_nn_module_stack" in meta:
             stack = _stack(meta["fwd_nn_module_stack"])
@@ -102,7 +114,7 @@ class Trace:
         optimizes = not stack and IN_OPTIMIZER.search(meta.get("stack_trace") or "")
         inputs = list(filter(None, (self._stands_for[each.name] for each in given)))
         if is_backward:
-            stack = self._moved.get(meta.get("seq_nr")) or stack
+            stack = (tag and self._moved.get(meta.get("seq_nr"))) or stack
         elif node.op == "call_function":
             stack = self._to_child(stack, meta, inputs)
         numel = value.numel() if torch.is_tensor(value) else None
@@ -166,8 +178,12 @@ class Trace:
         used: set[_Traced] = set()
         for node in listing.nodes.values():
             op, place, twin = self._forward.get(node.name, (None, None, None))
-            if is_backward and op is not None and (not node.op or _is_traced(node, op)):
-                places[node] = place  # saved from forward, or recomputed
+            # What a pass added to the forward graph may have the name of an unrelated node here.
+            is_again = (
+                op is not None and op not in ("getitem", SUM_OF_PRODUCTS) and _is_traced(node, op)
+            )
+            if is_backward and (is_again or (op is not None and not node.op)):
+                places[node] = place  # recomputed, or saved from forward
             elif node.op:
                 places[node], twin = self._follow(node, places, used, is_backward)
             if twin and node.op:
@@ -179,7 +195,8 @@ class Trace:
         for node, twin in twins.items():
             is_recomputed = is_backward and not twin.is_backward
             node.owner = twin.owner._replace(phase="recompute") if is_recomputed else twin.owner
-            node.is_spelled_out = twin.is_spelled_out and node.op == twin.op
+            by_pass = twin.is_product and (_is_factor(node) or node.op == "sum")
+            node.is_spelled_out = by_pass or (twin.is_spelled_out and node.op == twin.op)
         owned = set(twins)
         for node in reversed(places):  # a node that a pass added belongs to its first user
             if node not in owned and (users := [each for each in node.users if each in owned]):
@@ -207,13 +224,19 @@ class Trace:
             return place, namesake if is_same else None
 
         latest = max(sources, key=lambda each: each.index)
-        if not product and not _is_traced(node, node.op):
-            adds_bias = latest.is_product and len(sources) == 2 and sources[1] in latest.inputs
-            return latest, latest if adds_bias else None
+        if _is_factor(node):
+            products = (each for each in latest.users if each.is_product and each not in used)
+            twin = next((each for each in products if set(sources) <= set(each.inputs)), None)
+            return twin or latest, twin
+        op = "add" if node.op == SUM_OF_PRODUCTS else node.op
+        if not product and op == node.op and not _is_traced(node, op):
+            adds_bias = len(sources) == 2 and sources[1] in latest.inputs
+            adds_up = _is_factor(node.inputs[0])
+            return latest, latest if latest.is_product and (adds_bias or adds_up) else None
         scalars = tuple(each for each in node.args if isinstance(each, float))
 
         def fits(each: _Traced) -> bool:
-            alike = each.is_product if product else each.op == node.op
+            alike = each.is_product if product else each.op == op
             return alike and all(each.ancestors >> source.index & 1 for source in sources)
 
         def likeness(each: _Traced) -> tuple[object, ...]:
@@ -265,6 +288,12 @@ def _canonical(op: str) -> str:
 def _is_traced(node: Node, op: str) -> bool:
     """Whether tracing made the node. Inductor's passes put the overload in their nodes' names."""
     return node.op == op and re.sub(r"_\d+$", "", node.name).strip("_") == op.strip("_")
+
+
+def _is_factor(node: Node) -> bool:
+    """Whether a pass made this `mul` and a `sum` of it, as it may in place of a product."""
+    is_summed = node.op == "mul" and [each.op for each in node.users] == ["sum"]
+    return is_summed and not _is_traced(node, "mul")
 
 
 def _operands(node: Node) -> list[Node]:

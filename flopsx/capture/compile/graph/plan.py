@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from flopsx.capture.compile.graph.arithmetic import has_block_mask
 from flopsx.capture.compile.graph.callers import (
+    compile_options,
     find_origin,
     is_in_compiled_autograd,
     is_optimizer_step,
@@ -19,6 +21,7 @@ from flopsx.capture.compile.graph.listing import Listing, Owner, Stack, symbol_v
 from flopsx.capture.compile.graph.marks import MarkedCode
 from flopsx.capture.compile.graph.owners import Trace, module_calls
 from flopsx.capture.compile.graph.retrace import holders_of, retrace
+from flopsx.capture.compile.graph.settings import Settings, settings_of
 from flopsx.capture.compile.graph.shapes import Sizes
 from flopsx.capture.compile.uncompiled import never_compiled
 from flopsx.capture.native import native
@@ -47,6 +50,8 @@ class GeneratedCall(NamedTuple):
     device: str = "cpu"
     parts: tuple[Part, ...] = ()
     family: str = ""  # "attention", "convolution", "product" or "fused"; empty unless `is_fused`
+    has_block_mask: bool = False
+    claims_ops: bool = False
 
 
 class Plan:
@@ -73,7 +78,8 @@ class Plan:
             if self.is_backward:
                 self._align_backward(listing)
             else:
-                self._align_forward(listing, sizes)
+                settings = settings_of(graph.source_code, graph.device_types, compile_options())
+                self._align_forward(listing, sizes, settings)
         except Exception as error:
             self.problem = f"finding its modules failed: {describe(error)}"
             self.module_calls, self._trace = Counter(), None
@@ -105,7 +111,7 @@ class Plan:
         costs = Costs(self._sizes(values))
         return native.ShareCosts([each for op in self._slots for each in costs.of(op)])
 
-    def _align_forward(self, listing: Listing, sizes: Sizes) -> None:
+    def _align_forward(self, listing: Listing, sizes: Sizes, settings: Settings) -> None:
         if is_in_compiled_autograd():
             self.problem = COMPILED_AUTOGRAD
             return
@@ -121,7 +127,7 @@ class Plan:
             for node in listing.nodes.values():
                 node.owner = Owner((), "optimizer")
             return
-        trace = Trace(retrace(graph, args, self.trains), sizes, holders_of(graph, args))
+        trace = Trace(retrace(graph, args, self.trains, settings), sizes, holders_of(graph, args))
         self.module_calls.update(dict.fromkeys(trace.uncalled, 0))
         self._trace = trace if self.trains else None
         trace.align(listing, is_backward=False)
@@ -164,7 +170,8 @@ class Plan:
                 for slot, (its, share) in enumerate(shares, first)
             )
             owner, where = parts[0].owner, "cpu" if call.name.startswith("cpp_") else device
-            found.append(GeneratedCall(owner, name, is_fused, where, parts, family))
+            flags = any(map(has_block_mask, nodes)), call.claims_ops
+            found.append(GeneratedCall(owner, name, is_fused, where, parts, family, *flags))
         return found[::-1]
 
 

@@ -5,6 +5,7 @@ compile, or was never made if the cache was hit. Nothing is lowered, and no real
 """
 
 import contextlib
+import functools
 import importlib
 import re
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ import torch
 from torch import fx, nn
 
 from flopsx.capture.compile.graph.isolation import isolated
+from flopsx.capture.compile.graph.settings import Settings
 from flopsx.capture.modules.contents import CHILDREN_FIELD, PARAMETERS_FIELD
 from flopsx.capture.native import native
 
@@ -28,15 +30,20 @@ class _TracingDone(BaseException):
     """Carries the traced graph out, past the compiler's own exception handlers."""
 
 
-def retrace(graph: fx.GraphModule, args: Sequence[Any], trains: bool) -> fx.Graph:
+def retrace(
+    graph: fx.GraphModule, args: Sequence[Any], trains: bool, settings: Settings
+) -> fx.Graph:
     """Trace the graph to ATen ops, including the backward pass if `trains` is set."""
     # A new thread has none of the caller's modes, hooks or dispatch keys.
     lock = importlib.import_module("torch._dynamo.convert_frame").compile_lock
+    trace = functools.partial(_trace, graph, args, trains, settings)
     with lock, ThreadPoolExecutor(1, "flopsx") as thread:
-        return thread.submit(native.call_muted, lambda: _trace(graph, args, trains)).result()
+        return thread.submit(native.call_muted, trace).result()
 
 
-def _trace(graph: fx.GraphModule, args: Sequence[Any], trains: bool) -> fx.Graph:
+def _trace(
+    graph: fx.GraphModule, args: Sequence[Any], trains: bool, settings: Settings
+) -> fx.Graph:
     from torch._functorch.aot_autograd import aot_module_simplified
     from torch._guards import TracingContext, tracing
     from torch._inductor.decomposition import select_decomp_table
@@ -47,8 +54,13 @@ def _trace(graph: fx.GraphModule, args: Sequence[Any], trains: bool) -> fx.Graph
         raise _TracingDone(traced.graph)
 
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
-    context = TracingContext(mode)
-    with isolated(), torch.set_grad_enabled(trains), tracing(context), _autocast_of(graph):
+    settings.select_devices()
+    with (
+        isolated(settings.read_option),
+        torch.set_grad_enabled(trains),
+        tracing(TracingContext(mode)),
+        _autocast_of(graph),
+    ):
         fakes = [mode.from_tensor(each) if torch.is_tensor(each) else each for each in args]
         try:
             aot_module_simplified(
