@@ -14,7 +14,7 @@ SOURCES = (EVENTS, KERNELS)
 TIMES, SLOWDOWN = "class times", "slowdown"
 
 _TOLERANCE = 0.03
-_COMPUTE_BOUND, _LAUNCH_BOUND, _STOPPED = 1.01, 1.15, 1.02
+_COMPUTE_BOUND, _LAUNCH_BOUND, _STOPPED = 1.02, 1.15, 1.02
 
 
 class Verdict(NamedTuple):

@@ -1,5 +1,6 @@
 #include "core/clock.h"
 
+#include <chrono>
 #include <limits>
 
 #if defined(__x86_64__)
@@ -18,6 +19,11 @@ bool has_invariant_counter() {
 #endif
 }
 
+Tick steady_nanoseconds() {
+  const auto elapsed = std::chrono::steady_clock::now().time_since_epoch();
+  return static_cast<Tick>(std::chrono::nanoseconds(elapsed).count());
+}
+
 struct Reading {
   Tick ticks;
   Tick nanoseconds;
@@ -29,9 +35,9 @@ Reading read_both() {
   Reading best{};
   Tick tightest = std::numeric_limits<Tick>::max();
   for (int attempt = 0; attempt < 5; ++attempt) {
-    const Tick before = now();
+    const Tick before = cycles();
     const Tick nanoseconds = steady_nanoseconds();
-    const Tick width = between(before, now());
+    const Tick width = between(before, cycles());
     if (width < tightest) {
       tightest = width;
       best = {before + width / 2, nanoseconds};
@@ -42,11 +48,16 @@ Reading read_both() {
 
 }  // namespace
 
-const bool uses_cycle_counter = has_invariant_counter();
+bool uses_cycle_counter = has_invariant_counter();
+Tick (*nanoseconds)() = steady_nanoseconds;
 static const Reading origin = read_both();
 
-double seconds_per_tick() {
-  if (!uses_cycle_counter) return 1e-9;
+void replace(Tick (*simulated_nanoseconds)()) {
+  uses_cycle_counter = !simulated_nanoseconds && has_invariant_counter();
+  nanoseconds = simulated_nanoseconds ? simulated_nanoseconds : steady_nanoseconds;
+}
+
+double seconds_per_cycle() {
   constexpr Tick kShortestBaseline = 1'000'000;
   Reading latest = read_both();
   while (latest.nanoseconds - origin.nanoseconds < kShortestBaseline) latest = read_both();

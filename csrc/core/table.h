@@ -59,6 +59,12 @@ struct Row : Totals {
   const Shapes shapes;
   // For a collective: its group's sequence number after the latest call, or 0 if that is unknown.
   std::atomic<std::uint64_t> sequence{0};
+  // What device events have shown. For an op: the most bytes with which its kernels were too brief
+  // to time, and for how many calls running. For an account: how many more times its code is
+  // checked for direct launches.
+  std::atomic<std::uint64_t> brief_bytes{0};
+  std::atomic<std::uint32_t> brief_calls{0};
+  std::atomic<std::uint32_t> launch_checks{0};
 };
 
 class Table {

@@ -35,6 +35,7 @@ class CaptureState {
     return device ? target_on(*device) : Target{};
   }
 
+  bool knows_device() const { return status_.device_type() != 0; }
   bool is_capturing() { return likely_target().captured_stream.has_value(); }
 
  private:

@@ -37,6 +37,11 @@ class DeviceStatus {
 
   Counter dropped;
 
+  // Stream time between ops: that of kernels that bypassed the dispatcher, and that which may have
+  // been either such kernels or a wait for another stream.
+  Counter direct_nanoseconds;
+  Counter unowned_nanoseconds;
+
   // The accelerator that the program is known to use. The type is 0 until one is known, and the
   // index may stay unknown for longer.
   std::atomic<DeviceId> device{};

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -36,7 +37,7 @@ class ThreadTimer {
   // Stands for an op that has begun. Zero means that the op is not timed.
   using Ticket = std::uintptr_t;
   virtual Ticket begin_op(const StreamId& stream, Tick now) = 0;
-  virtual void end_op(Ticket ticket, Row& row, Tick now) = 0;
+  virtual void end_op(Ticket ticket, Row& row, std::uint64_t bytes, Tick now) = 0;
 
   // Ends an op that cannot have launched a kernel.
   virtual void skip_op(Ticket ticket, Row& row, Tick now) = 0;
@@ -53,6 +54,11 @@ class ThreadTimer {
   // A graph is about to be replayed in the present scope. `nodes` is null if they are unknown.
   virtual void follow_graph(const GraphNodes*) {}
 
+  // The host code of `account` ends here, at this depth of scopes. If end_code() returns true, the
+  // caller goes on to check_code(), which finds out whether that code launched kernels directly.
+  virtual bool end_code(const Row* /*account*/, std::size_t /*depth*/) { return false; }
+  virtual void check_code(const StreamId&, Row* /*account*/, Tick /*began*/) {}
+
   // Notes that the stream may be made to wait, so the time until the next work is not charged.
   virtual void interrupt() = 0;
 
@@ -60,18 +66,25 @@ class ThreadTimer {
   virtual void forget() = 0;
 
   // Ends the open spans. Spans opened from now on belong to `owner`, which may be null.
-  void hand_over(Row* owner, Tick now) {
+  void hand_over(Row* owner, bool communicates, Tick now) {
     if (has_open_span_) close_spans(now);
     owner_ = owner;
+    owner_communicates_ = communicates;
   }
   Row* owner() const { return owner_; }
   bool has_open_span() const { return has_open_span_; }
-  bool has_seen_work() const { return last_work_ != kNever; }
+
+  // Until a thread works on a device, or is expected to, its changes of scope cost the timer
+  // nothing.
+  bool uses_device() const { return last_work_ != kNever; }
+  void expect_work(Tick now) {
+    if (!uses_device()) note_work(now);
+  }
 
   // Notes that the host spent [start, end) in `account`. An idle gap on the device is charged to
   // the account with the longest such interval.
   void note_interval(Row* account, Tick start, Tick end) {
-    if (!has_seen_work()) return;
+    if (!uses_device()) return;
     const Tick length = clock::between(start > last_work_ ? start : last_work_, end);
     if (length >= longest_interval_) {
       longest_interval_ = length;
@@ -92,6 +105,7 @@ class ThreadTimer {
 
   Tick last_work_ = kNever;
   Row* owner_ = nullptr;
+  bool owner_communicates_ = false;
   bool has_open_span_ = false;
   bool follows_scopes_ = false;
   Tick longest_interval_ = 0;
@@ -104,6 +118,7 @@ struct SourceStatus {
   std::uint64_t records = 0;
   std::uint64_t lost = 0;
   std::uint64_t invalid = 0;
+  std::uint64_t graph_records = 0;
 };
 
 class TimeSource {
@@ -118,6 +133,11 @@ class TimeSource {
   virtual void set_active(bool) {}
   virtual void give_way(const std::string&) {}
 
+  // The program begins to capture a graph, ends a step, or stops the profile.
+  virtual void note_capture() {}
+  virtual void end_step() {}
+  virtual void stop() {}
+
   // Makes the source also log each piece of work, for a timeline. Call it before any work.
   virtual void list_work_in(WorkJournals& journals) = 0;
   // The source's clock in nanoseconds, if its times are not host ticks. Zero if it has no clock
@@ -131,7 +151,13 @@ class TimeSource {
   // lives.
   virtual RecordedEvent first_event() const { return {}; }
 
-  // Waits for the pending timings, and returns how many could not be read.
+  // Visits each stream that has had work, at least once.
+  virtual void for_each_stream(const std::function<void(const StreamId&)>& visit) = 0;
+
+  // A number that falls as the device gets through the pending work.
+  virtual std::uint64_t unfinished() = 0;
+
+  // Adds all the timings of finished work, and returns how many others there are. Never waits.
   virtual std::uint64_t drain() = 0;
 
   // Faults are in the DeviceStatus that the source was made with.

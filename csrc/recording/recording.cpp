@@ -62,6 +62,7 @@ std::shared_ptr<CapturedGraph> Recording::begin_capture(const StreamId& stream,
                                                         bool follows_nodes) {
   auto graph =
       std::make_shared<CapturedGraph>(streams_, device_status, stream, origin, follows_nodes);
+  source_->note_capture();
   const std::lock_guard lock(mutex_);
   latest_capture_ = graph;
   return graph;
@@ -78,6 +79,7 @@ const GraphNodes* Recording::keep(const GraphNodes& nodes) {
 }
 
 void Recording::end_step() const {
+  source_->end_step();
   threads_.for_each([](const MapKey&, const ThreadRecording& thread_recording) {
     thread_recording.log.settle();
     thread_recording.update.interrupt();

@@ -44,8 +44,6 @@ class Recording {
   // Turns the timeline on. Call it before any thread has joined.
   Timeline& keep_timeline(std::size_t last, std::size_t slowest);
 
-  // Returns how many timings could not be read.
-  std::uint64_t wait_for_device() { return source_->drain(); }
   TimeSource& source() const { return *source_; }
 
   // Threads that take part in a graph capture, as autograd's do, join the latest capture.

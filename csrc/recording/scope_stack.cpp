@@ -30,6 +30,8 @@ void ScopeStack::resume(Tick now) {
 void ScopeStack::pause() {
   running_ = false;
   trail_ = {};
+  caller_ = nullptr;
+  waited_ticks_ = 0;
   timer_->forget();
 }
 
@@ -37,20 +39,46 @@ void ScopeStack::charge(Row* account, Tick now) {
   if (!running_) [[unlikely]] {
     return;
   }
-  const Tick ticks = clock::between(since_, now);
-  if (account) account->host_ticks.add(ticks);
-  if (top().opaque_op || trace_ || timer_->has_seen_work()) [[unlikely]] {
+  if (top().opaque_op || trace_ || timer_->uses_device()) [[unlikely]] {
     charge_others(account, now);
+  } else if (account) {
+    account->host_ticks.add(clock::between(since_, now));
   }
   since_ = now;
   op_ticks_ = 0;
 }
 
 void ScopeStack::charge_others(Row* account, Tick now) {
+  Tick ticks = clock::between(since_, now);
+  // Relaxed: autograd's queue orders a worker's additions before the caller's return.
+  if (caller_ && account) caller_->waited_ticks_.fetch_add(ticks, std::memory_order_relaxed);
+  if (waited_ticks_.load(std::memory_order_relaxed)) {
+    ticks = clock::between(waited_ticks_.exchange(0, std::memory_order_relaxed), ticks);
+  }
+  if (account) account->host_ticks.add(ticks);
   Row* op = top().opaque_op;
-  if (op) op->host_ticks.add(clock::between(op_ticks_, clock::between(since_, now)));
-  timer_->note_interval(account || !empty() ? account : outside_, since_, now);
+  if (op) op->host_ticks.add(clock::between(op_ticks_, ticks));
+  if (timer_->uses_device()) end_code(account || !empty() ? account : outside_, now);
   if (trace_) trace_->note_interval(account, op, since_, now);
+}
+
+void ScopeStack::end_code(Row* account, Tick now) {
+  timer_->note_interval(account, since_, now);
+  if (!timer_->end_code(account, depth())) return;
+  if (const auto stream = capture_.likely_target().stream) {
+    timer_->check_code(*stream, account, since_);
+  }
+}
+
+void ScopeStack::expect_device_work(Tick now) {
+  if (running_ && capture_.knows_device()) timer_->expect_work(now);
+}
+
+void ScopeStack::work_for(const ScopeStack& caller, Tick now) {
+  if (!capture_.knows_device()) return;
+  caller_ = &caller;
+  skip_idle_time(now);
+  expect_device_work(now);
 }
 
 void ScopeStack::use(ThreadTimer& timer) {
@@ -88,7 +116,7 @@ void ScopeStack::switch_spans(Tick now) {
   Row* owner = nullptr;
   if (frame.spans_device && running_ && !open_capture())
     owner = frame.opaque_op ? frame.opaque_op : frame.account;
-  if (owner != timer_->owner()) timer_->hand_over(owner, now);
+  if (owner != timer_->owner()) timer_->hand_over(owner, frame.communicates, now);
   // Most backward nodes launch nothing, so there a span waits for the first op.
   if (!owner || frame.in_engine) return;
   if (const auto stream = capture_.likely_target().stream) {
@@ -130,7 +158,7 @@ void ScopeStack::move_top(ScopeId scope, Row& account, std::uint64_t sequence, T
 
 void ScopeStack::flush(Tick now) {
   charge(top().account, now);
-  timer_->hand_over(timer_->owner(), now);
+  timer_->hand_over(timer_->owner(), top().communicates, now);
 }
 
 }  // namespace flopsx

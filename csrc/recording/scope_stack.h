@@ -107,9 +107,15 @@ class ScopeStack {
   }
   // Identifies the counted op that is running. It differs from op to op, and is never 0.
   std::uint64_t op_stamp() const { return (since_ + op_ticks_) << 1 | 1; }
-  void note_interval(Tick now) {
-    timer_->note_interval(empty() ? outside_ : top().account, since_, now);
-  }
+  // Tells the timer that an op on the device begins.
+  void end_code(Tick now) { end_code(empty() ? outside_ : top().account, now); }
+
+  // Says that this thread may launch kernels before its first op.
+  void expect_device_work(Tick now);
+
+  // This thread runs a backward pass on a device for `caller`, whose wait meanwhile is not time of
+  // its own.
+  void work_for(const ScopeStack& caller, Tick now);
 
   // The scope of the node that backward pass `task` ran last on this thread.
   ScopeId trailing_scope(int task) const {
@@ -182,6 +188,7 @@ class ScopeStack {
 
   void charge(Row* account, Tick now);
   [[gnu::noinline]] void charge_others(Row* account, Tick now);
+  [[gnu::noinline]] void end_code(Row* account, Tick now);
   bool affects_device() const {
     return __builtin_expect(top().spans_device | is_followed_ | (timer_->owner() != nullptr),
                             false);
@@ -193,7 +200,9 @@ class ScopeStack {
   Tick since_ = 0;
   Tick op_ticks_ = 0;
   std::atomic<Tick> last_work_{0};
-  ThreadTrace* trace_ = nullptr;  // only for a timeline
+  const ScopeStack* caller_ = nullptr;
+  mutable std::atomic<Tick> waited_ticks_{0};  // what other threads have spent for this one
+  ThreadTrace* trace_ = nullptr;               // only for a timeline
   bool running_ = false;
   bool is_followed_ = false;  // the timer or a graph capture needs to know each change of scope
   std::uint64_t last_token_ = 0;

@@ -7,7 +7,7 @@ from typing import Literal
 from flopsx.analysis.op_groups import has_ops, sum_by_key
 from flopsx.hardware.cards import hardware_of
 from flopsx.result.cost import PHASES, Cost
-from flopsx.result.metrics import device_seconds_of
+from flopsx.result.metrics import device_seconds_of, is_unresolved
 from flopsx.result.node import Node
 from flopsx.result.op import Op
 from flopsx.result.profile import ProfileData
@@ -112,11 +112,14 @@ class Roofline:
 
     def op_bound(self, op: Op) -> Bound | None:
         """Returns what limits the op, or None if that is unknown or no peak is near."""
+        if is_unresolved(op):
+            return "host"
         limits, seconds = self._limits(op), op.seconds
         if seconds and (limits is None or 2 * max(limits) < seconds):
             if device_seconds_of(op) is not None:
                 # A kernel's own time has no waiting in it, so a long one is not the host's doing.
-                is_long = (op.kernel_seconds or 0.0) > op.calls * _SHORT_CALL_SECONDS
+                has_own_time = op.kernel_seconds is not None or op.launch_seconds is not None
+                is_long = has_own_time and seconds > op.calls * _SHORT_CALL_SECONDS
                 if not is_long and is_waiting(getattr(self._nodes[op.module].own, op.phase)):
                     return "host"
             elif self._on_stream or seconds < op.calls * _SHORT_CALL_SECONDS:
@@ -130,6 +133,7 @@ class Roofline:
         seconds = self.least_seconds(op) if op.seconds is None else op.seconds
         split = [0.0] * len(BOUNDS)
         split[BOUNDS.index(self.op_bound(op))] = seconds or 0.0
+        split[-1] += op.launch_seconds or 0.0
         return split
 
     @cached_property

@@ -32,8 +32,11 @@ def usage(profile: ProfileData, roofline: Roofline) -> Usage:
     seconds = profile.wall_seconds
     on_device = whole.busy_seconds or device_seconds_of(whole)
     if seconds is not None and on_device is not None:
+        on_device /= devices
+        if whole.busy_seconds is None and (times := profile.step_times) and times.follows_device:
+            on_device = min(on_device, times.mean * profile.steps)  # streams overlap
         # Nothing waits for the device at the end of a step, so the host may have finished first.
-        seconds = max(seconds, on_device / devices)
+        seconds = max(seconds, on_device)
 
     ops = [op for op in profile.ops if op.phase != "optimizer" and roofline.is_on_device(op)]
     unlisted = {roofline.precision(op) for op in ops if roofline.product_seconds(op) is None}

@@ -5,6 +5,7 @@ from flopsx.capture.compile.compiled_graphs import CompiledGraphs
 from flopsx.capture.compile.compiler import Compiler
 from flopsx.capture.compile.dynamo_graphs import DynamoGraphs
 from flopsx.capture.compile.scripted_costs import ScriptedCosts
+from flopsx.capture.device.direct_launches import DirectLaunches
 from flopsx.capture.device.graph_replays import GraphReplays
 from flopsx.capture.device.kernel_records import KernelRecords
 from flopsx.capture.device.stream_waits import StreamWaits
@@ -43,6 +44,7 @@ PROBES: list[type[Probe]] = [
     ScriptedCosts,
     GraphReplays,
     KernelRecords,
+    DirectLaunches,
     Checkpoints,
     Updates,
     Waits,

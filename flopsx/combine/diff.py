@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 from flopsx.combine.noise import Interval, interval
 from flopsx.combine.warm_up import steady_part_of
 from flopsx.result.cost import COST_METRICS, Cost
+from flopsx.result.metrics import clock_of, is_unresolved
 from flopsx.result.node import own_memory
 from flopsx.result.profile import ProfileData
 
@@ -151,7 +152,11 @@ def _modules(profile: ProfileData, work: int) -> dict[str | None, Figures]:
         cost = node.own.all_phases
         name = None if node is profile.total else node.name
         held = own_memory(node, "at_peak_bytes")
-        found[name] = _figures(cost, cost.seconds, node.own_params, work, held)
+        seconds = cost.seconds
+        if clock_of(cost) == "device_seconds":
+            # Events cannot tell short kernels from the wait for their launch, but the sum is exact.
+            seconds = (seconds or 0.0) + (cost.launch_seconds or 0.0)
+        found[name] = _figures(cost, seconds, node.own_params, work, held)
     return found
 
 
@@ -159,7 +164,10 @@ def _ops(profile: ProfileData, work: int) -> dict[str, Figures]:
     costs: dict[str, Cost] = {}
     for op in profile.ops:
         costs[op.name] = costs[op.name] + op.cost if op.name in costs else op.cost
-    return {name: _figures(cost, cost.seconds, None, work) for name, cost in costs.items()}
+    return {
+        name: _figures(cost, None if is_unresolved(cost) else cost.seconds, None, work)
+        for name, cost in costs.items()
+    }
 
 
 def _changes(
@@ -180,6 +188,11 @@ def _cautions(a: ProfileData, b: ProfileData) -> Iterator[str]:
             yield f"The {field} differs: {first}, then {second}."
     if a.environment.counting_rules != b.environment.counting_rules:
         yield "The profiles were counted by different rules, so their counts may not compare."
+    if is_unresolved(a.total.all_phases) or is_unresolved(b.total.all_phases):
+        yield (
+            "Many kernels were too short for events to time. The times of modules are then mostly "
+            "those of the launches, and such ops have no time."
+        )
     if bool(a.trace) != bool(b.trace):
         yield "Only one profile is from a trace, where torch.profiler slows the host."
     elif a.trace and b.trace and a.trace.has_steps != b.trace.has_steps:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from operator import attrgetter
 
-from flopsx.result.metrics import METRICS, add_up, seconds_of
+from flopsx.result.metrics import METRICS, add_up, rate_of, seconds_of
 
 PHASES = ("forward", "backward", "recompute", "optimizer")
 
@@ -13,12 +13,13 @@ PHASES = ("forward", "backward", "recompute", "optimizer")
 class Cost:
     """The counts and times of some work. Counts are exact, and None under `detail="module"`.
 
-    `host_seconds` is None on the meta device. `device_seconds` is stream time, and None where
-    nothing was timed on a device. `device_wait_seconds` is how long the device was waiting for the
-    host meanwhile, during ops or between them. `kernel_seconds` is how long the kernels, copies and
-    fills ran, and None without kernel records. `busy_seconds` is the same with overlapping
-    kernels counted once. `shared_seconds` is the part of `seconds` that is
-    estimated from fused ops that span modules, and None where there are none.
+    `host_seconds` is None on the meta device. `device_seconds` is stream time: how long events show
+    the stream to have worked. It is None where no event timed anything. `device_wait_seconds` is
+    how long the device was waiting for the host, during ops or between them. `launch_seconds` is
+    the wait during ops, in which their kernels may have run too, unseen by events.
+    `kernel_seconds` is how long the kernels, copies and fills ran, and None without kernel records.
+    `busy_seconds` is the same with overlapping kernels counted once. `shared_seconds` is the part
+    of `seconds` that is estimated from fused ops that span modules, and None where there are none.
     `predicted_seconds` is None unless a profile from the meta device has been given peaks.
     """
 
@@ -32,6 +33,7 @@ class Cost:
     busy_seconds: float | None = None
     shared_seconds: float | None = None
     predicted_seconds: float | None = None
+    launch_seconds: float | None = None
 
     @property
     def seconds(self) -> float | None:
@@ -40,8 +42,8 @@ class Cost:
 
     @property
     def flops_per_second(self) -> float | None:
-        seconds = self.seconds
-        return self.flops / seconds if seconds and self.flops is not None else None
+        """None also if the kernels were too short for events to time."""
+        return rate_of(self.flops, self)
 
     def __add__(self, other: "Cost") -> "Cost":
         return total_cost((self, other))

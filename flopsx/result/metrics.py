@@ -36,6 +36,7 @@ METRICS = {
         Metric("host_seconds", "host", "seconds", "timed", listed=False),
         Metric("device_seconds", "stream", "seconds", "measured", listed=False),
         Metric("device_wait_seconds", "waiting", "seconds", "always", listed=False),
+        Metric("launch_seconds", "launching", "seconds", "measured", listed=False),
         Metric("kernel_seconds", "kernel", "seconds", "measured"),
         Metric("busy_seconds", "busy", "seconds", "measured", listed=False),
         Metric("shared_seconds", "shared", "seconds", "measured"),
@@ -45,6 +46,9 @@ METRICS = {
 
 # The metrics that can stand for the time of some work, the most accurate first.
 CLOCKS = ("kernel_seconds", "device_seconds", "host_seconds")
+
+# A time is too uncertain for a rate once its launches may have hidden more than this share of it.
+MOST_HIDDEN = 0.25
 
 
 def add_up(values: Sequence[Any]) -> Any:
@@ -70,3 +74,15 @@ def seconds_of(record: object) -> float | None:
 def device_seconds_of(record: object) -> float | None:
     """The record's kernel time or stream time, or None if only the host was timed."""
     return None if clock_of(record) == CLOCKS[-1] else seconds_of(record)
+
+
+def is_unresolved(record: object) -> bool:
+    """Whether the kernels were too short for events to time, so that the time is a lower bound."""
+    launching: float | None = getattr(record, "launch_seconds", None)
+    return bool(launching and launching > MOST_HIDDEN * (seconds_of(record) or 0.0))
+
+
+def rate_of(amount: float | None, record: object) -> float | None:
+    """The amount for each second of the record's time, or None if either is not known."""
+    seconds = None if is_unresolved(record) else seconds_of(record)
+    return amount / seconds if seconds and amount is not None else None

@@ -37,6 +37,7 @@ class Op(NamedTuple):
     shared_seconds: float | None = None
     predicted_seconds: float | None = None
     family: str | None = None
+    launch_seconds: float | None = None
 
     @property
     def seconds(self) -> float | None:

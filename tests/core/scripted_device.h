@@ -25,7 +25,6 @@ class ScriptedDevice final : public flopsx::EventDevice {
   void return_to_pool(std::span<const Event>, DeviceId) noexcept override {}
   void read_safely(DeviceId, const std::function<void()>& read) override { read(); }
   bool is_ready(Event, DeviceId) override { return ready; }
-  void wait_for(Event, DeviceId) override {}
 
   double seconds_between(Event start, Event end, DeviceId) override {
     return *static_cast<double*>(end) - *static_cast<double*>(start);

@@ -1,5 +1,3 @@
-import time
-
 import pytest
 import torch
 from torch import nn
@@ -20,11 +18,6 @@ def batch(sim, index=0, grad=False):
     return torch.empty(4, 8, device=sim.device(index), requires_grad=grad)
 
 
-def pause(sim, milliseconds):
-    time.sleep(0.55)
-    sim.idle(milliseconds)
-
-
 def ms(milliseconds):
     return pytest.approx(milliseconds / 1e3, rel=1e-9)
 
@@ -36,3 +29,16 @@ def observe(sim, function, model=None, **options):
     profile = profiler.result()
     assert_consistent(profile)
     return profile
+
+
+def events_in_a_later_step(sim, function, model=None):
+    """Returns the second step's profile and its number of events, less the one that ends it."""
+    with flopsx.profile(model) as profiler:
+        function()
+        profiler.step()
+        profiler.window()
+        before = sim.count("records")
+        function()
+        events = sim.count("records") - before
+        profiler.step()
+        return profiler.window(), events

@@ -15,10 +15,10 @@ _simulator = Simulator(KIND) if KIND else None
 
 
 @pytest.fixture
-def sim(monkeypatch):
-    # Ops are "back to back" unless a test sleeps, however busy the machine that runs it is.
-    monkeypatch.setattr("flopsx.capture.probe.context.PAUSE_SECONDS", 0.5)
+def sim():
+    # The host takes no time unless a test says so, however busy the machine that runs it is.
     _simulator.reset()
+    _simulator.share_clock()
     _simulator.kernels_take(mm=4, addmm=5, tanh=1, tanh_backward=2, sum=0.5)
     yield _simulator
     assert _simulator.violations() == []

@@ -1,6 +1,7 @@
 """The numbers that flopsx declares for CUPTI, against whichever of its headers are installed."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,11 +12,22 @@ import torch
 import flopsx
 from tests.helpers import ROOT, run_python
 
-TOOLKIT = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")
-FOLDERS = [TOOLKIT, *(each for entry in sys.path for each in Path(entry).glob("nvidia/*/include"))]
+# Triton's wheel has CUDA's headers and those of one CUPTI, so no toolkit is needed.
+PATTERNS = ("triton/backends/nvidia/include", "nvidia/*/include")
+FOLDERS = [
+    *(
+        folder
+        for pattern in PATTERNS
+        for entry in (ROOT / "build" / "triton", *sys.path)
+        for folder in Path(entry).glob(pattern)
+    ),
+    Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include"),
+]
+CUDA = next((each for each in FOLDERS if (each / "crt" / "host_defines.h").exists()), None)
 
 CHECKS = """
-#include <cupti.h>
+#include <cupti_activity.h>
+#include <cupti_version.h>
 #include "device/kernels/activity.h"
 using namespace flopsx::activity;
 template <class Record>
@@ -26,11 +38,6 @@ constexpr bool has(WorkFields at) {
          at.stream == offsetof(Record, streamId);
 }
 static_assert(is_known_version(CUPTI_API_VERSION));
-static_assert(has<KERNEL>(kKernelFields) && kKernelName == offsetof(KERNEL, name));
-static_assert(has<CUpti_ActivityKernel9>(kKernelFields));
-static_assert(has<CUpti_ActivityMemcpy5>(kCopyFields) && has<CUpti_ActivityMemcpy6>(kCopyFields));
-static_assert(has<CUpti_ActivityMemset4>(kCopyFields));
-static_assert(has<CUpti_ActivityMemcpyPtoP4>(kPeerCopyFields));
 using Link = CUpti_ActivityExternalCorrelation;
 static_assert(kLinkKind == offsetof(Link, externalKind) && kLinkId == offsetof(Link, externalId));
 static_assert(kLinkCorrelation == offsetof(Link, correlationId));
@@ -39,25 +46,44 @@ static_assert(kCallCorrelation == offsetof(CUpti_ActivityAPI, correlationId));
 static_assert(kCopy == CUPTI_ACTIVITY_KIND_MEMCPY && kFill == CUPTI_ACTIVITY_KIND_MEMSET);
 static_assert(kPeerCopy == CUPTI_ACTIVITY_KIND_MEMCPY2);
 static_assert(kDriverCall == CUPTI_ACTIVITY_KIND_DRIVER);
+static_assert(kRuntimeCall == CUPTI_ACTIVITY_KIND_RUNTIME);
 static_assert(kKernel == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
 static_assert(kLink == CUPTI_ACTIVITY_KIND_EXTERNAL_CORRELATION);
 static_assert(kOurIds == CUPTI_EXTERNAL_CORRELATION_KIND_CUSTOM2);
 static_assert(kDriverDomain == CUPTI_CB_DOMAIN_DRIVER_API);
+static_assert(kRuntimeDomain == CUPTI_CB_DOMAIN_RUNTIME_API);
 static_assert(kForcedFlush == CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
 static_assert(kNoMoreRecords == CUPTI_ERROR_MAX_LIMIT_REACHED);
 """
+# For each kind of record: its version in CUDA 12.0, and the offsets of that and all later ones.
+RECORDS = {
+    "Kernel": (9, "kKernelFields"),
+    "Memcpy": (5, "kCopyFields"),
+    "Memset": (4, "kCopyFields"),
+    "MemcpyPtoP": (4, "kPeerCopyFields"),
+}
 
 
-@pytest.mark.skipif(not (TOOLKIT / "cuda.h").exists(), reason="needs a CUDA toolkit's headers")
+def checks_of_records(header):
+    for kind, (first, fields) in RECORDS.items():
+        newest = max(map(int, re.findall(rf"}} CUpti_Activity{kind}(\d+);", header)))
+        for version in range(first, newest + 1):
+            record = f"CUpti_Activity{kind}{version}"
+            yield f"static_assert(has<{record}>({fields}));"
+            if kind == "Kernel":
+                yield f"static_assert(kKernelName == offsetof({record}, name));"
+
+
+@pytest.mark.skipif(CUDA is None, reason="needs CUDA's headers, from Triton or a toolkit")
 @pytest.mark.parametrize(
-    "folder", [each for each in FOLDERS if (each / "cupti.h").exists()], ids=str
+    "folder", [each for each in FOLDERS if (each / "cupti_activity.h").exists()], ids=str
 )
 def test_offsets_and_constants(folder):
-    text = (folder / "cupti_activity.h").read_text(errors="replace")
-    newest = next(name for n in range(20, 8, -1) if (name := f"CUpti_ActivityKernel{n}") in text)
+    header = (folder / "cupti_activity.h").read_text(errors="replace")
+    source = "\n".join([CHECKS, *checks_of_records(header)])
     command = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", "-w", "-xc++", "-"]
-    command += [f"-DKERNEL={newest}", f"-I{ROOT / 'csrc'}", f"-I{folder}", f"-I{TOOLKIT}"]
-    run = subprocess.run(command, input=CHECKS, capture_output=True, text=True, check=False)
+    command += [f"-I{ROOT / 'csrc'}", f"-I{folder}", f"-I{CUDA}"]
+    run = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stderr
 
 

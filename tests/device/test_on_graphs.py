@@ -5,6 +5,8 @@ import torch
 from torch import nn
 
 import flopsx
+from flopsx.capture.steps.sources.finder import StepFinder
+from flopsx.options import Options
 from tests.device.common import batch, layer, ms, observe
 from tests.helpers import Calls, assert_consistent, macs
 
@@ -94,10 +96,73 @@ def test_unseen_kernels_declared_costs_and_two_graphs(sim, capture, timing):
 
 def test_a_graph_from_before_the_profile_is_not_guessed_at(sim, capture, model, timing):
     x = batch(sim)
-    with flopsx.profile(model, timing=timing):
+    with flopsx.profile(model):
         graph = capture(lambda: model(x))
     profile = observe(sim, lambda: (x.tanh(), graph.replay(), graph.replay()), timing=timing)
     assert (profile.total.forward.seconds, profile.analysis.is_lower_bound) == (ms(11), True)
     listed = {op.name: (op.calls, op.kernel_seconds) for op in profile.uncounted}
     by_name = {"kernel::aten::mm": (2, ms(8)), "kernel::aten::tanh": (2, ms(2))}
     assert listed == {"graph::replay": (2, None)} | (by_name if timing == "kernels" else {})
+
+
+@pytest.mark.parametrize("options", [{"skip": 2}, {"every": 2}, {"skip": 1, "every": 2}])
+def test_replays_keep_their_times_across_skipped_steps(sim, capture, model, timing, options):
+    x = batch(sim)
+    with flopsx.profile(model, timing=timing, **options) as profiler:
+        graph = capture(lambda: model(x))
+        for _ in range(4):
+            graph.replay()
+            profiler.step()
+    assert (profiler.result().total.forward.seconds, sim.cupti("enabled")) == (ms(2 * 5), 0)
+
+
+def test_a_graph_that_an_earlier_profile_has_silenced_is_named(sim, capture, model, timing):
+    x = batch(sim)
+    with flopsx.profile(model, timing="kernels"):
+        graph = capture(lambda: model(x))
+    kinds = [each.kind for each in observe(sim, graph.replay, timing=timing).caveats]
+    assert ("silent graphs" in kinds) == (timing == "kernels")
+
+
+def found_steps(timing, program):
+    finder = StepFinder(Options(timing=timing), None, "auto", lambda: None)
+    finder.start()
+    try:
+        program()
+    finally:
+        profile = finder.finish()
+    return profile
+
+
+@pytest.mark.parametrize("warm_ups", [0, 2])
+def test_each_replay_of_a_model_is_a_step_of_an_unmodified_program(
+    sim, capture, model, timing, warm_ups
+):
+    x = batch(sim)
+
+    def program():
+        for _ in range(warm_ups):
+            model(x)
+        graph, sampling = capture(lambda: model(x)), capture(x.tanh)
+        for _ in range(5):
+            graph.replay(), sampling.replay(), sampling.replay()
+
+    profile = found_steps(timing, program)
+    assert (profile.steps, profile.total.forward.macs) == (warm_ups + 5, (warm_ups + 5) * 512)
+    assert (profile.step_times.median, profile.samples) == (pytest.approx(7e-3, rel=0.02), None)
+
+
+@pytest.mark.parametrize("captures_update", [False, True])
+def test_each_replayed_update_ends_a_step(sim, capture, model, timing, captures_update):
+    x, ones = batch(sim), torch.empty(4, 16, device=sim.device())
+
+    def program():
+        optimizer = torch.optim.SGD(model.parameters(), foreach=False)
+        model(x).backward(ones), optimizer.step()
+        graph = capture(lambda: (model(x).backward(ones), captures_update and optimizer.step()))
+        for _ in range(4):
+            graph.replay(), captures_update or optimizer.step()
+
+    profile = found_steps(timing, program)
+    assert (profile.steps, macs(profile.total)) == (5, (5 * 512, 5 * 512, 0))
+    assert profile.total.optimizer.flops == 5 * 128

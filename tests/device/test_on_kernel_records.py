@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from dataclasses import replace
 
 import pytest
@@ -13,6 +12,7 @@ import flopsx
 from flopsx.result.ranks import Rank
 from tests.device.common import batch, layer, ms
 from tests.device.common import observe as observe_with
+from tests.device.test_on_timeline import on_streams
 from tests.device.test_on_timing import training_step
 from tests.helpers import Calls, run_python
 
@@ -114,7 +114,6 @@ def test_an_op_that_raises_or_waits_for_its_kernels_leaves_the_tags_in_order(sim
 
 def test_idle_time_goes_to_the_module_whose_code_kept_the_host(sim):
     def dawdle(_, x):
-        time.sleep(0.05)
         sim.idle(3000)
         return x
 
@@ -187,6 +186,19 @@ def test_memory_is_bounded_when_no_buffer_comes_back(sim):
     assert (profile.ops[0].calls, kinds(profile)) == (100, [("lost records", 4 * 36)])
 
 
+def test_a_release_that_cannot_be_refused_a_buffer_always_gets_one(sim):
+    x = batch(sim)
+    sim.set_cupti(late=1, records_a_buffer=4, version=26)
+    profile = observe(sim, lambda: [x.tanh() for _ in range(100)])
+    assert (profile.total.forward.kernel_seconds, kinds(profile)) == (ms(100), [])
+
+
+@pytest.mark.parametrize("version", [18, 28, 130300, 130502])
+def test_known_releases_give_records(sim, version):
+    sim.set_cupti(version=version)
+    assert observe(sim, lambda: batch(sim).tanh()).total.forward.kernel_seconds == ms(1)
+
+
 def test_a_long_run_is_exact_across_every_ring(sim):
     x = batch(sim)
     sim.kernels_take(tanh=0.001)
@@ -225,7 +237,7 @@ def test_two_profiles_do_not_get_each_others_kernels(sim):
 @pytest.mark.parametrize(
     ("settings", "variable", "reason"),
     [
-        ({"version": 140000}, "UNUSED", "CUPTI 140000 are not known"),
+        ({"version": 130600}, "UNUSED", "CUPTI 130600 are not known"),
         ({"refuse": 1}, "UNUSED", "refused with error 39"),
         ({}, "NSYS_PROFILING_SESSION_ID", "Nsight"),
     ],
@@ -287,6 +299,17 @@ def test_torch_profiler_gets_its_data_between_a_stop_and_the_result(sim, theirs)
         profile = profiler.result()
     assert (sim.cupti("seen by the other client"), profile.ops[0].kernel_seconds) == (2, ms(1))
     assert type(theirs)._prepare_trace is prepare
+
+
+def test_times_stay_right_after_torch_profiler_has_changed_the_records_clock(sim, theirs):
+    x = batch(sim)
+    with theirs:
+        x.tanh()
+    profile = observe(sim, lambda: (x.tanh(), sim.idle(3), x.tanh()), timeline=1)
+    cost = profile.total.forward
+    assert (cost.kernel_seconds, cost.device_wait_seconds) == pytest.approx((2e-3, 3e-3), rel=1e-3)
+    first, second = on_streams(profile, "kernel")
+    assert second.start - first.start == pytest.approx(4000, rel=1e-3)
 
 
 def test_a_fault_leaves_the_users_error_and_the_times_so_far(sim):

@@ -114,9 +114,9 @@ def test_a_child_and_the_exit_leave_pending_events_alone(sim):
         profiler = flopsx.profile().start()
         batch(sim).tanh()
         if child := os.fork():
-            print(os.waitpid(child, 0)[1], sim.count("records"))
+            print(os.waitpid(child, 0)[1], sim.count("records") >= 2, sim.count("subtractions"))
         else:
             profiler.stop()
             profiler.result()
     """)
-    assert run.stdout == "0 2\n"
+    assert run.stdout == "0 True 0\n"

@@ -56,6 +56,7 @@ def test_each_stream_and_device_has_a_track(sim, timing):
 @pytest.mark.parametrize("detail", ["op", "module"])
 def test_the_stream_has_every_phase_and_autograds_worker_a_track(sim, timing, detail):
     model, step = training_step(sim)
+    sim.launches_take(1e-6)  # a thread that takes no time has no track
     profile = observe(sim, step, model, timing=timing, detail=detail, timeline=1)
     phases = {each.path[0] for each in on_streams(profile, "phase")}
     assert phases == {"forward", "backward", "recompute", "optimizer"}
@@ -82,7 +83,7 @@ def test_a_step_that_is_slow_only_on_the_device_is_kept_with_its_late_work(sim, 
     steps = profile.timelines[0].steps
     assert [each.is_slowest for each in steps if each.number == 9] == [True]
     durations = [each.duration for each in on_streams(profile, "op")]
-    assert (len(durations), sum(each >= 5e4 for each in durations)) == (40 * len(steps), 40)
+    assert (len(durations), durations.count(about(50))) == (40 * len(steps), 40)
     assert sim.count("synchronizations") <= 1  # that of result()
 
 

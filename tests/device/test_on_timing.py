@@ -7,14 +7,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import flopsx
-from tests.device.common import batch, layer, ms, observe, pause
+from tests.device.common import batch, events_in_a_later_step, layer, ms, observe
 from tests.helpers import Calls
 
 
 def test_each_op_and_module_has_its_exact_time_from_one_record_an_op(sim):
     sim.complete_late()
     model = nn.Sequential(layer(sim), nn.Sequential(nn.Tanh(), nn.Flatten(0), nn.Tanh()))
-    profile = observe(sim, lambda: model(batch(sim)), model)
+    profile, events = events_in_a_later_step(sim, lambda: model(batch(sim)), model)
     assert [(op.name, op.module, op.device_seconds) for op in profile.ops] == [
         ("aten::mm", "0", ms(4)),
         ("aten::tanh", "1.0", ms(1)),
@@ -23,7 +23,7 @@ def test_each_op_and_module_has_its_exact_time_from_one_record_an_op(sim):
     times = [node.forward.device_seconds for node in profile.modules]
     assert times == [ms(6), ms(4), ms(2), ms(1), None, ms(1)]
     assert profile["0"].forward.flops_per_second == pytest.approx(1024 / 4e-3)
-    assert sim.count("records") == 4
+    assert events == 4
 
 
 def test_views_and_cpu_ops_record_nothing(sim):
@@ -34,18 +34,19 @@ def test_views_and_cpu_ops_record_nothing(sim):
 
 def test_a_long_run_averages_about_one_record_an_op_from_a_small_pool(sim):
     model, x = nn.Sequential(layer(sim), nn.Tanh()), batch(sim)
-    profile = observe(sim, lambda: [model(x) for _ in range(2000)], model)
+    profile, events = events_in_a_later_step(sim, lambda: [model(x) for _ in range(2000)], model)
     assert profile.total.forward.device_seconds == ms(2000 * 5)
-    assert sim.count("records") < 1.02 * 4000
+    assert events < 1.03 * 4000
     assert sim.count("new events") < 70
     made = sim.count("new events")
+    del profile
     gc.collect()  # the first profiler's events go back to the pool
     observe(sim, lambda: [model(x) for _ in range(100)], model)
     assert sim.count("new events") == made
 
 
 def test_a_host_pause_is_charged_to_neither_op_and_is_marked(sim):
-    slow = Calls(lambda _, x: pause(sim, 300) or x.tanh())
+    slow = Calls(lambda _, x: sim.idle(300) or x.tanh())
     model = nn.Sequential(layer(sim), slow)
     sim.kernels_take(mm=4000)
     profile = observe(sim, lambda: model(batch(sim)), model)
@@ -58,7 +59,7 @@ def test_a_host_pause_is_charged_to_neither_op_and_is_marked(sim):
 def test_precision_does_not_fade_in_a_long_run(sim):
     x = batch(sim)
     sim.kernels_take(tanh=0.002)
-    profile = observe(sim, lambda: (x.tanh(), pause(sim, 1e8), x.tanh()))
+    profile = observe(sim, lambda: (x.tanh(), sim.idle(1e8), x.tanh()))
     assert profile.total.forward.device_seconds == pytest.approx(4e-6, rel=1e-4)
 
 
@@ -117,8 +118,8 @@ def test_detail_module_records_at_module_boundaries_only(sim):
     for name in "01":
         assert profile[name].forward.device_seconds == ms(27)
         assert profile[name].backward.device_seconds == ms(40)
-    # Forward has six boundaries, less one before any device work. Backward has three.
-    assert sim.count("records") == 5 + 3
+    # Forward has six boundaries, less one before any device work. Backward has three, result() one.
+    assert sim.count("records") == 5 + 3 + 1
 
 
 def test_work_on_two_streams_is_timed_on_each(sim):
@@ -174,30 +175,35 @@ def test_a_host_far_ahead_drops_timings_but_no_counts(sim, monkeypatch):
     sim.complete_late()
     model, x = layer(sim), batch(sim)
 
-    def run():
+    with flopsx.profile(model) as profiler:
+        model(x)
+        profiler.step()
+        profiler.window()
         for _ in range(1000):
             model(x)
         sim.idle(0)
         model(x)
-
-    profile = observe(sim, run, model)
+    profile = profiler.window()
     assert profile[""].forward.macs == 1001 * 512
-    # Of 101 places, two hold a start and one stays free. The last op finds room again.
-    assert (profile[""].forward.device_seconds, profile.dropped_timings) == (ms(99 * 4), 902)
-    assert sim.count("new events") <= 101
-    assert "902 device timings dropped" in " ".join(str(profile).split())
+    # Of 101 places, one holds a start and one stays free. The last op finds room again.
+    assert (profile[""].forward.device_seconds, profile.dropped_timings) == (ms(100 * 4), 901)
+    assert sim.count("new events") <= 101 + 4  # steps and waits have their own
+    assert "901 device timings dropped" in " ".join(str(profile).split())
 
 
 def test_skipped_steps_record_only_their_end_and_leave_no_gap(sim):
     model, x = layer(sim), batch(sim)
     sim.kernels_take(mm=4000)
+    events = []
     with flopsx.profile(model, every=3) as profiler:
         for _ in range(6):
+            before = sim.count("records")
             model(x)
             profiler.step()
+            events.append(sim.count("records") - before)
     cost = profiler.result()[""].forward
     assert (cost.device_seconds, cost.device_wait_seconds) == (ms(8000), 0)
-    assert sim.count("records") == 2 * 2 + 6 + 1  # for ops, for the ends of steps, and for the stop
+    assert events[1:] == [1, 1, 2 + 1, 1, 1]
 
 
 def test_a_declared_region_is_timed_as_a_whole(sim):

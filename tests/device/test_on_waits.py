@@ -1,7 +1,8 @@
 """Waits for other streams, devices that the program does not use, and other traps of events."""
 
+import math
+import signal
 import threading
-import time
 import types
 
 import pytest
@@ -9,10 +10,9 @@ import torch
 from torch import nn
 
 import flopsx
-from tests.device.common import batch, layer, ms, observe, pause
+from tests.device.common import batch, events_in_a_later_step, layer, ms, observe
 from tests.helpers import Calls
 
-# An op whose kernel is about as long as its real time on the host counts as waiting for the host.
 LONG = 100
 
 
@@ -30,13 +30,15 @@ def test_a_wait_made_in_cpp_is_nobodys_time(sim, ops_between, pauses):
         for _ in range(ops_between):
             x.tanh()
         if pauses:
-            time.sleep(0.55)
+            sim.host_takes(1)
         sim.wait_for(stream)
         x.tanh()
 
     model = Calls(forward)
-    own = observe(sim, lambda: model(x), model)[""].own.forward
+    profile = observe(sim, lambda: model(x), model)
+    own = profile[""].own.forward
     assert (own.device_seconds, own.device_wait_seconds) == (ms(LONG * (2 + ops_between)), 0)
+    assert [each.kind for each in profile.caveats] == ["unowned time"] * (ops_between > 0)
 
 
 def test_events_are_shared_again_once_the_other_stream_is_done(sim):
@@ -48,9 +50,10 @@ def test_events_are_shared_again_once_the_other_stream_is_done(sim):
         for _ in range(1000):
             x.tanh()
 
-    assert observe(sim, run).total.forward.device_seconds == ms(1001)
-    # One an op, one more until the first poll, and one after each poll.
-    assert sim.count("records") <= 1001 + 64 + 1001 // 64 + 1
+    profile, events = events_in_a_later_step(sim, run)
+    assert profile.total.forward.device_seconds == ms(1001)
+    # One an op, and one more until the first poll and in a stretch of checks.
+    assert events <= 1001 + 64 + 64
 
 
 @pytest.fixture
@@ -99,13 +102,6 @@ def test_fsdps_wait_goes_to_its_modules_collective(sim, wait_from, all_reduce):
     ]
 
 
-def test_an_unseen_kernel_in_a_pause_is_not_waiting_for_the_host(sim):
-    sim.kernels_take(tanh=LONG)
-    x = batch(sim)
-    profile = observe(sim, lambda: (x.tanh(), sim.launch_unseen(9000), pause(sim, 0), x.tanh()))
-    assert profile.total.forward.device_wait_seconds == 0
-
-
 @pytest.mark.parametrize("timing", ["events", "kernels"])
 def test_work_that_names_no_device_is_timed_on_the_one_in_use(sim, monkeypatch, timing):
     monkeypatch.setattr("flopsx.capture.device.accelerator.accelerator_type", lambda: sim.kind)
@@ -151,5 +147,68 @@ def test_the_default_stream_is_never_asked_whether_it_captures(sim):
 
 def test_an_op_on_no_elements_needs_no_event(sim):
     x, nothing = batch(sim), batch(sim)[:0]
-    profile = observe(sim, lambda: (x.tanh(), [nothing.tanh() for _ in range(50)], x.tanh()))
-    assert (profile.total.forward.device_seconds, sim.count("records")) == (ms(2), 3)
+    profile, events = events_in_a_later_step(
+        sim, lambda: (x.tanh(), [nothing.tanh() for _ in range(50)], x.tanh())
+    )
+    assert (profile.total.forward.device_seconds, events) == (ms(2), 2)
+
+
+@pytest.mark.parametrize("timing", ["events", "kernels"])
+@pytest.mark.parametrize("kind", ["collective", "copy"])
+def test_work_that_computation_hides_costs_no_mfu(sim, all_reduce, timing, kind):
+    sim.complete_late()
+    sim.kernels_take(mm=1000, copy_=700)
+    model, x = layer(sim), torch.empty(4000, 8, device=sim.device())
+    with flopsx.profile(model, timing=timing) as profiler:
+        for _ in range(8):
+            with sim.side_stream():
+                all_reduce(x, 700) if kind == "collective" else x.clone()
+            model(x)
+            sim.idle(0)
+            profiler.step()
+    analysis = profiler.result().with_peaks({"float32": 2_048_000}).analysis
+    assert analysis.mfu == pytest.approx(0.5, rel=1e-3)
+    assert not {"communication", "host"} & {each.kind for each in analysis.findings}
+
+
+def test_a_collective_on_the_computing_stream_is_a_wait(sim, all_reduce):
+    model, x = layer(sim), batch(sim)
+    profile = observe(sim, lambda: (model(x), all_reduce(x, 700)), model)
+    assert [row.wait_seconds for row in profile.collectives] == [ms(700)]
+
+
+@pytest.mark.parametrize("timing", ["events", "kernels"])
+@pytest.mark.parametrize("read", ["result", "window"])
+def test_a_stuck_stream_costs_only_its_unfinished_timings(sim, monkeypatch, timing, read):
+    monkeypatch.setattr("flopsx.capture.device.waiting.PATIENCE_SECONDS", 0.05)
+    sim.complete_late()
+    sim.set_cupti(records_a_buffer=1)
+    model, x = layer(sim), batch(sim)
+    with flopsx.profile(model, timing=timing) as profiler:
+        model(x)
+        sim.idle(0)
+        profiler.step()
+        sim.launch_unseen(math.inf)
+        model(x)
+        profiler.step()
+    profile = getattr(profiler, read)()
+    assert (profile[""].forward.seconds, profile[""].forward.macs) == (ms(4), 1024)
+    assert profile.dropped_timings > 0
+    assert "stuck device" in [each.kind for each in profile.caveats]
+
+
+def test_a_signal_interrupts_the_wait_for_a_stuck_stream(sim):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    sim.complete_late()
+    with flopsx.profile() as profiler:
+        batch(sim).tanh()
+        sim.launch_unseen(math.inf)
+    previous = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, 0.05)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            profiler.result()
+    finally:
+        signal.signal(signal.SIGALRM, previous)

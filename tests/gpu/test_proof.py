@@ -88,8 +88,9 @@ def test_hooks_give_a_class_its_own_time(monkeypatch):
     [
         ("llama-train", {}, 1.029, []),
         ("llama-train", {}, 0.969, ["Linear"]),
-        ("llama-train", {"kernels": 1.011}, 1, ["kernels: 1.01"]),
-        ("llama-train", {"kernels": None}, 1, ["kernels: 1.01"]),
+        ("llama-train", {"kernels": 1.019}, 1, []),
+        ("llama-train", {"kernels": 1.021}, 1, ["kernels: 1.02"]),
+        ("llama-train", {"kernels": None}, 1, ["kernels: 1.02"]),
         ("llama-train", {"kernels, stopped": 1.021}, 1, ["kernels, stopped: 1.02"]),
         ("llama-decode", {"kernels": 1.149}, 1, []),
         ("llama-decode", {"kernels": 1.151}, 1, ["kernels: 1.15"]),

@@ -14,7 +14,7 @@ import flopsx
 from flopsx import units
 from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.op_groups import like_ops
-from flopsx.reports.table.columns import COLUMNS
+from flopsx.reports.table.columns import COLUMNS, on_one_clock
 from flopsx.reports.table.selection import select
 from flopsx.reports.table.view import GROUPINGS, View
 from flopsx.result.steps import SlowStep, StepTimes, Stretch
@@ -137,7 +137,7 @@ def assert_rows_of_the_text(page, profile, view):
     for shown, each in zip(found, wanted, strict=False):
         assert shown["name"] == f"{each.name} {each.detail}", view
         for key, text in zip(keys, shown["cells"], strict=True):
-            value = COLUMNS[key].value(each)
+            value = on_one_clock(COLUMNS[key], profile.total).value(each)
             # A figure that lies halfway may round either way.
             near = [value] if not value or key == "bound" else [value * 0.99999, value * 1.00001]
             texts = ["" if one is None else COLUMNS[key].show(one) for one in near]
@@ -427,6 +427,20 @@ def test_the_roofline_findings_and_themes(show, profile):
     assert page.evaluate(background) == "rgb(21, 24, 29)"
     page.click("#theme")
     assert page.evaluate(background) == "rgb(255, 255, 255)"
+
+
+def test_kernels_that_are_too_short_for_events_are_bounds_off_the_roofline(show, decoder):
+    timed = retimed(decoder, lambda op: 1e-6 * op.calls, waiting=0.5)
+    ops = tuple(
+        op._replace(launch_seconds=1e-5 * op.calls * (op.name == "aten::gelu")) for op in timed.ops
+    )
+    total = replace(timed.total, forward=replace(timed.total.forward, launch_seconds=12e-5))
+    page = show(replace(timed, ops=ops, total=total), by="op", min_share=0, phases=("forward",))
+    cells = {row["name"].strip(): row["cells"] for row in page.evaluate(SHOWN)}
+    assert ">12.0µs" in cells["aten::gelu"]
+    assert not any(">" in cell for cell in cells["aten::mm"])
+    assert "too short for events to time" in page.text_content("#roofline-note")
+    assert "gelu" not in page.text_content("#points")
 
 
 def test_what_a_profile_lacks_is_left_out_and_explained(show, decoder):

@@ -14,10 +14,9 @@ class EventDevice : public Streams {
   virtual void record(Event& event, const StreamId& stream) = 0;
   virtual void return_to_pool(std::span<const Event> events, DeviceId device) noexcept = 0;
 
-  // Runs `read` unless that could break a graph capture. The three calls below belong inside it.
+  // Runs `read` unless that could break a graph capture. The two calls below belong inside it.
   virtual void read_safely(DeviceId device, const std::function<void()>& read) = 0;
   virtual bool is_ready(Event event, DeviceId device) = 0;
-  virtual void wait_for(Event event, DeviceId device) = 0;
   virtual double seconds_between(Event start, Event end, DeviceId device) = 0;
 };
 

@@ -1,35 +1,35 @@
 #include "device/events/event_queue.h"
 
 #include <algorithm>
-#include <cmath>
 
 namespace flopsx {
 namespace {
 
-// An event that completes this soon after it was recorded found the stream with nothing queued.
-constexpr double kCaughtUpSeconds = 20e-6;
+// With this much work queued, the device is the slower even if it has just waited for the host.
+constexpr double kBacklogSeconds = 1e-3;
 
-// Makes the host's estimated lead decay, so that drift between the two clocks cannot add up to a
-// false lead.
-constexpr double kDriftAllowance = 1.001;
+bool is_timed_work(const Mark& mark) {
+  return mark.interval == Interval::op || mark.interval == Interval::collective;
+}
 
 }  // namespace
 
 EventQueue::EventQueue(EventDevice& device, const StreamId& stream, std::uint64_t capacity,
-                       double seconds_per_tick, bool as_kernel_time, WorkJournal* journal)
+                       const IntervalLedger::Settings& settings, const StreamState& state)
     : device_(device),
       stream_(stream),
       capacity_(capacity),
-      seconds_per_tick_(seconds_per_tick),
-      as_kernel_time_(as_kernel_time),
-      journal_(journal),
-      marks_(new Mark[capacity]) {}
+      marks_(new Mark[capacity]),
+      ledger_(settings, stream, state) {
+  spare_.reserve(capacity + 1);
+}
 
 EventQueue::~EventQueue() {
-  if (const Event first = first_.load()) device_.return_to_pool({&first, 1}, stream_.device);
-  for (std::uint64_t index = recycled_; index < written(); ++index) {
-    device_.return_to_pool({&at(index).event, 1}, stream_.device);
+  if (const Event first = first_.load()) spare_.push_back(first);
+  for (; recycled_ < added_; ++recycled_) {
+    if (const Event event = at(recycled_).event) spare_.push_back(event);
   }
+  device_.return_to_pool(spare_, stream_.device);
 }
 
 // The number of marks that can be reused. The last one read is kept, to start the next interval.
@@ -38,101 +38,85 @@ std::uint64_t EventQueue::reusable() const {
   return std::max<std::uint64_t>(read_.load(std::memory_order_acquire), 1) - 1;
 }
 
-void EventQueue::mark(Row* row, Interval interval, Tick now) {
-  Event event = recycled_ < reusable() ? at(recycled_++).event : nullptr;
-  device_.record(event, stream_);
-  const std::uint64_t index = written();
-  if (index == 0) first_.store(event);
-  at(index) = {event, row, now, interval};
-  if (interval == Interval::work) work_marked_.add(1);
-  // Release: publishes the mark to a reader on another thread.
-  written_.store(index + 1, std::memory_order_release);
+void EventQueue::add(const Mark& given) {
+  for (const std::uint64_t end = reusable(); recycled_ < end; ++recycled_) {
+    if (const Event event = at(recycled_).event) spare_.push_back(event);
+  }
+  Mark& mark = at(added_) = given;
+  if (mark.interval == Interval::brief_op) return void(++added_);
+  if (!spare_.empty()) {
+    mark.event = spare_.back();
+    spare_.pop_back();
+  }
+  device_.record(mark.event, stream_);
+  if (added_ == 0) first_.store(mark.event);
+  if (is_timed_work(mark)) work_marked_.add(1);
+  // Release: publishes the marks to a reader on another thread.
+  published_.store(++added_, std::memory_order_release);
 }
 
-bool EventQueue::poll() {
-  const std::unique_lock lock(reader_, std::try_to_lock);
-  if (!lock) return false;
-  const std::uint64_t begin = read_.load();
-  device_.read_safely(stream_.device,
-                      [this, begin] { read_until(count_ready(begin, written_.load())); });
-  return read_.load() != begin;
-}
-
-void EventQueue::drain() {
-  const std::lock_guard lock(reader_);
-  // Acquire: pairs with the release in mark().
-  const std::uint64_t end = written_.load(std::memory_order_acquire);
-  if (end == read_.load()) return;
-  device_.read_safely(stream_.device, [this, end] {
-    const Event last = at(end - 1).event;
-    if (!device_.is_ready(last, stream_.device)) device_.wait_for(last, stream_.device);
-    read_until(end);
+void EventQueue::poll(bool is_final) {
+  std::unique_lock lock(reader_, std::defer_lock);
+  if (is_final ? (lock.lock(), false) : !lock.try_lock()) return;
+  if (unread() == 0) return;
+  device_.read_safely(stream_.device, [this] {
+    // Acquire: pairs with the release in add().
+    const std::uint64_t begin = read_.load(), end = published_.load(std::memory_order_acquire);
+    const Tick now = clock::now();
+    const std::uint64_t ready = count_ready(begin, end);
+    const bool has_backlog = ready != end && note_pending(at(next_with_event(ready)), now);
+    subtract(begin, ready);
+    const bool has_waited = ready == begin ? waits_for_host() : charge(begin, ready);
+    waits_for_host_.store(has_waited && !has_backlog, std::memory_order_relaxed);
   });
 }
 
-// A stream completes its events in order, so a binary search finds the first unfinished event.
+std::uint64_t EventQueue::next_with_event(std::uint64_t index) const {
+  while (!at(index).event) ++index;
+  return index;
+}
+
+// Returns the index after the last finished event. A stream completes its events in order, so a
+// binary search finds it. The first probe is the oldest event, which settles a long backlog.
 std::uint64_t EventQueue::count_ready(std::uint64_t begin, std::uint64_t end) {
-  const auto ready = [&](std::uint64_t index) {
-    return device_.is_ready(at(index).event, stream_.device);
-  };
-  if (begin == end || !ready(begin)) return begin;
-  for (++begin; begin < end;) {
-    const std::uint64_t middle = begin + (end - begin) / 2;
-    ready(middle) ? begin = middle + 1 : end = middle;
+  for (std::uint64_t middle = begin; begin < end; middle = begin + (end - begin) / 2) {
+    const std::uint64_t probed = next_with_event(middle);
+    device_.is_ready(at(probed).event, stream_.device) ? begin = probed + 1 : end = middle;
   }
   return begin;
 }
 
-void EventQueue::read_until(std::uint64_t end) {
-  for (std::uint64_t index = read_.load(); index < end; ++index) {
-    const Mark& mark = at(index);
-    const double seconds = mark.row ? charge(at(index - 1), mark) : 0;
-    if (journal_) list(index, seconds);
-    if (mark.interval == Interval::work) work_read_.add(1);
-    // Release: hands the previous mark back to the thread that owns the queue.
-    read_.store(index + 1, std::memory_order_release);
+// An event that is still pending proves a lead, even over work that flopsx never saw. Returns
+// whether that is a backlog.
+bool EventQueue::note_pending(Mark& mark, Tick now) {
+  const double lead = ledger_.seconds(mark.recorded, now) * (1 - kDriftAllowance) - kLatencySeconds;
+  mark.least_lead = std::max(mark.least_lead, lead);
+  return lead > kBacklogSeconds;
+}
+
+// Finds the stream time before each event. An interval that the stream passed faster than the host
+// proves a lead at its start, and so at the earlier events too.
+void EventQueue::subtract(std::uint64_t begin, std::uint64_t end) {
+  for (std::uint64_t later = end; later > std::max<std::uint64_t>(begin, 1);) {
+    Mark& mark = at(--later);
+    while (!at(later - 1).event) --later;
+    Mark& earlier = at(later - 1);
+    mark.seconds =
+        std::max(0.0, device_.seconds_between(earlier.event, mark.event, stream_.device));
+    const double on_host = ledger_.seconds(earlier.recorded, mark.recorded) * (1 - kDriftAllowance);
+    earlier.least_lead = std::max(earlier.least_lead, mark.least_lead + on_host - mark.seconds);
   }
 }
 
-// Adds an interval to the timeline. Events have no absolute time, so each is placed one interval
-// after the previous event, but not before it was recorded or after it is read. Those limits also
-// keep the two clocks from drifting apart.
-void EventQueue::list(std::uint64_t index, double seconds) {
-  const Mark& mark = at(index);
-  if (index > 0 && !mark.row) {
-    seconds =
-        std::max(0.0, device_.seconds_between(at(index - 1).event, mark.event, stream_.device));
+bool EventQueue::charge(std::uint64_t begin, std::uint64_t end) {
+  bool has_waited = false;
+  for (std::uint64_t index = std::max<std::uint64_t>(begin, 1); index < end; ++index) {
+    has_waited |= ledger_.charge(at(index - 1), at(index));
+    if (is_timed_work(at(index))) work_read_.add(1);
   }
-  if (mark.row && mark.interval == Interval::work) {
-    journal_->add({mark.recorded, reached_, static_cast<std::uint64_t>(std::llround(seconds * 1e9)),
-                   mark.row, stream_.id, stream_.device.index});
-  }
-  const Tick after_interval = reached_ + static_cast<Tick>(seconds / seconds_per_tick_);
-  reached_ = std::max(mark.recorded, std::min(after_interval, clock::now()));
-}
-
-// Adds the interval between two marks to the later mark's row, and returns its seconds.
-double EventQueue::charge(const Mark& previous, const Mark& mark) {
-  const double seconds =
-      std::max(0.0, device_.seconds_between(previous.event, mark.event, stream_.device));
-  const auto nanoseconds = static_cast<std::uint64_t>(std::llround(seconds * 1e9));
-  const double host_seconds =
-      static_cast<double>(clock::between(previous.recorded, mark.recorded)) * seconds_per_tick_;
-
-  // How far the host is ahead of the stream. With no lead, the stream moves at the host's pace.
-  lead_seconds_ = std::max(0.0, lead_seconds_ + seconds - host_seconds * kDriftAllowance);
-  const bool paced_by_host = lead_seconds_ < kCaughtUpSeconds && seconds >= host_seconds / 2;
-
-  if (mark.interval == Interval::gap) {
-    // A gap that is longer than the host's pause had another cause, such as another stream.
-    const bool is_hosts = seconds <= host_seconds * kDriftAllowance + kCaughtUpSeconds;
-    mark.row->wait_nanoseconds.add(is_hosts ? nanoseconds : 0);
-    return seconds;
-  }
-  if (paced_by_host) mark.row->wait_nanoseconds.add(nanoseconds);
-  mark.row->device_nanoseconds.add(nanoseconds);
-  if (as_kernel_time_) mark.row->kernel_nanoseconds.add(nanoseconds);
-  return seconds;
+  // Release: hands the earlier marks back to the thread that owns the queue.
+  read_.store(end, std::memory_order_release);
+  return has_waited;
 }
 
 }  // namespace flopsx

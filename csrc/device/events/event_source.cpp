@@ -14,8 +14,9 @@ Track& EventSource::track(std::uint32_t thread_index, const StreamId& stream) {
   const auto id = static_cast<std::uint64_t>(stream.id);
   const MapKey key{std::uint64_t{thread_index} << 16 | device, id};
   WorkJournal* journal = journals_ ? &journals_->at(key) : nullptr;
-  return tracks_.at(key, streams_.at({device, id}, nullptr), device_, stream,
-                    limits_.pending_per_stream, seconds_per_tick_, as_kernel_time_, journal);
+  const IntervalLedger::Settings settings{status_, seconds_per_tick_, as_kernel_time_, journal};
+  StreamState& state = streams_.at({device, id}, most_ops_.at({device, 0}, 0));
+  return tracks_.at(key, device_, stream, limits_.pending_per_stream, settings, state);
 }
 
 // C++ code can make one stream wait for another without flopsx seeing it. So while another stream
@@ -33,16 +34,16 @@ void EventSource::note_stream_switch(const Track& track) {
 bool EventSource::other_streams_are_done(const Track& track) {
   bool done = true;
   tracks_.for_each([&](const MapKey&, Track& other) {
-    if (other.queue.stream() == track.queue.stream() || !other.queue.has_unread()) return;
+    if (other.queue.stream() == track.queue.stream() || other.queue.unread() == 0) return;
     status_.attempt([&] { other.queue.poll(); });
-    done = done && !other.queue.has_unread();
+    done = done && other.queue.unread() == 0;
   });
   return done;
 }
 
 void EventSource::collect() {
   tracks_.for_each([&](const MapKey&, Track& track) {
-    if (track.queue.has_unread()) status_.attempt([&] { track.queue.poll(); });
+    if (track.queue.unread()) status_.attempt([&] { track.queue.poll(); });
   });
 }
 
@@ -51,10 +52,25 @@ RecordedEvent EventSource::first_event() const {
   return track ? track->queue.first_event() : RecordedEvent{};
 }
 
+void EventSource::for_each_stream(const std::function<void(const StreamId&)>& visit) {
+  tracks_.for_each([&](const MapKey&, Track& track) { visit(track.queue.stream()); });
+}
+
+void EventSource::end_step() {
+  if (first_track_.load()) has_ended_step_.store(true, std::memory_order_relaxed);
+}
+
+std::uint64_t EventSource::unfinished() {
+  collect();
+  std::uint64_t unread = 0;
+  tracks_.for_each([&](const MapKey&, Track& track) { unread += track.queue.unread(); });
+  return unread;
+}
+
 std::uint64_t EventSource::drain() {
   std::uint64_t unread = 0;
   tracks_.for_each([&](const MapKey&, Track& track) {
-    status_.attempt([&] { track.queue.drain(); });
+    status_.attempt([&] { track.queue.poll(/*is_final=*/true); });
     unread += track.queue.unread_work();
   });
   return unread;

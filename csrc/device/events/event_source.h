@@ -14,8 +14,9 @@
 namespace flopsx {
 
 struct EventLimits {
-  double pause_seconds = 100e-6;  // a longer host pause between two ops is charged to neither
+  double pause_seconds = 100e-6;  // after a longer host pause, an op records its own start
   std::uint64_t pending_per_stream = 16384;
+  bool checks_code = true;  // false where spans cover all code
 };
 
 class EventSource final : public TimeSource {
@@ -27,7 +28,10 @@ class EventSource final : public TimeSource {
   }
   void collect() override;
   RecordedEvent first_event() const override;
+  std::uint64_t unfinished() override;
   std::uint64_t drain() override;
+  void for_each_stream(const std::function<void(const StreamId&)>& visit) override;
+  void end_step() override;
   void list_work_in(WorkJournals& journals) override { journals_ = &journals; }
 
   // Makes stream times count as kernel times as well. Call it before any event is recorded.
@@ -49,7 +53,9 @@ class EventSource final : public TimeSource {
   WorkJournals* journals_ = nullptr;
   std::atomic<const Track*> last_to_begin_{nullptr};
   std::atomic<const Track*> first_track_{nullptr};
-  InsertOnlyMap<std::atomic<const Track*>> streams_{4};
+  std::atomic<bool> has_ended_step_{false};
+  InsertOnlyMap<std::atomic<std::uint64_t>> most_ops_{2};  // by device
+  InsertOnlyMap<StreamState> streams_{4};
   InsertOnlyMap<Track> tracks_{4};
   InsertOnlyMap<EventTimer> timers_{4};
 };

@@ -8,15 +8,18 @@
 
 namespace flopsx::activity {
 
-// CUDA 12.0 to 12.9 have versions 18 to 28. The newest checked record layout is that of 13.2.
+// CUDA 12.0 to 12.9 have versions 18 to 28. The newest checked record layout is that of 13.5.
 constexpr bool is_known_version(std::uint32_t version) {
-  return (version >= 18 && version <= 28) || (version >= 130000 && version < 130300);
+  return (version >= 18 && version <= 28) || (version >= 130000 && version < 130600);
 }
 
-inline constexpr std::uint32_t kCopy = 1, kFill = 2, kDriverCall = 4, kKernel = 10, kPeerCopy = 22,
-                               kLink = 39;
+// Before this version, CUPTI may crash if it is refused a buffer.
+inline constexpr std::uint32_t kFirstToTakeRefusal = 27;
+
+inline constexpr std::uint32_t kCopy = 1, kFill = 2, kDriverCall = 4, kRuntimeCall = 5,
+                               kKernel = 10, kPeerCopy = 22, kLink = 39;
 inline constexpr std::uint32_t kOurIds = 5;  // CUSTOM2: torch.profiler uses CUSTOM0 and CUSTOM1
-inline constexpr std::uint32_t kDriverDomain = 1;
+inline constexpr std::uint32_t kDriverDomain = 1, kRuntimeDomain = 2;
 inline constexpr std::uint32_t kForcedFlush = 1;
 inline constexpr int kNoMoreRecords = 12;
 

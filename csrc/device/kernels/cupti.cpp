@@ -10,17 +10,19 @@
 #include <utility>
 
 #include "device/kernels/activity.h"
+#include "device/kernels/record_clock.h"
 
 namespace flopsx {
 namespace {
 
-// Beyond kMostBuffers, CUPTI is refused a buffer, and counts the records that it has to drop.
+// Beyond kMostBuffers, CUPTI is refused a buffer, and counts the records that it has to drop. A
+// release that cannot take that gets further buffers, which are freed when they come back.
 constexpr std::size_t kBufferBytes = 1 << 20;
 constexpr std::size_t kMostBuffers = 64;
 
 constexpr std::uint32_t kRecordKinds[] = {activity::kKernel, activity::kCopy, activity::kPeerCopy,
                                           activity::kFill, activity::kLink};
-constexpr std::uint32_t kMostDriverCalls = 2000;
+constexpr std::uint32_t kMostCalls = 2000;
 
 template <class T>
 T field(const std::uint8_t* record, std::size_t offset) {
@@ -29,15 +31,23 @@ T field(const std::uint8_t* record, std::size_t offset) {
   return value;
 }
 
-DeviceWork work_in(const std::uint8_t* record, const activity::WorkFields& at) {
-  return {field<std::uint64_t>(record, at.start),       field<std::uint64_t>(record, at.end),
-          field<std::uint64_t>(record, at.node),        field<std::uint32_t>(record, at.device),
-          field<std::uint32_t>(record, at.correlation), field<std::uint32_t>(record, at.stream)};
+DeviceWork work_in(const std::uint8_t* record, const activity::WorkFields& at,
+                   const RecordClock& clock) {
+  return {clock.nanoseconds(field<std::uint64_t>(record, at.start)),
+          clock.nanoseconds(field<std::uint64_t>(record, at.end)),
+          field<std::uint64_t>(record, at.node),
+          field<std::uint32_t>(record, at.device),
+          field<std::uint32_t>(record, at.correlation),
+          field<std::uint32_t>(record, at.stream)};
 }
 
+// Takes a name such as cuLaunchKernel or __cudaLaunchKernel_v13000.
 bool launches_work(std::string_view call) {
-  return call.starts_with("cuLaunch") || call.starts_with("cuGraphLaunch") ||
-         call.starts_with("cuMemcpy") || call.starts_with("cuMemset");
+  for (const std::string_view prefix : {"__", "cu", "da"}) {
+    if (call.starts_with(prefix)) call.remove_prefix(prefix.size());
+  }
+  return call.starts_with("Launch") || call.starts_with("GraphLaunch") ||
+         call.starts_with("Memcpy") || call.starts_with("Memset");
 }
 
 // The newest major CUDA release that the driver supports, or 0. Does not initialize the driver.
@@ -84,13 +94,15 @@ std::string Cupti::load() {
   if (found.version(&version) != 0 || !activity::is_known_version(version)) {
     return "the records of CUPTI " + std::to_string(version) + " are not known to this flopsx";
   }
-  if (!launch_calls_.empty()) return {};
+  can_refuse_buffers_ = version >= activity::kFirstToTakeRefusal;
+  if (!driver_calls_.empty() && !runtime_calls_.empty()) return {};
 
   find(found.callback_name, "cuptiGetCallbackName");
   find(found.register_callbacks, "cuptiActivityRegisterCallbacks");
   find(found.enable, "cuptiActivityEnable");
   find(found.disable, "cuptiActivityDisable");
   find(found.enable_driver_call, "cuptiActivityEnableDriverApi");
+  find(found.enable_runtime_call, "cuptiActivityEnableRuntimeApi");
   find(found.flush, "cuptiActivityFlushAll");
   find(found.next_record, "cuptiActivityGetNextRecord");
   find(found.dropped, "cuptiActivityGetNumDroppedRecords");
@@ -100,12 +112,30 @@ std::string Cupti::load() {
   if (missing) return std::string("this CUPTI has no ") + missing;
   call_ = found;
   // Launch calls are found by name, so that entry points newer than this code are included.
-  for (std::uint32_t id = 1; id < kMostDriverCalls; ++id) {
-    const char* name = nullptr;
-    if (call_.callback_name(activity::kDriverDomain, id, &name) != 0 || !name) continue;
-    if (launches_work(name)) launch_calls_.push_back(id);
-  }
-  return launch_calls_.empty() ? "CUPTI names no call that launches work" : "";
+  const auto launch_calls = [&](std::uint32_t domain) {
+    std::vector<std::uint32_t> ids;
+    for (std::uint32_t id = 1; id < kMostCalls; ++id) {
+      const char* name = nullptr;
+      if (call_.callback_name(domain, id, &name) == 0 && name && launches_work(name))
+        ids.push_back(id);
+    }
+    return ids;
+  };
+  // ATen launches through the runtime, and Triton and cuBLAS also through the driver.
+  driver_calls_ = launch_calls(activity::kDriverDomain);
+  runtime_calls_ = launch_calls(activity::kRuntimeDomain);
+  const bool has_both = !driver_calls_.empty() && !runtime_calls_.empty();
+  return has_both ? "" : "CUPTI names no call that launches work";
+}
+
+int Cupti::trace_calls(bool on) {
+  if (std::exchange(traces_calls_, on) == on) return 0;
+  int error = 0;
+  for (const std::uint32_t id : driver_calls_)
+    error = std::max(error, call_.enable_driver_call(id, on));
+  for (const std::uint32_t id : runtime_calls_)
+    error = std::max(error, call_.enable_runtime_call(id, on));
+  return error;
 }
 
 std::string Cupti::start(RecordReader& reader) {
@@ -120,26 +150,24 @@ std::string Cupti::start(RecordReader& reader) {
   // The callbacks are registered every time, since torch.profiler replaces them with its own.
   int error = call_.register_callbacks(lend, take);
   for (const std::uint32_t kind : kRecordKinds) error = error ? error : call_.enable(kind);
-  for (const std::uint32_t id : launch_calls_) {
-    error = error ? error : call_.enable_driver_call(id, 1);
-  }
+  error = error ? error : trace_calls(true);
   enabled_ = true;
   if (error == 0) return {};
-  disable();
+  disable(/*keeps_calls=*/false);
   return "CUPTI refused with error " + std::to_string(error) +
          ", as it does without a GPU or under another tool";
 }
 
-void Cupti::disable() {
+void Cupti::disable(bool keeps_calls) {
+  if (!keeps_calls) trace_calls(false);
   if (!std::exchange(enabled_, false)) return;
-  for (const std::uint32_t id : launch_calls_) call_.enable_driver_call(id, 0);
   for (const std::uint32_t kind : kRecordKinds) call_.disable(kind);
 }
 
-void Cupti::stop(const RecordReader& reader) {
+void Cupti::stop(const RecordReader& reader, bool keeps_calls) {
   if (forked_) return;
   const std::lock_guard lock(control_);
-  if (reader_ == &reader) disable();
+  if (reader_ == &reader) disable(keeps_calls);
 }
 
 void Cupti::flush(const RecordReader& reader, bool forced) {
@@ -170,7 +198,7 @@ void Cupti::recall_buffers() {
 std::uint64_t Cupti::timestamp() const {
   std::uint64_t now = 0;
   if (!forked_) call_.timestamp(&now);
-  return now;
+  return RecordClock().nanoseconds(now);
 }
 
 void Cupti::push(std::uint64_t tag) const {
@@ -189,7 +217,7 @@ void Cupti::lend(std::uint8_t** buffer, std::size_t* size, std::size_t* most_rec
   *buffer = nullptr;
   *size = *most_records = 0;
   if (self.spare_.empty()) {
-    if (self.lent_.size() == kMostBuffers) return;
+    if (self.lent_.size() >= kMostBuffers && self.can_refuse_buffers_) return;
     void* pages =
         mmap(nullptr, kBufferBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (pages == MAP_FAILED) return;
@@ -221,13 +249,15 @@ void Cupti::take(void* context, std::uint32_t stream, std::uint8_t* buffer, std:
   std::memset(buffer, 0, std::min(used, kBufferBytes));
   const std::lock_guard lock(self.lending_);
   std::erase(self.lent_, buffer);
-  self.spare_.push_back(buffer);
+  if (self.lent_.size() + self.spare_.size() < kMostBuffers) return self.spare_.push_back(buffer);
+  munmap(buffer, kBufferBytes);
 }
 
 // Passes a buffer's records to the reader. Returns 1 if the buffer ends in a malformed record.
 std::uint64_t Cupti::read(std::uint8_t* buffer, std::size_t used) {
   using std::uint32_t, std::uint64_t;
   RecordReader& reader = *reader_;
+  const RecordClock clock;
   int status = 0;
   for (std::uint8_t* record = nullptr; (status = call_.next_record(buffer, used, &record)) == 0;) {
     switch (field<uint32_t>(record, 0)) {
@@ -237,21 +267,22 @@ std::uint64_t Cupti::read(std::uint8_t* buffer, std::size_t used) {
                        field<uint64_t>(record, activity::kLinkId));
         break;
       case activity::kDriverCall:
+      case activity::kRuntimeCall:
         reader.on_launch(field<uint32_t>(record, activity::kCallCorrelation),
-                         field<uint64_t>(record, activity::kCallEnd));
+                         clock.nanoseconds(field<uint64_t>(record, activity::kCallEnd)));
         break;
       case activity::kKernel:
-        reader.on_work(work_in(record, activity::kKernelFields),
+        reader.on_work(work_in(record, activity::kKernelFields, clock),
                        field<const char*>(record, activity::kKernelName));
         break;
       case activity::kCopy:
-        reader.on_work(work_in(record, activity::kCopyFields), "memcpy");
+        reader.on_work(work_in(record, activity::kCopyFields, clock), "memcpy");
         break;
       case activity::kPeerCopy:
-        reader.on_work(work_in(record, activity::kPeerCopyFields), "memcpy");
+        reader.on_work(work_in(record, activity::kPeerCopyFields, clock), "memcpy");
         break;
       case activity::kFill:
-        reader.on_work(work_in(record, activity::kCopyFields), "memset");
+        reader.on_work(work_in(record, activity::kCopyFields, clock), "memset");
         break;
     }
   }

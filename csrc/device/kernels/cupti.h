@@ -38,7 +38,8 @@ class Cupti {
 
   // Turns records on, and sends them to `reader`. Returns the reason for a failure, or "".
   std::string start(RecordReader& reader);
-  void stop(const RecordReader& reader);
+  // With `keeps_calls`, launches still get records, which the reader has no use for.
+  void stop(const RecordReader& reader, bool keeps_calls);
 
   // Delivers the buffers whose work has finished, or all if `forced`. Never waits for the device.
   void flush(const RecordReader& reader, bool forced);
@@ -74,6 +75,7 @@ class Cupti {
     int (*enable)(std::uint32_t);
     int (*disable)(std::uint32_t);
     int (*enable_driver_call)(std::uint32_t, std::uint8_t);
+    int (*enable_runtime_call)(std::uint32_t, std::uint8_t);
     int (*flush)(std::uint32_t);
     int (*next_record)(std::uint8_t*, std::size_t, std::uint8_t**);
     int (*dropped)(void*, std::uint32_t, std::size_t*);
@@ -83,18 +85,21 @@ class Cupti {
   };
 
   std::string load();
-  void disable();
+  int trace_calls(bool on);
+  void disable(bool keeps_calls);
   static void lend(std::uint8_t** buffer, std::size_t* size, std::size_t* most_records);
   static void take(void* context, std::uint32_t stream, std::uint8_t* buffer, std::size_t size,
                    std::size_t used);
   std::uint64_t read(std::uint8_t* buffer, std::size_t used);
 
   Functions call_{};
-  std::vector<std::uint32_t> launch_calls_;
+  std::vector<std::uint32_t> driver_calls_, runtime_calls_;  // those that launch work
+  bool can_refuse_buffers_ = false;
   std::atomic<bool> forked_{false};
 
   std::mutex control_;
   bool enabled_ = false;
+  bool traces_calls_ = false;
 
   std::mutex reading_;
   std::atomic<RecordReader*> reader_{nullptr};

@@ -1,5 +1,7 @@
 #include "device/kernels/kernel_ledger.h"
 
+#include <algorithm>
+
 namespace flopsx {
 
 KernelLedger::Launch& KernelLedger::launch_for(std::uint32_t correlation) {
@@ -25,11 +27,14 @@ void KernelLedger::on_link(std::uint32_t correlation, std::uint64_t tag) {
 }
 
 void KernelLedger::on_launch(std::uint32_t correlation, std::uint64_t returned) {
-  launch_for(correlation).returned = returned;
+  // The runtime's call and the driver's call within it share an id.
+  std::optional<std::uint64_t>& known = launch_for(correlation).returned;
+  known = std::max(known.value_or(0), returned);
 }
 
 void KernelLedger::on_work(const DeviceWork& work, const char* name) {
   records.add(1);
+  graph_records.add(work.node != 0);
   if (work.start == 0 || work.end < work.start) return invalid.add(1);
   if (waiting_.size() == kWaiting) {
     try_to_charge(waiting_.front(), true);
@@ -52,7 +57,7 @@ std::uint64_t KernelLedger::settle(bool final) {
 // Returns false if the work has to wait for another record, or for its op to end.
 bool KernelLedger::try_to_charge(const Work& work, bool final) {
   const Launch* launch = find_launch(work.record.correlation);
-  // A launch's tag record precedes its driver call record, but their buffers may arrive in either
+  // A launch's tag record precedes the record of its call, but their buffers may arrive in either
   // order.
   if (!launch || !launch->tag || !launch->returned) {
     if (!final) return false;

@@ -40,6 +40,7 @@ class KernelLedger final : public RecordReader {
 
   WorkJournal* journal = nullptr;  // only for a timeline
   Counter records;
+  Counter graph_records;
   Counter lost;
   Counter invalid;
 

@@ -1,7 +1,5 @@
 #include "device/kernels/kernel_source.h"
 
-#include <vector>
-
 namespace flopsx {
 namespace {
 
@@ -30,7 +28,8 @@ void KernelSource::set_active(bool active) {
   if (has_fallen_back_ || active == active_) return;
   if (!active) {
     active_ = false;
-    return cupti_.stop(ledger_);
+    // Turning the records of calls off and on again would silence the graphs that were captured.
+    return cupti_.stop(ledger_, /*keeps_calls=*/has_seen_capture_);
   }
   if (const std::string problem = cupti_.start(ledger_); !problem.empty())
     return fall_back(problem);
@@ -39,9 +38,15 @@ void KernelSource::set_active(bool active) {
   active_ = has_started_ = true;
 }
 
+void KernelSource::stop() {
+  if (has_fallen_back_) return;
+  active_ = false;
+  cupti_.stop(ledger_, /*keeps_calls=*/false);
+}
+
 void KernelSource::give_way(const std::string& reason) {
   if (has_fallen_back_) return;
-  set_active(false);
+  stop();
   cupti_.flush(ledger_, /*forced=*/true);
   fall_back(reason);
 }
@@ -62,31 +67,15 @@ void KernelSource::note_stream(const StreamId& stream) {
   streams_.at({stream.device.pack(), static_cast<std::uint64_t>(stream.id)}, stream);
 }
 
-// Waits on an event in each stream, since synchronizing the device would break another thread's
-// graph capture.
-void KernelSource::wait_for_streams() {
-  streams_.for_each([&](const MapKey&, const StreamId& stream) {
-    status_.attempt([&] {
-      if (device_.is_capturing(stream)) return;
-      Event event = nullptr;
-      device_.record(event, stream);
-      device_.read_safely(stream.device, [&] { device_.wait_for(event, stream.device); });
-      device_.return_to_pool({&event, 1}, stream.device);
-    });
-  });
+void KernelSource::for_each_stream(const std::function<void(const StreamId&)>& visit) {
+  events_.for_each_stream(visit);
+  streams_.for_each([&](const MapKey&, const StreamId& stream) { visit(stream); });
 }
 
 std::uint64_t KernelSource::drain() {
   std::uint64_t unread = events_.drain();
   if (!has_started_) return unread;
   if (!has_fallen_back_) {
-    // If all of a program's kernels bypass the dispatcher, no op has named its stream.
-    status_.attempt([&] {
-      if (const auto device = status_.likely_device(device_)) {
-        note_stream(device_.current_stream(*device));
-      }
-    });
-    wait_for_streams();
     // While records are on, buffers with unfinished work stay with CUPTI until the next drain.
     cupti_.flush(ledger_, /*forced=*/!active_);
     if (active_) unread += cupti_.lent_buffers();
@@ -98,8 +87,8 @@ std::uint64_t KernelSource::drain() {
 }
 
 SourceStatus KernelSource::status() const {
-  return {has_started_, has_fallen_back_ ? reason_ : "", ledger_.records.load(),
-          ledger_.lost.load(), ledger_.invalid.load()};
+  return {has_started_,        has_fallen_back_ ? reason_ : "", ledger_.records.load(),
+          ledger_.lost.load(), ledger_.invalid.load(),          ledger_.graph_records.load()};
 }
 
 }  // namespace flopsx

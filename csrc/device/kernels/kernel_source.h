@@ -24,6 +24,11 @@ class KernelSource final : public TimeSource {
 
   ThreadTimer& timer_for(std::uint32_t thread_index) override;
   void set_active(bool active) override;
+  void note_capture() override { has_seen_capture_ = true; }
+  void end_step() override { events_.end_step(); }
+  void stop() override;
+  void for_each_stream(const std::function<void(const StreamId&)>& visit) override;
+  std::uint64_t unfinished() override { return events_.unfinished(); }
   std::uint64_t drain() override;
   void give_way(const std::string& reason) override;
   SourceStatus status() const override;
@@ -35,7 +40,6 @@ class KernelSource final : public TimeSource {
 
   void fall_back(const std::string& reason);
   void note_stream(const StreamId& stream);
-  void wait_for_streams();
   bool is_starter() const { return starter_.load() == std::this_thread::get_id(); }
 
   Cupti& cupti_ = Cupti::instance();
@@ -49,6 +53,7 @@ class KernelSource final : public TimeSource {
   std::atomic<std::uint32_t> period_{0};
   std::atomic<std::thread::id> starter_;
   std::atomic<bool> active_{false};
+  std::atomic<bool> has_seen_capture_{false};
   std::atomic<bool> has_started_{false};
   std::atomic<bool> has_fallen_back_{false};
   std::string reason_;  // written once, before the flag above

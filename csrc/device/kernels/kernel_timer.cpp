@@ -48,7 +48,7 @@ KernelTimer::Ticket KernelTimer::begin_op(const StreamId& stream, Tick) {
   return in_op_ = issued_;
 }
 
-void KernelTimer::end_op(Ticket ticket, Row& row, Tick now) {
+void KernelTimer::end_op(Ticket ticket, Row& row, std::uint64_t, Tick now) {
   if (ticket == in_op_) leave_op(&row);
   note_work(now);
 }

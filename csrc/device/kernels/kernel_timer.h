@@ -16,8 +16,8 @@ class KernelTimer final : public ThreadTimer {
   KernelTimer(KernelSource& source, std::uint32_t thread_index);
 
   Ticket begin_op(const StreamId& stream, Tick now) override;
-  void end_op(Ticket ticket, Row& row, Tick now) override;
-  void skip_op(Ticket ticket, Row& row, Tick now) override { end_op(ticket, row, now); }
+  void end_op(Ticket ticket, Row& row, std::uint64_t bytes, Tick now) override;
+  void skip_op(Ticket ticket, Row& row, Tick now) override { end_op(ticket, row, 0, now); }
   void open_span(const StreamId& stream, Tick now, bool has_work) override;
   void follow(const Launcher& launcher, Standing standing) override;
   void follow_graph(const GraphNodes* nodes) override;

@@ -66,7 +66,7 @@ auto if_current(Result (*function)(Arguments...)) {
 
 std::shared_ptr<Recording> make_recording(bool counts_ops, bool kernel_records,
                                           double pause_seconds, std::uint64_t pending_per_stream) {
-  const EventLimits limits{pause_seconds, pending_per_stream};
+  const EventLimits limits{pause_seconds, pending_per_stream, counts_ops};
   const auto make_source = [&](DeviceStatus& status, Table& table) -> std::unique_ptr<TimeSource> {
     if (!kernel_records) return std::make_unique<EventSource>(guard_events(), status, limits);
     return std::make_unique<KernelSource>(guard_events(), status, limits, table, counts_ops);
@@ -109,10 +109,10 @@ void bind_recording(py::module_& module) {
              return own(to_python(Snapshot(self)));
            })
       .def(
-          "wait_for_device",
+          "drain",
           [](Recording& self) {
             count_waiting_calls();
-            return self.wait_for_device();
+            return self.source().drain();
           },
           py::call_guard<py::gil_scoped_release>())
       .def("expect_device",

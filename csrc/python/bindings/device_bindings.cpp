@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 
+#include "device/device_wait.h"
 #include "device/kernels/cupti.h"
 #include "torch/collectives/collectives.h"
 #include "torch/control/observe.h"
@@ -22,6 +23,9 @@ void bind_device(py::module_& module) {
   module.def("enter_replay", [](const std::string& name, CapturedGraph* graph) {
     return enter_replay(op_id(name), graph);
   });
+  module.def("replace_clock", [](std::uintptr_t function) {
+    clock::replace(reinterpret_cast<Tick (*)()>(function));
+  });
   module.def("distrust_capture_modes", distrust_capture_modes);
   module.def("hold_reads", hold_reads, py::call_guard<py::gil_scoped_release>());
 
@@ -30,10 +34,24 @@ void bind_device(py::module_& module) {
   module.def("enter_broadcasts", enter_broadcasts);
   module.def("enter_coalesced", enter_coalesced);
 
+  py::class_<DeviceWait>(module, "DeviceWait", py::module_local())
+      .def(py::init([](Recording& recording, const std::optional<std::string>& type) {
+             return std::make_unique<DeviceWait>(guard_events(), recording.device_status,
+                                                 recording.source(),
+                                                 type ? device_type_named(*type) : 0);
+           }),
+           py::keep_alive<1, 2>())
+      .def("unfinished", &DeviceWait::unfinished, py::call_guard<py::gil_scoped_release>());
+  module.def("seconds_between_ops", [](const Recording& recording) {
+    const DeviceStatus& status = recording.device_status;
+    return std::pair(status.direct_nanoseconds.load() / 1e9,
+                     status.unowned_nanoseconds.load() / 1e9);
+  });
+
   module.def("source_status", [](const Recording& recording) {
     const SourceStatus status = recording.source().status();
     return std::tuple(status.has_kernel_records, status.gave_way, status.records, status.lost,
-                      status.invalid);
+                      status.invalid, status.graph_records);
   });
   module.def("give_way", [](Recording& recording, const std::string& reason) {
     recording.source().give_way(reason);

@@ -109,7 +109,7 @@ void bind_steps(py::module_& module) {
 
   py::class_<StepFacts>(module, "StepFacts", py::module_local()).def(py::init(&facts_of));
 
-  // The GIL serializes calls to the log, so only a wait for the device releases it.
+  // The GIL serializes calls to the log.
   py::class_<StepLog>(module, "StepLog", py::module_local())
       .def(py::init(
           [](std::shared_ptr<Recording> recording, std::uint64_t skip, bool shares_first_event) {
@@ -137,13 +137,6 @@ void bind_steps(py::module_& module) {
       .def("garbage_seconds", &StepLog::garbage_seconds)
       .def("add", &StepLog::add)
       .def("extend", &StepLog::extend)
-      .def("wait_for_device",
-           [](StepLog& self) {
-             const RecordedEvent last = self.laps().last_pending();
-             if (!last.event) return;
-             const py::gil_scoped_release released;
-             self.laps().wait_for(last);
-           })
       .def("read", &StepLog::read);
 
   py::class_<KeptSnapshot>(module, "Snapshot", py::module_local())

@@ -85,20 +85,4 @@ std::optional<double> DeviceLaps::open_seconds() const {
   return marks_.empty() && last_.event ? open_ : std::nullopt;
 }
 
-RecordedEvent DeviceLaps::last_pending() const {
-  const auto last =
-      std::find_if(marks_.rbegin(), marks_.rend(), [](auto& each) { return each.event; });
-  return last == marks_.rend() ? RecordedEvent{} : RecordedEvent{last->event, last->device};
-}
-
-void DeviceLaps::wait_for(const RecordedEvent& recorded) const {
-  if (!recorded.event || !can_use_device()) return;
-  status_.attempt([&] {
-    device_.read_safely(recorded.device, [&] {
-      if (!device_.is_ready(recorded.event, recorded.device))
-        device_.wait_for(recorded.event, recorded.device);
-    });
-  });
-}
-
 }  // namespace flopsx

@@ -43,10 +43,6 @@ class DeviceLaps {
   // The open step's seconds up to the last mark, if all marks have been collected.
   std::optional<double> open_seconds() const;
 
-  // Finding the last pending event and waiting for it are separate, so that any thread may wait.
-  RecordedEvent last_pending() const;
-  void wait_for(const RecordedEvent& recorded) const;
-
  private:
   struct Mark : RecordedEvent {
     Lap lap = Lap::paused;

@@ -34,8 +34,7 @@ std::optional<Slowdown> DeviceTimes::largest_slowdown(const Table& table, std::u
   std::optional<Slowdown> largest;
   for (std::size_t index = 0; index < rows_.size(); ++index) {
     Watched& each = rows_[index];
-    const std::uint64_t all = each.row->device_nanoseconds.load().value_or(0);
-    const std::uint64_t now = all - std::min(all, each.row->wait_nanoseconds.load());
+    const std::uint64_t now = each.row->device_nanoseconds.load().value_or(0);
     const auto before = static_cast<double>(std::exchange(each.seen, now));
     const double seconds = (static_cast<double>(now) - before * (1 + usual_share)) / 1e9;
     if (can_tell && seconds > (largest ? largest->seconds : 0)) largest = {keys_[index], seconds};

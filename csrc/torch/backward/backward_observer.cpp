@@ -84,6 +84,9 @@ Frame node_frame(ThreadState& state, int task, std::uint64_t thread, std::uint64
     // A worker has no frames of its own: it acts for the thread that made the graph.
     if (stack.empty()) {
       frame.place.regions = state.forward_thread->open_regions.load(std::memory_order_relaxed);
+      if (!stack.is_in_task(task) && state.forward_thread != state.thread_recording) {
+        stack.work_for(state.forward_thread->stack, clock::now());
+      }
     }
   }
   frame.place.scope = recording.scopes.during(origin, frame.place.regions);

@@ -14,10 +14,12 @@ void observe(std::shared_ptr<Recording> recording, bool armed) {
   observe_backward(armed);
   bypass_taps(!armed);
   Recording* previous = published_recording();
-  if (previous && previous != recording.get()) previous->source().set_active(false);
+  if (previous && previous != recording.get()) previous->source().stop();
   if (recording) recording->source().set_active(armed);
   publish_recording(std::move(recording), armed);
-  ThreadState::current();
+  if (ThreadRecording* own = ThreadState::current().thread_recording) {
+    own->stack.expect_device_work(clock::now());
+  }
 }
 
 }  // namespace flopsx

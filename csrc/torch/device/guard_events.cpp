@@ -194,7 +194,6 @@ class GuardEvents final : public EventDevice {
   bool is_ready(Event event, DeviceId device) override {
     return guard_of(device).queryEvent(event);
   }
-  void wait_for(Event event, DeviceId device) override { guard_of(device).synchronizeEvent(event); }
 
   double seconds_between(Event start, Event end, DeviceId device) override {
     return guard_of(device).elapsedTime(start, end, device.index) / 1e3;

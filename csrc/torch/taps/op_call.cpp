@@ -112,7 +112,7 @@ bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {
   claim();
   if (stream_) {
     const Tick now = clock::now();
-    stack.note_interval(now);
+    stack.end_code(now);
     ticket_ = state_.thread_recording->timer().begin_op(*stream_, now);
   }
   start_ = clock::now();
@@ -139,7 +139,7 @@ bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {
       frame_ = enter(state_, frame);
     }
     const Tick now = clock::now();
-    state_.thread_recording->stack.note_interval(now);
+    state_.thread_recording->stack.end_code(now);
     state_.thread_recording->timer().open_span(*stream_, now, true);
   }
   return true;
@@ -244,7 +244,8 @@ void OpCall::use(const LengthTensors& lengths) {
 [[gnu::noinline]] void OpCall::finish_repeat(const Repeats::Repeat& known) {
   state_.thread_recording->stack.trace_op(*known.part.row, start_, end_);
   if (known.mask) note_mask(*state_.recording(), cost::Mask{known.mask});
-  if (ticket_) state_.thread_recording->timer().end_op(ticket_, *known.part.row, end_);
+  if (ticket_)
+    state_.thread_recording->timer().end_op(ticket_, *known.part.row, known.part.bytes, end_);
 }
 
 // `key` is as it was before the dtype and the accuracy were known.
@@ -310,7 +311,8 @@ void OpCall::use(const LengthTensors& lengths) {
   const bool is_empty = ticket_ && launches_nothing(arguments, results);
   if (ticket_) {
     ThreadTimer& timer = state_.thread_recording->timer();
-    is_empty ? timer.skip_op(ticket_, row, end_) : timer.end_op(ticket_, row, end_);
+    is_empty ? timer.skip_op(ticket_, row, end_)
+             : timer.end_op(ticket_, row, static_cast<std::uint64_t>(cost.bytes), end_);
   }
   Row* recomputed =
       cost.recomputed_macs ? &add_recomputed(table, cursor, key_, call, shaped, cost) : nullptr;

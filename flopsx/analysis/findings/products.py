@@ -17,6 +17,7 @@ from flopsx.analysis.op_groups import (
     slowest,
     slowest_first,
 )
+from flopsx.result.metrics import is_unresolved
 from flopsx.result.op import Op
 from flopsx.units import block_pattern, percent, where
 
@@ -41,6 +42,7 @@ def products(evidence: Evidence, given: Sequence[Op]) -> Iterator[Finding]:
     if seconds_of(thin) >= _LEAST_THIN * evidence.wall:
         yield _few_rows(evidence, thin)
         ops = [op for op in ops if not _has_few_rows(op)]
+    ops = [op for op in ops if not is_unresolved(op)]
     yield from sorted(_slow(evidence, ops), key=lambda finding: -finding.share)[:_MOST]
 
 

@@ -103,7 +103,7 @@ def for_product(evidence: Evidence, op: Op) -> str:
                 f"A side of {min(sizes)} is too thin to fill the device: use a larger batch if "
                 "that is the side, or else join several such products."
             )
-    if op.family == "attention":
+    if op.family == "attention" and op.name.startswith("aten::"):
         mask = ", or do without a mask" * (on_cpu or "flash" not in op.name)  # flash takes none
         return f"Try another kernel, with torch.nn.attention.sdpa_kernel{mask}."
     suspects = "denormal values, and other work on the cores" if on_cpu else "other work on the GPU"

@@ -3,6 +3,7 @@
 from typing import Any
 
 from flopsx.capture.assemble.draft import Draft
+from flopsx.capture.device.waiting import wait_for_device
 from flopsx.capture.native import native
 from flopsx.capture.probe.context import Context
 from flopsx.capture.windows.snapshots import TotalsSnapshot, WindowCursor
@@ -13,6 +14,10 @@ _MOVED = Kind(
     "moved interface",
     "The installed library has no {subject}, so work that runs through it is not told apart.",
 )
+_STUCK = Kind(
+    "stuck device",
+    "The GPU stopped making progress, as in a hung collective. Its unfinished work has no time.",
+)
 
 
 def take_snapshot(context: Context, cursor: WindowCursor, waits: bool) -> TotalsSnapshot:
@@ -22,12 +27,15 @@ def take_snapshot(context: Context, cursor: WindowCursor, waits: bool) -> Totals
     """
     if context.is_running:
         native.flush()
-    unread = context.recording.wait_for_device() if waits and not context.is_inherited else 0
+    waits = waits and not context.is_inherited
+    is_stuck = waits and not wait_for_device(context.recording, context.clock.index > 0)
+    unread = context.recording.drain() if waits else 0
 
     def take() -> TotalsSnapshot:
         values: dict[str, Any] = {"dropped_timings": context.recording.dropped_timings() + unread}
+        values["stuck"] = [_STUCK()] if is_stuck and unread else []
         for probe in context.probes.values():
-            values |= probe.snapshot(cursor, waits)
+            values |= probe.snapshot(cursor, waits and not is_stuck)
         return cursor.advance(TotalsSnapshot(native.Snapshot(context.recording), values))
 
     return context.run_unprofiled(take)
@@ -38,6 +46,7 @@ def assemble(context: Context, totals: TotalsSnapshot, is_window: bool) -> Profi
         if context.is_running:
             context.sites.refresh()
         draft = Draft(context, totals, is_window)
+        draft.caveats += draft.totals["stuck"]
         for probe in context.probes.values():
             probe.contribute(draft)
             draft.caveats += (*probe.problems, *map(_MOVED, sorted(probe.patches.missing)))

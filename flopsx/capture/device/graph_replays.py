@@ -15,7 +15,7 @@ from flopsx.capture.probe.context import Context
 from flopsx.capture.probe.patches import Method, Patch
 from flopsx.result.caveat import Kind
 
-_GRAPHS = (("torch.cuda.graphs", "CUDAGraph"), ("torch.accelerator.graphs", "Graph"))
+GRAPHS = (("torch.cuda.graphs", "CUDAGraph"), ("torch.accelerator.graphs", "Graph"))
 _REPLAY = "graph::replay"
 _UNSEEN = Kind(
     "graph replays",
@@ -33,13 +33,18 @@ _COMPILED = Kind(
     'is that of {subject} as a whole. To time each, start a profile with timing="kernels" before '
     "their first call.",
 )
+_SILENT = Kind(
+    "silent graphs",
+    "No kernel record came from a replayed graph, so replays have no time. CUPTI silences a graph "
+    'that was captured under an earlier profile: capture it again, or use timing="events".',
+)
 
 
 class GraphReplays(Probe):
     def __init__(self, context: Context) -> None:
         methods = {"capture_begin": self._begin, "capture_end": self._end, "replay": self._replay}
         super().__init__(
-            context, [Patch(*kind, *each) for kind in _GRAPHS for each in methods.items()]
+            context, [Patch(*kind, *each) for kind in GRAPHS for each in methods.items()]
         )
         self._graphs: weakref.WeakKeyDictionary[object, native.CapturedGraph] = (
             weakref.WeakKeyDictionary()
@@ -62,7 +67,9 @@ class GraphReplays(Probe):
             captured.end()
 
     def contribute(self, draft: Draft) -> None:
-        has_records = native.source_status(self.context.recording)[0]
+        has_records, gave_way, *_, from_graphs = native.source_status(self.context.recording)
+        if has_records and not (gave_way or from_graphs or draft.is_window) and self._replays:
+            draft.caveats.append(_SILENT())
         for kind in (_UNSEEN, _COMPILED) if has_records else (_UNSEEN, _COMPILED, _WHOLE):
             if self._replays[kind]:
                 draft.caveats.append(kind(_REPLAY, self._replays[kind]))

@@ -65,7 +65,8 @@ class KernelRecords(Probe):
 
     def contribute(self, draft: Draft) -> None:
         _guard_buffers()
-        has_records, reason, records, lost, invalid = native.source_status(self.context.recording)
+        status = native.source_status(self.context.recording)
+        has_records, reason, records, lost, invalid, _ = status
         if reason:
             draft.caveats.append((_MIXED if has_records else _EVENTS)(reason))
         elif has_records and not records:

@@ -57,7 +57,7 @@ class Ranks(Probe):
         self._sample()
 
     def snapshot(self, cursor: WindowCursor, waits: bool) -> Mapping[str, Any]:
-        if waits and cursor.number is None and not self.context.is_inherited:
+        if waits and cursor.number is None:
             if self.context.is_running:
                 self.before_stop()
             self._carefully(self._fingerprints.collect)

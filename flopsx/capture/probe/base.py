@@ -54,8 +54,8 @@ class Probe:
     def snapshot(self, cursor: WindowCursor, waits: bool) -> Mapping[str, Any]:
         """Return the values that `contribute()` will find in `draft.totals`.
 
-        A number is a running total, of which a window gets the increase. `waits` says whether the
-        probe may wait for the device.
+        A number is a running total, of which a window gets the increase. `waits` says that the
+        device has finished its work, so that the probe may read from it.
         """
         return {}
 

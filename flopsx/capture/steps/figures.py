@@ -48,8 +48,6 @@ class StepFigures(Probe):
 
     def snapshot(self, cursor: WindowCursor, waits: bool) -> Mapping[str, Any]:
         clock, is_running = self.context.clock, self.context.is_running
-        if waits:
-            clock.log.wait_for_device()
         open_step = clock.open_step_facts()
         if cursor.number is not None:
             # A step that has yet to end belongs to a later window.

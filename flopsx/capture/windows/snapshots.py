@@ -7,7 +7,10 @@ from flopsx.capture.native import native
 from flopsx.result.tables import Columns
 
 _KEY = ("scope", "phase", "name", "accuracy", "dtype", "device", "shapes")
-_ON_DEVICE = ("device_seconds", "device_wait_seconds", "kernel_seconds", "busy_seconds")
+_ON_DEVICE = (
+    *("device_seconds", "device_wait_seconds", "launch_seconds"),
+    *("kernel_seconds", "busy_seconds"),
+)
 _GRID = 2.0**40  # the extension rounds times to this grid too, so that windows add up exactly
 
 

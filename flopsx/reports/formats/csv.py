@@ -9,7 +9,7 @@ from flopsx import units
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary.overview import achieved, headline
 from flopsx.reports.summary.remarks import remarks
-from flopsx.reports.table.columns import asked_for, layout
+from flopsx.reports.table.columns import COLUMNS, asked_for, layout
 from flopsx.reports.table.selection import select
 from flopsx.reports.table.side_by_side import Comparison
 from flopsx.reports.table.view import View
@@ -22,6 +22,8 @@ _KEYS = (
 
 def render(profile: Analyzed, view: View) -> str:
     columns = asked_for(view.columns) if view.columns else layout(profile, *_KEYS)
+    if not view.columns and profile.total.all_phases.launch_seconds is not None:
+        columns.append(COLUMNS["launch_seconds"])
     table = [[each.value(row) for each in columns] for row in select(profile, view)[0]]
     notes = [f"{headline(profile)}.", f"Phases: {', '.join(view.summed_phases)}."]
     notes += [*achieved(profile), *remarks(profile)]

@@ -14,7 +14,7 @@ from flopsx.reports.table.folding import child_groups, number_builds, short_name
 from flopsx.reports.table.rows import OUTSIDE, Row, cost_of, inputs_of, row_of
 from flopsx.reports.table.view import View
 from flopsx.result.cost import PHASES, Cost
-from flopsx.result.metrics import CLOCKS
+from flopsx.result.metrics import MOST_HIDDEN
 from flopsx.result.node import Node
 from flopsx.result.op import Op
 
@@ -77,7 +77,7 @@ def pack(profile: Analyzed, view: View) -> dict[str, Any]:
         "columns": [
             {
                 "key": each.key,
-                "title": columns.named_by_clock(each, profile).title,
+                "title": columns.on_one_clock(each, profile.total).title,
                 "unit": each.unit,
                 "perPhase": each.per_phase,
                 "isShown": each in shown,
@@ -87,7 +87,9 @@ def pack(profile: Analyzed, view: View) -> dict[str, Any]:
         "graphs": [{"key": each.key, "title": each.graph} for each in sizes],
         "work": ["flops", "bytes", "time", *(each.key for each in packer.costs if each.listed)],
         "isPredicted": columns.is_predicted(profile),
-        "clocks": packer.clocks,
+        "clock": packer.clock,
+        "mostHidden": MOST_HIDDEN,
+        "atLeast": columns.AT_LEAST,
         "costs": [each.key for each in packer.costs],
         "figures": [each.key for each in packer.figures],
         "bounds": BOUNDS,
@@ -140,10 +142,9 @@ class _Packer:
         self._numbers = {id(node): number for number, node in enumerate(nodes_of(profile))}
         self.strings, self.vectors, self.kinds = _Numbering(), _Numbering(), _Numbering()
         whole = profile.total.all_phases
-        self.clocks = [
-            name for name in (*CLOCKS, "predicted_seconds") if getattr(whole, name) is not None
-        ]
-        per_phase = [*(each for each in wanted if each.per_phase), *map(COLUMNS.get, self.clocks)]
+        self.clock = columns.time_source(whole)
+        times = [self.clock, *["launch_seconds"] * (whole.launch_seconds is not None)]
+        per_phase = [*(each for each in wanted if each.per_phase), *map(COLUMNS.get, times)]
         self.costs = list({each.key: each for each in per_phase if each}.values())
         self.figures = [each for each in wanted if not each.per_phase]
         self._known_costs: dict[tuple[Cost, tuple[float, ...]], int] = {}

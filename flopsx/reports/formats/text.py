@@ -20,9 +20,11 @@ _MOST_LISTED = 8
 _WIDEST_LABEL = 9
 # Explains the kinds of time whose titles do not speak for themselves.
 _CLOCK_REMARKS = {
-    "device_seconds": ": the device's, idle moments within ops included",
+    "device_seconds": ": how long events show the GPU to have worked",
     "kernel_seconds": ": how long the kernels, copies and fills ran",
 }
+# A profile in format 1 has no launch times, since its stream times include them.
+_WITH_LAUNCHES = ": the device's, idle moments within ops included"
 _MARKS = {
     WAITING: "where the GPU was mostly waiting for the host",
     SHARED: "times that include shared time",
@@ -71,8 +73,10 @@ def _legend(profile: Analyzed, view: View, grid: Grid, hidden: int) -> Iterator[
     yield from missing(view, grid.series) if grid.rows else ()
     if view.sort in [each.key for each in MEMORY] and profile.memory is None:
         yield "There is no memory to sort by: see --memory, or memory=True."
-    if clock := device_clock(profile.total.all_phases):
-        yield f"Times and rates are {clock.title} time{_CLOCK_REMARKS.get(clock.name, '')}."
+    if clock := device_clock(whole := profile.total.all_phases):
+        has_launches = clock.name == "device_seconds" and whole.launch_seconds is None
+        remark = _WITH_LAUNCHES if has_launches else _CLOCK_REMARKS.get(clock.name, "")
+        yield f"Times and rates are {clock.title} time{remark}."
     times = "".join(
         text for each in grid.series if each.column.key == "time" for text in each.texts
     )

@@ -12,6 +12,7 @@ from flopsx.reports.table.grid import Grid, Series, columns_for, filled, grid_of
 from flopsx.reports.table.rows import Row, row_of
 from flopsx.reports.table.view import View
 from flopsx.result.cost import PHASES
+from flopsx.result.metrics import is_unresolved
 
 WAITING, SHARED = "*", "~"
 
@@ -106,7 +107,8 @@ def _marked(column: Column, rows: Sequence[Row], tag: str = "") -> Series:
     if column.key != "time":
         return series
     marks = (
-        WAITING * bool(device_clock(row.cost) and is_waiting(row.cost))
+        WAITING
+        * bool(device_clock(row.cost) and is_waiting(row.cost) and not is_unresolved(row.cost))
         + SHARED * bool(row.cost.shared_seconds)
         for row in rows
     )

@@ -7,7 +7,7 @@ from flopsx import units
 from flopsx.analysis.op_groups import grouped, has_ops, is_backward_op, macs_of, sum_by_key
 from flopsx.analysis.summary import Analyzed
 from flopsx.result.cost import Cost
-from flopsx.result.metrics import clock_of
+from flopsx.result.metrics import clock_of, is_unresolved
 from flopsx.result.node import Node
 from flopsx.result.op import Op
 
@@ -87,7 +87,9 @@ def _size(cost: Cost, whole: Cost) -> float:
 
 
 def _amount(size: float, whole: Cost) -> str:
-    return units.duration(size) if whole.seconds else f"{units.count(size)} FLOPs"
+    if not whole.seconds:
+        return f"{units.count(size)} FLOPs"
+    return "at least " * is_unresolved(whole) + units.duration(size)
 
 
 def _fused_attention(ops: Sequence[Op]) -> Iterator[str]:

@@ -4,8 +4,10 @@ from flopsx import units
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary import plan
 from flopsx.reports.summary.ranks import rank_remarks
+from flopsx.reports.table.columns import AT_LEAST
+from flopsx.result.cost import by_phase
 from flopsx.result.environment import COUNTING_RULES
-from flopsx.result.metrics import device_seconds_of
+from flopsx.result.metrics import device_seconds_of, is_unresolved
 from flopsx.result.op import UncountedOp
 from flopsx.result.unused import describe_unused
 
@@ -25,6 +27,12 @@ def remarks(profile: Analyzed, peaks: bool = True) -> list[str]:
     if bounded := sorted({op.name for op in profile.ops if op.accuracy == "upper bound"}):
         cause = "the trace lacks values" if profile.trace else "the lengths could not be read"
         found.append(f"Upper bounds, since {cause}: {', '.join(bounded)}.")
+    if whole.launch_seconds and _has_unresolved(profile):
+        found.append(
+            f"{AT_LEAST} marks a lower bound, which has no rate: events cannot time a kernel that "
+            f"ends about as soon as it is launched. Such kernels ran for at most "
+            f'{units.duration(whole.launch_seconds)} more. timing="kernels" times each.'
+        )
     if whole.shared_seconds and whole.seconds:
         found.append(
             f"{units.percent(whole.shared_seconds / whole.seconds)} of the time is shared: that of "
@@ -53,6 +61,12 @@ def remarks(profile: Analyzed, peaks: bool = True) -> list[str]:
     rules = profile.environment.counting_rules
     found += _peaks(profile) if peaks and profile.ops else []
     return [*found, _CONVENTIONS if rules == COUNTING_RULES else rules]
+
+
+def _has_unresolved(profile: Analyzed) -> bool:
+    nodes = (profile.total, *profile.modules)
+    costs = (cost for node in nodes for cost in by_phase(node.own))
+    return any(map(is_unresolved, profile.ops)) or any(map(is_unresolved, costs))
 
 
 def peaks_used(profile: Analyzed) -> dict[str, float]:

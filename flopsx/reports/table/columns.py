@@ -13,9 +13,12 @@ from typing import Any, Literal
 from flopsx import units
 from flopsx.reports.table.rows import Row, row_of
 from flopsx.result.cost import COST_METRICS, Cost
-from flopsx.result.metrics import METRICS, Metric, Unit, clock_of
-from flopsx.result.node import own_memory
+from flopsx.result.metrics import METRICS, Metric, Unit, clock_of, is_unresolved, rate_of
+from flopsx.result.node import Node, own_memory
 from flopsx.result.profile import ProfileData
+
+AT_LEAST = ">"  # marks a time that is a lower bound
+_LEAST_HOST_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,7 @@ def is_predicted(profile: ProfileData) -> bool:
 
 
 def _bytes_per_second(row: Row) -> float | None:
-    moved, seconds = row.cost.bytes, row.cost.seconds
-    return moved / seconds if seconds and moved is not None else None
+    return rate_of(row.cost.bytes, row.cost)
 
 
 def _of_memory(key: str, title: str, figure: str, graph: str | None = None) -> Column:
@@ -129,7 +131,10 @@ COLUMNS = {
         _of_size("param_bytes", "weights", "bytes"),
     )
 }
-_WORK = ("flops", "bytes", "seconds", *(metric.name for metric in COST_METRICS if metric.listed))
+_WORK = (
+    *("flops", "bytes", "seconds", "launch_seconds"),
+    *(metric.name for metric in COST_METRICS if metric.listed),
+)
 SORT_KEYS = (
     *("time", "flops", "macs", "bytes", "params", "calls", "name"),
     *(column.key for column in COLUMNS.values() if column.listed),
@@ -168,7 +173,10 @@ def layout(profile: ProfileData, *keys: str) -> list[Column]:
     whole = row_of([profile.total])
     clock = time_source(whole.cost)
     named = {*keys, clock} if "time" in keys else set(keys)
-    more = [each for each in COLUMNS.values() if each.listed or each.key == clock]
+    # Where kernels are too short for events, the wait for the host is what tells modules apart.
+    extra = [clock, *["device_wait_seconds"] * is_unresolved(whole.cost)]
+    extra += ["host_seconds"] * (device_clock(whole.cost) is not None and _has_host_rows(profile))
+    more = [each for each in COLUMNS.values() if each.listed or each.key in extra]
     return [COLUMNS[key] for key in keys] + [
         each for each in more if each.key not in named and each.value(whole) is not None
     ]
@@ -186,10 +194,22 @@ def device_clock(cost: Cost) -> Metric | None:
     return None if clock == "host_seconds" else METRICS[clock]
 
 
-def named_by_clock(column: Column, profile: ProfileData) -> Column:
-    clock = time_source(profile.total.all_phases)
-    is_plain = column.key != "time" or clock == "host_seconds"
-    return column if is_plain else replace(column, title=METRICS[clock].title)
+def _has_host_rows(profile: ProfileData) -> bool:
+    """Whether a module or a region, such as one around loading, spent long without the GPU."""
+    costs = (node.all_phases for node in (*profile.modules, *profile.regions))
+    seconds = (cost.host_seconds or 0.0 for cost in costs if device_clock(cost) is None)
+    return max(seconds, default=0.0) > _LEAST_HOST_SHARE * (profile.wall_seconds or 0.0)
+
+
+def on_one_clock(column: Column, total: Node) -> Column:
+    """Keeps a time and its rates to the profile's clock, so that none of them is the host's."""
+    clock = time_source(total.all_phases)
+    if clock == "host_seconds" or column.key not in ("time", "rate", "byte_rate"):
+        return column
+    time = COLUMNS[clock].value
+    if column.key == "time":
+        return replace(column, title=METRICS[clock].title, value=time)
+    return replace(column, value=lambda row: None if time(row) is None else column.value(row))
 
 
 def as_lower_bound(column: Column) -> Column:

@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 from flopsx import units
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.table.columns import (
+    AT_LEAST,
     COLUMNS,
     Column,
     asked_for,
     has_work,
     layout,
-    named_by_clock,
+    on_one_clock,
 )
 from flopsx.reports.table.rows import Row
 from flopsx.reports.table.view import View
+from flopsx.result.metrics import is_unresolved
 
 
 class Series(NamedTuple):
@@ -41,7 +43,7 @@ class Grid(NamedTuple):
 def columns_for(profile: Analyzed, view: View, *usual: str) -> list[Column]:
     """Returns the columns beside the name: the view's, or else the usual and listed ones."""
     columns = asked_for(view.columns)[1:] if view.columns else layout(profile, *usual)
-    return [named_by_clock(column, profile) for column in columns]
+    return [on_one_clock(column, profile.total) for column in columns]
 
 
 def series_of(column: Column, rows: Sequence[Row | None], tag: str = "") -> Series:
@@ -53,7 +55,11 @@ def filled(series: Iterable[Series], view: View) -> list[Series]:
     """Leaves out the empty columns. A column of zeros stays if the view asks for it."""
     if view.columns:
         return [each for each in series if any(value is not None for value in each.values)]
-    return [each for each in series if any(each.values)]
+    return [each for each in series if any(each.values) or _has_bounds(each)]
+
+
+def _has_bounds(series: Series) -> bool:
+    return not series.is_text and any(AT_LEAST in text for text in series.texts)
 
 
 def grid_of(profile: Analyzed, view: View, rows: Sequence[Row], *usual: str) -> Grid:
@@ -74,6 +80,8 @@ def _text(column: Column, row: Row) -> str:
     value = column.value(row)
     if column.per_phase and not has_work(row.cost):
         return ""
+    if column.key in ("time", "device_seconds") and value is not None and is_unresolved(row.cost):
+        return AT_LEAST + column.show(value)
     if column.key == "time" and not value:
         return ""  # another row has the time, as for fused attention's recomputation
     if value is None:

@@ -7,11 +7,12 @@ from typing import Any
 
 from flopsx.analysis.op_groups import grouped
 from flopsx.analysis.summary import Analyzed
-from flopsx.reports.table.columns import COLUMNS, has_work
+from flopsx.reports.table.columns import COLUMNS, has_work, on_one_clock
 from flopsx.reports.table.folding import child_groups, number_builds
 from flopsx.reports.table.rows import OUTSIDE, Row, cost_of, inputs_of, row_of
 from flopsx.reports.table.view import View
 from flopsx.result.cost import PHASES, total_cost
+from flopsx.result.metrics import is_unresolved
 from flopsx.result.node import Node
 from flopsx.result.op import Op
 
@@ -35,7 +36,7 @@ def select(profile: Analyzed, view: View, *, compact: bool = False) -> tuple[lis
             hidden, regions = hidden + len(regions) - len(large), large
         shown += [*_busy_outside(total, view), *regions]
     else:
-        found = sorted(_flat(profile, view, compact), key=sort_key(view))
+        found = sorted(_flat(profile, view, compact), key=sort_key(view, total))
         shown = list(filter(size_test(total, view, phases), found)) if compact else found
         hidden = len(found) - len(shown)
     bound = profile.analysis.roofline.nodes_bound
@@ -58,7 +59,7 @@ def tree(
             for label, nodes in groups
             if nodes[0].name in kept
         ]
-        return sorted(rows, key=sort_key(view, "label")) if view.sort else rows
+        return sorted(rows, key=sort_key(view, total, "label")) if view.sort else rows
 
     pending = siblings((model.name, [model]) for model in total.children)[::-1]
     while pending:
@@ -89,18 +90,21 @@ def _matching(total: Node, view: View) -> set[str]:
     return names
 
 
-def sort_key(view: View, name_field: str = "name") -> Callable[[Row], Any]:
+def sort_key(view: View, total: Node, name_field: str = "name") -> Callable[[Row], Any]:
     """Returns a key that sorts rows by ascending name, or by descending amount."""
     if view.sort == "name":
         return attrgetter(name_field)
     keys = ("time", "flops") if view.sort in (None, "time") else (view.sort,)
-    return lambda row: [-(COLUMNS[key].value(row) or 0) for key in keys]
+    values = [on_one_clock(COLUMNS[key], total).value for key in keys]
+    return lambda row: [-(value(row) or 0) for value in values]
 
 
 def size_test(total: Node, view: View, phases: Sequence[str]) -> Callable[[Row], bool]:
     """Returns a test of whether a row has enough of the time, FLOPs, parameters or memory."""
     whole = row_of([total], phases)
-    sizes = [(each.value, each.value(whole)) for each in COLUMNS.values() if each.graph]
+    columns = [on_one_clock(each, total) for each in COLUMNS.values() if each.graph]
+    columns += [COLUMNS["device_wait_seconds"]] * is_unresolved(whole.cost)
+    sizes = [(each.value, each.value(whole)) for each in columns]
 
     def is_large(row: Row) -> bool:
         shares = [(value(row) or 0) / size for value, size in sizes if size]

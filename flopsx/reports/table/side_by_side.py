@@ -120,7 +120,7 @@ def _joined(
     if view.by == "tree":
         shown = _depth_first(list(firsts), large)
     else:
-        order = sort_key(view)
+        order = sort_key(view, profiles[0].total)
         shown = sorted((key for key in firsts if key in large), key=lambda key: order(firsts[key]))
     return found, shown, len(firsts) - len(shown)
 

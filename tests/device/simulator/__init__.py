@@ -14,11 +14,13 @@ from pathlib import Path
 import torch
 
 HERE = Path(__file__).parent
+CSRC = HERE.parents[2] / "csrc"
 
 
 def build(kind):
     """Returns the paths of the runtime and of the torch back end, compiled once."""
     sources = [HERE / name for name in ("runtime.h", "runtime.cpp", "backend.cpp", "cupti.cpp")]
+    sources += [CSRC / "core" / "clock.cpp"]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
     folder = HERE.parents[2] / "build" / f"simulator-{kind}-{torch.__version__}-{digest}"
     runtime = folder / ("libcuda.so.1" if kind == "cuda" else "libsimruntime.so")
@@ -30,7 +32,8 @@ def build(kind):
         compiler += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
         compiler += ["-DSTAND_IN"] if kind == "cuda" else []
         soname = f"-Wl,-soname,{runtime.name}"
-        subprocess.run([*compiler, *sources[1::2], soname, "-o", runtime], check=True)
+        parts = [f"-I{CSRC}", sources[1], *sources[3:]]
+        subprocess.run([*compiler, *parts, soname, "-o", runtime], check=True)
         libraries = [runtime, f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"]
         includes = ["-isystem", root / "include"]
         subprocess.run([*compiler, *includes, sources[2], *libraries, "-o", backend], check=True)
@@ -45,6 +48,7 @@ class Simulator:
         self._library = ctypes.CDLL(str(backend))
         self._library.sim_violations.restype = ctypes.c_char_p
         self._library.sim_count.restype = ctypes.c_long
+        self._library.sim_host_takes.restype = ctypes.c_double
         if kind == "cuda":
             torch.cuda._lazy_init = lambda: None  # it would start the allocator and the driver
             torch.cuda.is_initialized = lambda: True
@@ -69,6 +73,34 @@ class Simulator:
         self._library.sim_cupti_reset()
         self._library.sim_reset()
         self._library.sim_clear_durations()
+
+    def share_clock(self, on=True):
+        """Gives flopsx the simulator's clock, on which the host's time passes only when told to."""
+        from flopsx.capture.native import native
+
+        function = ctypes.cast(self._library.sim_host_nanoseconds, ctypes.c_void_p)
+        native.replace_clock(function.value if on else 0)
+
+    def host_takes(self, milliseconds):
+        """Returns the time at the end."""
+        return self._library.sim_host_takes(ctypes.c_double(milliseconds))
+
+    def launches_take(self, milliseconds, latency=0.0):
+        """The host spends this before each launch, and work reaches the device `latency` later."""
+        self._library.sim_set_delays(ctypes.c_double(milliseconds), ctypes.c_double(latency))
+
+    def new_stream(self):
+        return self._library.sim_stream(0, True)
+
+    def use_stream(self, stream):
+        self._library.sim_use_stream(stream)
+
+    def hold(self, stream, until):
+        self._library.sim_hold(stream, ctypes.c_double(until))
+
+    def launch_at(self, stream, start, end, name, by_driver):
+        times = ctypes.c_double(start), ctypes.c_double(end)
+        self._library.sim_launch_given(stream, *times, name.encode(), by_driver)
 
     def kernels_take(self, **milliseconds):
         for op, duration in milliseconds.items():

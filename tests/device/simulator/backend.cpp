@@ -145,10 +145,10 @@ at::Tensor empty(c10::IntArrayRef size, std::optional<at::ScalarType> dtype,
 
 std::map<std::string, double> durations;
 
-void launch(c10::Device device, double milliseconds, const char* name) {
+void launch(c10::Device device, double milliseconds, const char* name, bool by_driver = false) {
   const c10::DeviceGuard scope(device);
   void* stream = guard().getStreamNativeHandle(guard().getStream(device));
-  check(sim_launch(static_cast<Stream*>(stream), milliseconds, name));
+  check(sim_launch(static_cast<Stream*>(stream), milliseconds, name, by_driver));
 }
 
 // For ops that write to an argument and return it. torch builds the others from these.
@@ -214,8 +214,14 @@ void sim_clear_durations() { durations.clear(); }
 
 // A kernel that bypasses the dispatcher.
 void sim_launch_unseen(double milliseconds, const char* name, int device) {
-  launch(device < 0 ? guard().getDevice() : c10::Device(kType, device), milliseconds, name);
+  launch(device < 0 ? guard().getDevice() : c10::Device(kType, device), milliseconds, name, true);
 }
+
+void sim_launch_given(int stream, double start, double end, const char* name, bool by_driver) {
+  sim_launch_at(handle_of(stream), start, end, name, by_driver);
+}
+
+void sim_hold(int stream, double time) { sim_hold_until(handle_of(stream), time); }
 
 void sim_replay(int graph) {
   const c10::Stream stream = guard().getStream(guard().getDevice());

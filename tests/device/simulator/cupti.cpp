@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
+#include <cmath>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -13,6 +15,7 @@
 #include <thread>
 #include <vector>
 
+#include "core/clock.h"
 #include "runtime.h"
 
 namespace {
@@ -21,9 +24,16 @@ using std::size_t, std::uint32_t, std::uint64_t, std::uint8_t;
 using Lend = void (*)(uint8_t**, size_t*, size_t*);
 using Take = void (*)(void*, uint32_t, uint8_t*, size_t, size_t);
 
-constexpr uint32_t kCopy = 1, kFill = 2, kDriver = 4, kKernel = 10, kLink = 39, kPadding = 77;
-constexpr const char* kCalls[] = {"",           "cuInit",        "cuLaunchKernel", "cuMemcpyAsync",
-                                  "cuMemsetD8", "cuEventRecord", "cuGraphLaunch"};
+constexpr uint32_t kCopy = 1, kFill = 2, kDriver = 4, kRuntime = 5, kKernel = 10, kLink = 39,
+                   kPadding = 77;
+
+// The calls of the driver and of the runtime, by their ids. The first two launch nothing.
+constexpr uint32_t kDriverDomain = 1, kRuntimeDomain = 2;
+const std::vector<std::string> kCalls[] = {
+    {},
+    {"", "cuInit", "cuGraphMemsetNodeGetParams", "cuLaunchKernel", "cuMemcpyAsync", "cuMemsetD8"},
+    {"", "cudaEventRecord_v3020", "cudaGraphAddMemcpyNode_v10000", "cudaMemcpyAsync_v3020",
+     "cudaMemsetAsync_v3020", "cudaGraphLaunch_v10000", "__cudaLaunchKernel_v13000"}};
 
 // Records have sizes that no reader could guess.
 size_t size_of(uint32_t kind) { return kind == kKernel ? 232 : kind == kLink ? 24 : 104; }
@@ -41,7 +51,9 @@ struct Library {
   pid_t process = getpid();
   Lend lend = nullptr;
   Take take = nullptr;
-  std::set<uint32_t> kinds, calls;
+  std::set<uint32_t> kinds;
+  std::set<std::pair<uint32_t, uint32_t>> calls;  // by domain and id
+  long calls_turned_off = 0;
   Buffer open[2];
   std::vector<Buffer> full;
   uint32_t correlation = 0xFFFFFF00;  // it wraps around soon
@@ -66,7 +78,18 @@ void put(uint8_t* record, size_t offset, T value) {
   std::memcpy(record + offset, &value, sizeof value);
 }
 
-uint64_t nanoseconds(double milliseconds) { return 1e9 + milliseconds * 1e6 + 0.5; }
+// Records have nanoseconds since 1970, until Kineto registers the processor's counter for good.
+const uint64_t first_nanosecond = std::chrono::system_clock::now().time_since_epoch().count();
+const uint64_t first_cycle = flopsx::clock::cycles();
+
+uint64_t timestamp(double milliseconds) {
+  if (std::isinf(milliseconds)) return 0;
+  if (!cupti.settings["cycles"]) return first_nanosecond + std::llround(milliseconds * 1e6);
+  static const double rate = 1e-3 / flopsx::clock::seconds_per_cycle();
+  return first_cycle + std::llround(milliseconds * rate);
+}
+
+uint32_t version() { return cupti.settings["version"] ? cupti.settings["version"] : 130001; }
 
 bool is_finished(const Buffer& buffer) {
   return std::ranges::all_of(buffer.ends, [](auto& end) { return sim_has_passed(end.second); });
@@ -101,6 +124,7 @@ uint8_t* new_record(uint32_t kind, bool of_device) {
     cupti.lend(&buffer.bytes, &buffer.size, &most_records);
     buffer.owner = cupti.take;
     if (reinterpret_cast<std::uintptr_t>(buffer.bytes) % 8) sim_violate("a buffer is not aligned");
+    if (!buffer.bytes && version() < 27) sim_violate("CUPTI crashed, as it was refused a buffer");
   }
   if (!buffer.bytes || (of_device && cupti.settings["drop"] > 0 && cupti.settings["drop"]--)) {
     return ++cupti.dropped, nullptr;
@@ -110,6 +134,14 @@ uint8_t* new_record(uint32_t kind, bool of_device) {
   ++buffer.records;
   put(record, 0, kind);
   return record;
+}
+
+int trace(uint32_t domain, uint32_t id, bool on) {
+  const Call call("cupti calls");
+  if (on && id <= 2) sim_violate("a call that launches nothing was traced");
+  if (on) cupti.calls.emplace(domain, id);
+  if (!on) cupti.calls_turned_off += cupti.calls.erase({domain, id});
+  return 0;
 }
 
 void lend_others(uint8_t** buffer, size_t* size, size_t* most) {
@@ -130,9 +162,11 @@ void take_others(void*, uint32_t, uint8_t* buffer, size_t, size_t used) {
 
 uint32_t trace_call(const char* name) {
   const uint32_t correlation = ++cupti.correlation;
-  const auto is_named = [&](const char* call) { return std::strcmp(call, name) == 0; };
-  const auto call = static_cast<uint32_t>(std::ranges::find_if(kCalls, is_named) - kCalls);
-  if (!cupti.calls.contains(call) && !cupti.kinds.contains(kDriver)) return correlation;
+  // A call of the runtime has a record, and a link, only if the runtime is traced.
+  const uint32_t domain = std::strstr(name, "cuda") ? kRuntimeDomain : kDriverDomain;
+  const uint32_t of_call = domain == kRuntimeDomain ? kRuntime : kDriver;
+  const uint32_t call = std::ranges::find(kCalls[domain], name) - kCalls[domain].begin();
+  if (!cupti.calls.contains({domain, call}) && !cupti.kinds.contains(of_call)) return correlation;
   for (const auto& [kind, stack] : ids) {
     if (stack.empty() || !cupti.kinds.contains(kLink)) continue;
     if (cupti.take == take_others) sim_violate("the other client saw an id that was left pushed");
@@ -141,12 +175,14 @@ uint32_t trace_call(const char* name) {
     }
   }
   new_record(kPadding, false);
-  if (uint8_t* record = new_record(kDriver, false)) {
+  if (uint8_t* record = new_record(of_call, false)) {
     put(record, 4, call), put(record, 32, correlation);
-    put(record, 8, nanoseconds(sim_now())), put(record, 16, nanoseconds(sim_now()));
+    put(record, 8, timestamp(sim_now())), put(record, 16, timestamp(sim_now()));
   }
   return correlation;
 }
+
+long call_tracing_period() { return cupti.calls.empty() ? -1 : cupti.calls_turned_off; }
 
 void trace_work(const std::string& name, uint32_t correlation, int device, int stream, double start,
                 double end, uint64_t node) {
@@ -154,7 +190,7 @@ void trace_work(const std::string& name, uint32_t correlation, int device, int s
   uint8_t* record = cupti.kinds.contains(kind) ? new_record(kind, true) : nullptr;
   if (!record) return;
   const bool has_no_times = cupti.settings["no times"] > 0 && cupti.settings["no times"]--;
-  if (!has_no_times) put(record, 16, nanoseconds(start)), put(record, 24, nanoseconds(end));
+  if (!has_no_times) put(record, 16, timestamp(start)), put(record, 24, timestamp(end));
   cupti.open[true].ends.emplace_back(record, end);
   put(record, kind == kKernel ? 40 : 32, device);
   put(record, kind == kKernel ? 48 : 40, stream);
@@ -165,17 +201,16 @@ void trace_work(const std::string& name, uint32_t correlation, int device, int s
 
 extern "C" {
 
-int cuptiGetVersion(uint32_t* version) {
-  return *version = cupti.settings["version"] ? cupti.settings["version"] : 130001, 0;
-}
+int cuptiGetVersion(uint32_t* number) { return *number = version(), 0; }
 
 int cuptiGetTimestamp(uint64_t* now) {
   const SimLock lock;
-  return *now = nanoseconds(sim_now()), 0;
+  return *now = timestamp(sim_now()), 0;
 }
 
 int cuptiGetCallbackName(uint32_t domain, uint32_t id, const char** name) {
-  return domain == 1 && id < std::size(kCalls) ? (*name = kCalls[id], 0) : 1;
+  if (domain >= std::size(kCalls) || id >= kCalls[domain].size()) return 1;
+  return *name = kCalls[domain][id].c_str(), 0;
 }
 
 int cuptiActivityRegisterCallbacks(Lend lend, Take take) {
@@ -197,11 +232,8 @@ int cuptiActivityDisable(uint32_t kind) {
   return cupti.kinds.erase(kind), 0;
 }
 
-int cuptiActivityEnableDriverApi(uint32_t id, uint8_t on) {
-  const Call call("cupti calls");
-  if (on && (id == 1 || id == 5)) sim_violate("a call that launches nothing was traced");
-  return on ? void(cupti.calls.insert(id)) : void(cupti.calls.erase(id)), 0;
-}
+int cuptiActivityEnableDriverApi(uint32_t id, uint8_t on) { return trace(kDriverDomain, id, on); }
+int cuptiActivityEnableRuntimeApi(uint32_t id, uint8_t on) { return trace(kRuntimeDomain, id, on); }
 
 int cuptiActivityFlushAll(uint32_t forced) {
   const Call call("flushes");
@@ -251,12 +283,13 @@ void sim_cupti_reset() {
   cupti.dropped = 0;
 }
 
-// As Kineto does: it asks nobody, and sets its own callbacks each time.
+// As Kineto does: it asks nobody, and sets its own callbacks and its own clock each time.
 void sim_other_client(bool on) {
   const SimLock lock;
-  if (on && !cupti.kinds.empty()) sim_violate("records were still on for the other client");
+  if (on && sim_cupti_get("enabled")) sim_violate("records were still on for the other client");
+  cupti.settings["cycles"] = true;
   if (on) cupti.lend = lend_others, cupti.take = take_others;
-  cupti.kinds = on ? std::set{kKernel, kDriver, kLink} : std::set<uint32_t>{};
+  cupti.kinds = on ? std::set{kKernel, kDriver, kRuntime, kLink} : std::set<uint32_t>{};
   if (!on) cuptiActivityFlushAll(1);
 }
 }

@@ -1,10 +1,12 @@
 // Time passes only when a test moves the host's clock. A kernel starts when both the host and its
-// stream have reached it, and an event is complete once the host's clock has passed it.
+// stream have reached it, and an event is complete once the host's clock has passed it. Either
+// takes `latency` to get from the host to the device.
 #include "runtime.h"
 
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
@@ -14,7 +16,12 @@
 #include <thread>
 #include <vector>
 
-using Graph = std::vector<std::pair<std::string, double>>;
+struct Graph : std::vector<std::pair<std::string, double>> {
+  // As torch's own CUPTI monitor warns, a graph that was captured with calls traced gives no more
+  // kernel records once that tracing has been turned off.
+  long traced_in = call_tracing_period();
+  bool gives_records() const { return traced_in < 0 || traced_in == call_tracing_period(); }
+};
 
 struct Stream {
   int device;
@@ -31,16 +38,23 @@ struct Event {
   bool captured = false;
   bool destroyed = false;
   double time = 0;
+  long asked_at = -1;  // the number of launches and records at its last query
+  int queries = 0;
 };
 
 namespace {
 
 constexpr int kInvalidHandle = 400, kIllegalAddress = 700, kCaptureUnsupported = 900;
 constexpr int kGlobalMode = 0, kRelaxedMode = 2;
+// A host that asks this often about one event, and enqueues nothing meanwhile, is waiting for it.
+constexpr int kQueriesOfAWait = 16;
 
 struct Machine {
   std::recursive_mutex mutex;
   double now = 0;
+  double latency = 0;
+  double launch_time = 0;  // the host spends this before each launch
+  long enqueued = 0;
   bool keeps_up = true;  // every event is complete as soon as it is recorded
   bool faulted = false;
   bool exiting = false;
@@ -106,13 +120,25 @@ int check_readable(const Event& event) {
 
 [[maybe_unused]] const int on_exit = std::atexit([] { machine.exiting = true; });
 
-void run(Stream& stream, const Graph::value_type& work, std::uint32_t launch, std::uint64_t node) {
-  const double start = std::max(machine.now, stream.busy_until);
-  stream.busy_until = start + work.second;
+double next_start(const Stream& stream) {
+  return std::max(machine.now + machine.latency, stream.busy_until);
+}
+
+std::uint32_t trace_launch(const std::string& name, bool by_driver) {
+  if (name == "copy") return trace_call(by_driver ? "cuMemcpyAsync" : "cudaMemcpyAsync_v3020");
+  if (name == "fill") return trace_call(by_driver ? "cuMemsetD8" : "cudaMemsetAsync_v3020");
+  return trace_call(by_driver ? "cuLaunchKernel" : "__cudaLaunchKernel_v13000");
+}
+
+void run(Stream& stream, const Graph::value_type& work, double start, std::uint32_t launch,
+         std::uint64_t node, bool gives_record = true) {
+  const double end = start + work.second;
+  stream.busy_until = std::max(stream.busy_until, end);
   machine.used[stream.device] = true;
+  ++machine.enqueued;
   const auto is_it = [&](const Stream& each) { return &each == &stream; };
   const int number = std::ranges::find_if(machine.streams, is_it) - machine.streams.begin();
-  trace_work(work.first, launch, stream.device, number, start, stream.busy_until, node);
+  if (gives_record) trace_work(work.first, launch, stream.device, number, start, end, node);
 }
 
 }  // namespace
@@ -196,18 +222,24 @@ int API(EventRecord)(Event* event, Stream* handle) {
   if (event->timing && stream.capturing) violation("a timing event was captured into a graph");
   event->recorded = true;
   event->captured = stream.capturing;
-  event->time = std::max(machine.now, stream.busy_until);
+  event->time = next_start(stream);
+  ++machine.enqueued;
   return 0;
 }
 
 int API(EventQuery)(Event* event) {
   BEGIN("queries");
   if (const int error = check_readable(*event)) return error;
-  return is_complete(*event) ? 0 : kNotReady;
+  if (is_complete(*event)) return 0;
+  if (std::exchange(event->asked_at, machine.enqueued) != machine.enqueued) event->queries = 0;
+  if (++event->queries < kQueriesOfAWait || std::isinf(event->time)) return kNotReady;
+  ++machine.counts["synchronizations"];
+  return machine.now = event->time, 0;
 }
 
 int API(EventSynchronize)(Event* event) {
   BEGIN("synchronizations");
+  if (std::isinf(event->time)) return violation("the host waited for ever");
   machine.now = std::max(machine.now, event->time);
   return check_readable(*event);
 }
@@ -249,16 +281,27 @@ int cuDevicePrimaryCtxGetState(int device, unsigned*, int* active) {
 
 // The tests' controls.
 
-int sim_launch(Stream* handle, double milliseconds, const char* name) {
+int sim_launch(Stream* handle, double milliseconds, const char* name, bool by_driver) {
   const std::lock_guard lock(machine.mutex);
   if (machine.faulted) return kIllegalAddress;
   Stream& stream = resolve(handle);
   const Graph::value_type work{name, milliseconds};
-  const std::uint32_t launch = trace_call(work.first == "copy"   ? "cuMemcpyAsync"
-                                          : work.first == "fill" ? "cuMemsetD8"
-                                                                 : "cuLaunchKernel");
-  stream.capturing ? machine.graphs.back().push_back(work) : run(stream, work, launch, 0);
+  machine.now += machine.launch_time;
+  const std::uint32_t launch = trace_launch(name, by_driver);
+  stream.capturing ? machine.graphs.back().push_back(work)
+                   : run(stream, work, next_start(stream), launch, 0);
   return 0;
+}
+
+// For work whose times are given, as by a trace.
+void sim_launch_at(Stream* handle, double start, double end, const char* name, bool by_driver) {
+  const std::lock_guard lock(machine.mutex);
+  run(resolve(handle), {name, end - start}, start, trace_launch(name, by_driver), 0);
+}
+
+void sim_hold_until(Stream* handle, double time) {
+  const std::lock_guard lock(machine.mutex);
+  resolve(handle).busy_until = std::max(resolve(handle).busy_until, time);
 }
 
 // Graphs are numbered from 1 as they are captured. All nodes of a replay share one launch.
@@ -266,9 +309,13 @@ long sim_last_graph() { return machine.graphs.size(); }
 
 void sim_replay_on(Stream* handle, int graph) {
   const std::lock_guard lock(machine.mutex);
-  const std::uint32_t launch = trace_call("cuGraphLaunch");
+  const std::uint32_t launch = trace_call("cudaGraphLaunch_v10000");
   std::uint64_t node = std::uint64_t{1000u + graph} << 32;
-  for (const auto& work : machine.graphs.at(graph - 1)) run(resolve(handle), work, launch, node++);
+  Stream& stream = resolve(handle);
+  const Graph& nodes = machine.graphs.at(graph - 1);
+  for (const auto& work : nodes) {
+    run(stream, work, next_start(stream), launch, node++, nodes.gives_records());
+  }
 }
 
 // Ending a capture returns an error if something broke it.
@@ -290,8 +337,24 @@ void sim_idle(double milliseconds) {
   machine.now += milliseconds;
 }
 
+// Moves the host's clock, whatever the streams are doing, and returns its milliseconds.
+double sim_host_takes(double milliseconds) {
+  const std::lock_guard lock(machine.mutex);
+  return machine.now += milliseconds;
+}
+
+// Without the lock, since the thread that delivers records may ask while a launch holds it.
+std::uint64_t sim_host_nanoseconds() { return std::llround(1e9 + machine.now * 1e6); }
+
+void sim_set_delays(double launch_time, double latency) {
+  machine.launch_time = launch_time;
+  machine.latency = latency;
+}
+
 void sim_reset() {
-  sim_idle(0);
+  for (Stream& stream : machine.streams) stream.busy_until = 0;
+  machine.now = 0;
+  sim_set_delays(0, 0);
   machine.keeps_up = true;
   machine.faulted = machine.ignores_modes = false;
   std::ranges::fill(machine.used, false);

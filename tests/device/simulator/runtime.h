@@ -37,7 +37,10 @@ int API(EventQuery)(Event* event);
 int API(EventSynchronize)(Event* event);
 int API(EventElapsedTime)(float* milliseconds, Event* start, Event* end);
 
-int sim_launch(Stream* stream, double milliseconds, const char* name);
+// ATen launches through the runtime's calls, and Triton through the driver's.
+int sim_launch(Stream* stream, double milliseconds, const char* name, bool by_driver);
+void sim_launch_at(Stream* stream, double start, double end, const char* name, bool by_driver);
+void sim_hold_until(Stream* stream, double time);
 void sim_replay_on(Stream* stream, int graph);
 bool sim_has_context(int device);
 bool sim_is_faulted();
@@ -54,6 +57,8 @@ double sim_now();
 bool sim_has_passed(double time);
 void sim_tally(const char* name);
 std::uint32_t trace_call(const char* name);
+// How often records of calls have been turned off, or -1 while they are off.
+long call_tracing_period();
 void trace_work(const std::string& name, std::uint32_t correlation, int device, int stream,
                 double start, double end, std::uint64_t node);
 

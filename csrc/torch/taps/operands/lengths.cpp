@@ -118,7 +118,7 @@ class WaitingQueue {
     const StreamId stream = events.current_stream(device_);
     if (events.is_capturing(stream)) return false;
     events.read_safely(device_, [&] {
-      count_arrived(/*wait=*/false);
+      count_arrived();
       // Pinning memory, like reading an event, can break another thread's capture.
       if (!staging_.defined()) {
         staging_ = at::empty({kStagingWords}, at::dtype(at::kLong).pinned_memory(true));
@@ -147,7 +147,7 @@ class WaitingQueue {
 
   void count_all() {
     if (calls_.empty()) return;
-    guard_events().read_safely(device_, [&] { count_arrived(/*wait=*/true); });
+    guard_events().read_safely(device_, [&] { count_arrived(); });
     // Calls that are left stay queued, because their copies into the staging buffer are unfinished.
     for (const auto& call : calls_) call->count(/*arrived=*/false);
   }
@@ -181,14 +181,11 @@ class WaitingQueue {
     return target.copy_(tensor, /*non_blocking=*/true);
   }
 
-  void count_arrived(bool wait) {
+  void count_arrived() {
     EventDevice& events = guard_events();
     for (; !calls_.empty(); calls_.pop_front()) {
       WaitingCall& call = *calls_.front();
-      if (!events.is_ready(call.event, device_)) {
-        if (!wait) return;
-        events.wait_for(call.event, device_);
-      }
+      if (!events.is_ready(call.event, device_)) return;
       call.count(/*arrived=*/true);
       events.return_to_pool({&call.event, 1}, device_);
     }

@@ -23,6 +23,7 @@ from flopsx.capture.steps.sources.generation import Generating
 from flopsx.capture.steps.sources.last_step import LastStep
 from flopsx.capture.steps.sources.model_calls import CalledAgain
 from flopsx.capture.steps.sources.optimizers import Optimizers
+from flopsx.capture.steps.sources.replays import Replays
 from flopsx.capture.warning import warn
 from flopsx.options import Options
 from flopsx.result.caveat import Kind
@@ -63,6 +64,8 @@ class StepFinder(StepSource):
         self.add(self._evaluations)
         self.add(ExcludedCalls(context, TRANSFORMERS))
         self.add(Probe(context, [Patch(*_TRAINING_STEP, self._evaluations.within_step)]))
+        self._replays = Replays(context, self._on_call, self._on_optimizer_step)
+        self.add(self._replays)
         self._last_step = LastStep(context)
         if step_on != "model":
             self.add(self._optimizers)
@@ -132,6 +135,9 @@ class StepFinder(StepSource):
         with self._guarded():
             if not self.is_running:
                 return
+            if captured := self._replays.capturing:
+                captured.optimizers[optimizer] = None
+                return
             self._late_range.close()
             self._evaluations.stop()
             self._step_on = "optimizer"
@@ -167,6 +173,9 @@ class StepFinder(StepSource):
         with self._guarded():
             if not self.is_running:
                 return
+            if captured := self._replays.capturing:
+                captured.models[site] = None
+                return
             if not self._begun:
                 self._begin(in_step=self._optimizers.open_steps() > 0)
             if self._step_on == "optimizer":
@@ -190,6 +199,9 @@ class StepFinder(StepSource):
         module = site.unwrapped().module()
         # In training, a call without gradients is a teacher's or a target's, on the same batch.
         if module is None or (self._step_on == "optimizer" and not torch.is_grad_enabled()):
+            return
+        if not inputs:
+            self._batches.give_up()  # a graph's replay has a batch that flopsx cannot see
             return
         if self.context.probe(Generating).is_open():
             self._batches.give_up(on_tokens=False)  # each token would count its sample again

@@ -136,8 +136,6 @@ class Generating(Probe):
         self._open, self._methods, self._searched, self._met = {}, set(), set(), set()
 
     def snapshot(self, cursor: WindowCursor, waits: bool) -> Mapping[str, Any]:
-        for log in self._logs if waits else ():
-            log.wait_for_device()
         return {"token_logs": [log.read(cursor.number, None) for log in self._logs]}
 
     def contribute(self, draft: Draft) -> None:

@@ -7,8 +7,8 @@
   function shareOfRoof() {
     const phases = chosenPhases();
     const judged = ops.filter((op) => op.leastSeconds && phases.includes(op.kind.phase) && selection.covers(op));
-    const { time } = measure({ ops: judged }, phases);
-    return time ? [figure("of its roof", percent(sum(judged, (op) => op.leastSeconds) / time))] : [];
+    const { time, isUnresolved } = measure({ ops: judged }, phases);
+    return time && !isUnresolved ? [figure("of its roof", percent(sum(judged, (op) => op.leastSeconds) / time))] : [];
   }
 
   function draw() {

@@ -73,8 +73,10 @@ function measure({ nodes, ops, isOwn, name }, phases) {
     combineInto(values, data.figures, nodes.map((node) => vectors[node.packed[own]]));
   }
   combineInto(values, data.costs, costs);
-  values.time = values[data.clocks.find((clock) => values[clock] !== null)] ?? null;
-  const time = data.isPredicted ? null : values.time; // only what was measured has a rate
+  values.time = values[data.clock] ?? null;
+  // The time of kernels that are too short for events is a lower bound.
+  values.isUnresolved = values.launch_seconds > data.mostHidden * values.time;
+  const time = data.isPredicted || values.isUnresolved ? null : values.time; // only what was measured has a rate
   values.rate = time && values.flops !== null ? values.flops / time : null;
   values.byte_rate = time && values.bytes !== null ? values.bytes / time : null;
   // Each list of costs ends in the seconds that each bound accounts for.
@@ -114,5 +116,6 @@ function shownValue(values, key) {
   const value = values[key] ?? "";
   if (value === "" || isText(key)) return value;
   const mark = key === "time" && values.shared_seconds ? data.sharedMark : "";
-  return mark + (columns.get(key).unit === "seconds" ? duration(value) : count(value));
+  const bound = values.isUnresolved && ["time", "device_seconds"].includes(key) ? data.atLeast : "";
+  return mark + bound + (columns.get(key).unit === "seconds" ? duration(value) : count(value));
 }

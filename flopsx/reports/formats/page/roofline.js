@@ -20,6 +20,7 @@
     if (!kind.isOnDevice) return "on another device";
     if (kind.isUncounted) return "without a formula";
     if (values.flops < Math.max(LEAST_INTENSITY * values.bytes, LEAST_FLOPS * values.calls)) return "with next to no arithmetic";
+    if (values.isUnresolved) return "too short for events to time";
     return !values.time ? "without a time" : !values.bytes ? "without traffic" : null;
   }
 

@@ -1,0 +1,1 @@
+"""Drives the live profiler with the launches and kernels of traces from real GPUs."""
