@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, ParamSpec, TypeVar, get_args
 
 Detail = Literal["op", "module"]
+Every = int | Literal["auto"]
 Timing = Literal["auto", "events", "kernels"]
 Policy = Literal["report", "ignore", "warn", "raise"]
 Logger = Callable[[dict[str, float], int], object]
@@ -26,7 +27,10 @@ class Options:
 
     detail: Detail = field(default="op", metadata={"help": '"module" only times modules'})
     skip: int = field(default=0, metadata={"least": 0, "help": "leave out the first N steps"})
-    every: int = field(default=1, metadata={"least": 1, "help": "observe one step in N"})
+    every: Every = field(
+        default=1,
+        metadata={"least": 1, "help": 'observe one step in N; "auto" keeps the cost under 1%'},
+    )
     unused_parameters: Policy = "report"
     timing: Timing = field(
         default="auto",
@@ -50,8 +54,10 @@ class Options:
             raise ValueError(f'detail must be "op" or "module", not {self.detail!r}')
         _check_choice("unused_parameters", self.unused_parameters, Policy)
         _check_choice("timing", self.timing, Timing)
+        if isinstance(self.every, str) and self.every != "auto":
+            raise ValueError(f'every must be a number of steps or "auto", not {self.every!r}')
         for name, option in self.__dataclass_fields__.items():
-            if "least" in option.metadata:
+            if "least" in option.metadata and (name, getattr(self, name)) != ("every", "auto"):
                 check_count(name, getattr(self, name), option.metadata["least"])
         if self.timeline > MOST_TIMELINE_STEPS:
             raise ValueError(f"timeline must be at most {MOST_TIMELINE_STEPS}, not {self.timeline}")

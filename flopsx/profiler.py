@@ -161,11 +161,12 @@ def profile(model: nn.Module | None = None, **options: Any) -> Profiler:
 
     `model` gives the tree its names. Without one, models are found as they are called.
     `detail="module"` times modules only. The first `skip` steps are not observed, and after them
-    one in `every` is; both need calls of `step()`. Trainable parameters that get no gradient are
-    listed in the result, unless `unused_parameters` is "ignore"; "warn" and "raise" also act at the
-    end of the step. `timing` is the source of device times: "events", or "kernels" for CUPTI's
-    records of each kernel. `memory` follows allocations, for the peak and for what each module
-    holds. Every `log_every` steps, `log` gets a dict of live figures and the steps so far.
+    one in `every` is; both need calls of `step()`. `every="auto"` observes as many as cost under
+    1%. Trainable parameters that get no gradient are listed in the result, unless
+    `unused_parameters` is "ignore"; "warn" and "raise" also act at the end of the step. `timing` is
+    the source of device times: "events", or "kernels" for CUPTI's records of each kernel. `memory`
+    follows allocations, for the peak and for what each module holds. Every `log_every` steps, `log`
+    gets a dict of live figures and the steps so far.
     `timeline` keeps so many of the last steps, and the slowest, for a file named *.trace.json.
     """
     return Profiler(model, **options)

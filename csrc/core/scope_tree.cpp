@@ -41,6 +41,14 @@ ScopeId ScopeTree::module_scope(ScopeId scope) const {
   return scope;
 }
 
+ScopeId ScopeTree::common_ancestor(ScopeId a, ScopeId b) const {
+  while (a != b) {
+    ScopeId& later = a > b ? a : b;
+    later = link_of(later)->parent;
+  }
+  return a;
+}
+
 SiteNumber ScopeTree::innermost_module(ScopeId scope) const {
   const Link* link = link_of(module_scope(scope));
   return link ? link->site.number : kNoSite;

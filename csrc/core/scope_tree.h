@@ -53,6 +53,7 @@ class ScopeTree {
   // is not within `from`, only its modules are carried over.
   ScopeId graft(ScopeId scope, ScopeId from, ScopeId onto);
 
+  ScopeId common_ancestor(ScopeId a, ScopeId b) const;
   SiteNumber innermost_module(ScopeId scope) const;
   Site site_of(ScopeId scope) const {
     const Link* link = link_of(scope);

@@ -58,6 +58,9 @@ class SequenceLog {
     settled_.store(size_.load(std::memory_order_relaxed), std::memory_order_relaxed);
   }
 
+  std::uint64_t not_before_last(std::uint64_t sequence) const {
+    return last_sequence_ != kNothingYet && sequence < last_sequence_ ? last_sequence_ : sequence;
+  }
   bool is_behind(std::uint64_t sequence) const { return sequence != last_sequence_; }
   bool has_nodes() const { return size_.load(std::memory_order_relaxed) > first_.load() + 1; }
 

@@ -6,7 +6,8 @@
 #include <utility>
 
 #include "core/pool.h"
-#include "torch/backward/backward_observer.h"
+#include "python/vectorcall.h"
+#include "torch/backward/nodes.h"
 #include "torch/memory/following.h"
 #include "torch/scopes/forks.h"
 #include "torch/scopes/scopes.h"
@@ -54,14 +55,6 @@ KnownModule* last_called = nullptr;
 // Module calls in progress that began in a skipped step. They have no frame, but calls within them
 // must not count as outermost.
 constinit thread_local unsigned unobserved_calls = 0;
-
-void set_vectorcall(PyFunctionObject* function, vectorcallfunc call) {
-#if PY_VERSION_HEX >= 0x030C0000
-  PyFunction_SetVectorcall(function, call);
-#else
-  function->vectorcall = call;
-#endif
-}
 
 [[gnu::noinline]] KnownModule* look_up(PyObject* module) {
   const auto found = modules->by_address.find(module);

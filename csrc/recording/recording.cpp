@@ -94,12 +94,4 @@ double Recording::idle_seconds() const {
   return static_cast<double>(clock::between(last, clock::now())) * seconds_per_tick;
 }
 
-double Recording::own_seconds() const {
-  std::uint64_t ticks = 0;
-  threads_.for_each([&](const MapKey&, const ThreadRecording& thread_recording) {
-    ticks += thread_recording.own_cost.ticks.load();
-  });
-  return static_cast<double>(ticks) * clock::seconds_per_tick();
-}
-
 }  // namespace flopsx

@@ -11,6 +11,7 @@
 #include "core/table.h"
 #include "device/device_status.h"
 #include "device/time_source.h"
+#include "recording/backward_threads.h"
 #include "recording/gradient_ledger.h"
 #include "recording/range_names.h"
 #include "recording/repeats.h"
@@ -37,7 +38,6 @@ class Recording {
   [[gnu::noinline]] const ThreadRecording* thread_of(std::uint64_t thread) const;
   bool has_reused_threads() const { return reused_.load(std::memory_order_relaxed); }
   void end_step() const;
-  double own_seconds() const;
   // The time since any thread last finished a module call, a backward node or an optimizer's step.
   double idle_seconds() const;
 
@@ -72,8 +72,7 @@ class Recording {
   Counter fake_ops;
   Counter unknown_masks;
 
-  std::atomic<const ThreadRecording*> last_in_backward{nullptr};
-  std::atomic<bool> has_backward_threads{false};  // more than one thread has run backward
+  BackwardThreads backward;
   std::atomic<bool> may_have_forks{false};
 
  private:

@@ -3,8 +3,11 @@
 // the number of calls when the table is read.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <mutex>
+#include <utility>
 
 #include "core/clock.h"
 #include "core/insert_only_map.h"
@@ -27,10 +30,11 @@ class Repeats {
     Repeat(const Part& part, const Part* recomputed, std::uint8_t mask)
         : mask(mask), part(part), recomputed(recomputed) {}
 
-    // Relaxed: a total publishes no other memory.
+    // Only one thread adds, which spares it two locked instructions. Relaxed: a total publishes no
+    // other memory.
     void add(Tick elapsed) {
-      calls.fetch_add(1, std::memory_order_relaxed);
-      ticks.fetch_add(elapsed, std::memory_order_relaxed);
+      calls.store(calls.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+      ticks.store(ticks.load(std::memory_order_relaxed) + elapsed, std::memory_order_relaxed);
     }
 
     std::atomic<std::uint64_t> calls{0};
@@ -38,32 +42,40 @@ class Repeats {
     const std::uint8_t mask;
     const Part part;
     const Part* const recomputed;
+    std::uint64_t settled_calls = 0;
+    Tick settled_ticks = 0;
   };
 
   using Cursor = InsertOnlyMap<Repeat>::Cursor;
 
-  // `signature` is a hash of all that a formula can see of the call.
-  Repeat* find(const Key& key, std::uint64_t signature, Cursor& cursor) const {
-    return known_.find({key.pack(), signature}, cursor);
+  // `signature` is a hash of all that a formula can see of the call. Each thread has its own
+  // entries.
+  Repeat* find(const Key& key, std::uint64_t signature, std::uint32_t thread,
+               Cursor& cursor) const {
+    return known_.find({key.pack(), signature + thread}, cursor);
   }
 
-  [[gnu::noinline]] void remember(const Key& key, std::uint64_t signature, const Part& part,
-                                  const Part& recomputed, std::uint8_t mask) {
-    if (part.row->repeats_known.load() >= kMostForRow) return;
+  [[gnu::noinline]] void remember(const Key& key, std::uint64_t signature, std::uint32_t thread,
+                                  const Part& part, const Part& recomputed, std::uint8_t mask) {
+    if (part.row->repeats_known.load() >= kMostForRow * std::min(thread + 1, kMostThreads)) return;
     part.row->repeats_known.add(1);
     const Part* kept = recomputed.row ? known_.pool().make<Part>(recomputed) : nullptr;
-    known_.at({key.pack(), signature}, part, kept, mask);
+    known_.at({key.pack(), signature + thread}, part, kept, mask);
   }
 
   // Moves what has been added since the last time into the rows. Safe while other threads add.
   void settle() const {
+    const std::lock_guard lock(settling_);
     known_.for_each([](const MapKey&, Repeat& repeat) {
-      if (!repeat.calls.load(std::memory_order_relaxed) &&
-          !repeat.ticks.load(std::memory_order_relaxed))
-        return;
-      const std::uint64_t calls = repeat.calls.exchange(0, std::memory_order_relaxed);
+      const auto increase = [](const std::atomic<std::uint64_t>& total, std::uint64_t& settled) {
+        const std::uint64_t now = total.load(std::memory_order_relaxed);
+        return now - std::exchange(settled, now);
+      };
+      const std::uint64_t calls = increase(repeat.calls, repeat.settled_calls);
+      const Tick ticks = increase(repeat.ticks, repeat.settled_ticks);
+      if (!calls && !ticks) return;
       repeat.part.row->calls.add(calls);
-      repeat.part.row->host_ticks.add(repeat.ticks.exchange(0, std::memory_order_relaxed));
+      repeat.part.row->host_ticks.add(ticks);
       add(repeat.part, calls);
       if (repeat.recomputed) add(*repeat.recomputed, calls);
     });
@@ -72,6 +84,7 @@ class Repeats {
  private:
   // Bounds the memory for sizes that never repeat, as in a decode loop.
   static constexpr std::uint64_t kMostForRow = 12;
+  static constexpr std::uint32_t kMostThreads = 16;
 
   static void add(const Part& part, Count calls) {
     part.row->bytes.add(calls * part.bytes);
@@ -81,6 +94,7 @@ class Repeats {
   }
 
   InsertOnlyMap<Repeat> known_{512};
+  mutable std::mutex settling_;
 };
 
 }  // namespace flopsx

@@ -29,7 +29,6 @@ void ScopeStack::resume(Tick now) {
 
 void ScopeStack::pause() {
   running_ = false;
-  trail_ = {};
   caller_ = nullptr;
   waited_ticks_ = 0;
   timer_->forget();
@@ -49,6 +48,11 @@ void ScopeStack::charge(Row* account, Tick now) {
 }
 
 void ScopeStack::charge_others(Row* account, Tick now) {
+  charge_host(account, now);
+  if (timer_->uses_device()) end_code(account || !empty() ? account : outside_, now);
+}
+
+void ScopeStack::charge_host(Row* account, Tick now) {
   Tick ticks = clock::between(since_, now);
   // Relaxed: autograd's queue orders a worker's additions before the caller's return.
   if (caller_ && account) caller_->waited_ticks_.fetch_add(ticks, std::memory_order_relaxed);
@@ -58,8 +62,38 @@ void ScopeStack::charge_others(Row* account, Tick now) {
   if (account) account->host_ticks.add(ticks);
   Row* op = top().opaque_op;
   if (op) op->host_ticks.add(clock::between(op_ticks_, ticks));
-  if (timer_->uses_device()) end_code(account || !empty() ? account : outside_, now);
   if (trace_) trace_->note_interval(account, op, since_, now);
+}
+
+void ScopeStack::charge_until_silence() {
+  if (!running_ || last_seen_ <= since_) return;
+  charge_host(top().account, last_seen_);
+  since_ = last_seen_;
+  op_ticks_ = 0;
+}
+
+void ScopeStack::give_silence_to(ScopeId scope, Row& account) {
+  charge_until_silence();
+  frames_.back().place.scope = scope;
+  frames_.back().account = &account;
+  if (affects_device()) switch_spans(since_);
+}
+
+void ScopeStack::skip_idle_time(Tick now) {
+  charge_until_silence();
+  since_ = now;
+  waited_ticks_.store(0, std::memory_order_relaxed);
+}
+
+void ScopeStack::abandon_top(Tick now) {
+  skip_idle_time(now);
+  timer_->forget();
+}
+
+void ScopeStack::split_top(Tick now) {
+  frames_.back().is_split = true;
+  frames_.back().spans_device = false;
+  switch_spans(now);
 }
 
 void ScopeStack::end_code(Row* account, Tick now) {
@@ -117,35 +151,32 @@ void ScopeStack::switch_spans(Tick now) {
   if (frame.spans_device && running_ && !open_capture())
     owner = frame.opaque_op ? frame.opaque_op : frame.account;
   if (owner != timer_->owner()) timer_->hand_over(owner, frame.communicates, now);
-  // Most backward nodes launch nothing, so there a span waits for the first op.
-  if (!owner || frame.in_engine) return;
+  // In a backward pass, a span waits for the first op.
+  if (!owner || frame.is_pass) return;
   if (const auto stream = capture_.likely_target().stream) {
     timer_->open_span(*stream, now, frame.opaque_op != nullptr);
   }
 }
 
 void ScopeStack::push(const Frame& frame, std::uint64_t sequence, Tick now) {
-  const bool trailing =
-      frame.task != kNoTask && frame.task == trail_.task && frames_.size() == trail_.depth;
-  charge(trailing ? trail_.account : top().account, now);
+  charge(top().account, now);
   frames_.push_back(frame);
   log_.enter(frame.place.scope, sequence);
   if (affects_device()) switch_spans(now);
 }
 
-void ScopeStack::pop(std::uint64_t token, std::uint64_t sequence, Tick now, bool keep_spans) {
+void ScopeStack::pop(std::uint64_t token, std::uint64_t sequence, Tick now) {
   std::size_t depth = frames_.size() - 1;
   while (depth > 0 && frames_[depth].token != token) --depth;
   if (depth == 0) return;
   charge(top().account, now);
   const Frame& frame = frames_[depth];
-  if (frame.in_engine) trail_ = {frame.account, frame.place, frame.task, depth};
   const bool is_outside = frame.place.scope == frame.place.regions && !frame.opaque_op &&
                           frame.place.phase == Phase::forward;
   if (frame.account && !is_outside) note_work(now);
   while (frames_.size() > depth) frames_.pop_back();
   log_.enter(top().place.scope, sequence);
-  if (!keep_spans && affects_device()) switch_spans(now);
+  if (affects_device()) switch_spans(now);
 }
 
 void ScopeStack::move_top(ScopeId scope, Row& account, std::uint64_t sequence, Tick now) {

@@ -19,6 +19,10 @@
 #include "recording/captured_graph.h"
 #include "recording/timeline/thread_trace.h"
 
+namespace torch::autograd {
+struct Node;  // only its address is used here
+}
+
 namespace flopsx {
 
 inline constexpr int kNoTask = -1;  // no backward pass is running on this thread
@@ -36,15 +40,17 @@ struct Frame {
   Row* opaque_op = nullptr;
   Place place;
   int task = kNoTask;
-  bool in_engine = false;     // autograd's own work after this frame is charged to it as well
   bool spans_device = false;  // kernels may run in this frame without passing a tap
   bool communicates = false;  // `opaque_op` is a collective
   // Work in this frame with grad mode on is forward work: a recomputation in a backward node, or an
   // optimizer's closure.
   bool forward_under_grad = false;
-  // The frame covers a whole backward pass, and taps move it to each node's scope.
-  bool follows_nodes = false;
   bool has_child_weights = false;
+  bool is_pass = false;  // the frame covers this thread's part of a backward pass
+  // The frame is moved to each node's scope. It is a pass's, or that of a region right above it.
+  bool follows_nodes = false;
+  bool is_split = false;  // any op may be this thread's last in the pass, so it needs its own frame
+  torch::autograd::Node* node = nullptr;  // the one that the frame was last moved to
 };
 
 class ScopeStack {
@@ -73,9 +79,8 @@ class ScopeStack {
   // `sequence` is the number that autograd will give to this thread's next node.
   void push(const Frame& frame, std::uint64_t sequence, Tick now);
 
-  // Pops the frame and any frames left open above it. An unknown token is ignored. With
-  // `keep_spans`, the device spans stay open for a next frame with the same account.
-  void pop(std::uint64_t token, std::uint64_t sequence, Tick now, bool keep_spans = false);
+  // Pops the frame and any frames left open above it. An unknown token is ignored.
+  void pop(std::uint64_t token, std::uint64_t sequence, Tick now);
 
   // Replaces the open frame that has the same token, as pop() followed by push() would.
   void replace(const Frame& frame, std::uint64_t sequence, Tick now) {
@@ -95,7 +100,24 @@ class ScopeStack {
   Tick last_work() const { return last_work_.load(std::memory_order_relaxed); }
   void note_work(Tick now) { last_work_.store(now, std::memory_order_relaxed); }
 
-  void note_op(Tick ticks) { op_ticks_ += ticks; }
+  void begin_node(torch::autograd::Node* node, bool has_child_weights, Tick now) {
+    frames_.back().node = node;
+    frames_.back().has_child_weights = has_child_weights;
+    last_seen_ = now;
+  }
+  void split_top(Tick now);
+
+  // When this thread was last seen to do anything.
+  Tick silent_since() const { return std::max(since_, last_seen_); }
+  // Moves the top frame to another scope, as if that had happened when the silence began.
+  void give_silence_to(ScopeId scope, Row& account);
+  // Charges the top frame nothing for the silence, and drops the device work that it has open.
+  void abandon_top(Tick now);
+
+  void note_op(Tick start, Tick end) {
+    op_ticks_ += clock::between(start, end);
+    last_seen_ = end;
+  }
   bool is_traced() const { return trace_; }
   void trace_op(const Row& row, Tick start, Tick end) {
     if (trace_) [[unlikely]] {
@@ -117,25 +139,8 @@ class ScopeStack {
   // its own.
   void work_for(const ScopeStack& caller, Tick now);
 
-  // The scope of the node that backward pass `task` ran last on this thread.
-  ScopeId trailing_scope(int task) const {
-    return trail_.task == task ? trail_.place.scope : kOutside;
-  }
-
-  // The last node's account if `frame` has the same scope and phase, as most nodes do, or else
-  // null.
-  Row* trailing_account(const Frame& frame) const {
-    const bool same =
-        trail_.place.scope == frame.place.scope && trail_.place.phase == frame.place.phase;
-    return same ? trail_.account : nullptr;
-  }
-
-  bool is_in_task(int task) const { return trail_.task == task; }
-
-  // Skips the time since this thread's last node, in which another thread ran the backward pass.
-  void skip_idle_time(Tick now) {
-    if (empty()) since_ = now;
-  }
+  // Skips the silence, in which another thread ran the backward pass.
+  void skip_idle_time(Tick now);
 
   // Charges the time so far, as if the top frame had ended and begun again.
   void flush(Tick now);
@@ -179,15 +184,10 @@ class ScopeStack {
   void clear();
 
  private:
-  struct Trail {
-    Row* account = nullptr;
-    Place place;
-    int task = kNoTask;
-    std::size_t depth = 0;
-  };
-
   void charge(Row* account, Tick now);
   [[gnu::noinline]] void charge_others(Row* account, Tick now);
+  void charge_host(Row* account, Tick now);
+  void charge_until_silence();
   [[gnu::noinline]] void end_code(Row* account, Tick now);
   bool affects_device() const {
     return __builtin_expect(top().spans_device | is_followed_ | (timer_->owner() != nullptr),
@@ -199,6 +199,7 @@ class ScopeStack {
   std::vector<Frame> frames_;
   Tick since_ = 0;
   Tick op_ticks_ = 0;
+  Tick last_seen_ = 0;
   std::atomic<Tick> last_work_{0};
   const ScopeStack* caller_ = nullptr;
   mutable std::atomic<Tick> waited_ticks_{0};  // what other threads have spent for this one
@@ -210,7 +211,6 @@ class ScopeStack {
   CaptureState& capture_;
   ThreadTimer* timer_;
   Row* const outside_;
-  Trail trail_;
   std::shared_ptr<CapturedGraph> graph_;
 };
 

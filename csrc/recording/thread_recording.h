@@ -5,7 +5,6 @@
 #include <atomic>
 #include <cstdint>
 
-#include "core/own_cost.h"
 #include "core/sequence_log.h"
 #include "core/table.h"
 #include "device/capture_state.h"
@@ -24,7 +23,6 @@ struct ThreadRecording {
 
   ThreadTimer& timer() const { return stack.timer(); }
 
-  OwnCost own_cost;
   Repeats::Cursor repeat_cursor;
   UpdateWatch update;
   Table::Cursor account_cursor;

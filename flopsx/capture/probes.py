@@ -5,6 +5,7 @@ from flopsx.capture.compile.compiled_graphs import CompiledGraphs
 from flopsx.capture.compile.compiler import Compiler
 from flopsx.capture.compile.dynamo_graphs import DynamoGraphs
 from flopsx.capture.compile.scripted_costs import ScriptedCosts
+from flopsx.capture.custom_functions import CustomFunctions
 from flopsx.capture.device.direct_launches import DirectLaunches
 from flopsx.capture.device.graph_replays import GraphReplays
 from flopsx.capture.device.kernel_records import KernelRecords
@@ -36,6 +37,7 @@ PROBES: list[type[Probe]] = [
     Taps,
     LibraryFunctions,
     ModuleCalls,
+    CustomFunctions,
     ChildWeights,
     Compiler,
     CompiledGraphs,

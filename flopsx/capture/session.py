@@ -18,6 +18,9 @@ _lock = threading.Lock()
 # catches a Ctrl-C that arrives before the method's first line.
 guarded_method = native.guarded_method
 
+# Telling the probes of each unobserved step would cost a step of 4 ms a fifth of a point.
+_TELL_EVERY = 16
+
 
 class Session:
     """At most one session runs in a process. Starting it again adds to the same totals."""
@@ -63,11 +66,14 @@ class Session:
         index, was_observed = clock.index, clock.is_observing
         clock.tick(samples, tokens)
         context.stepping_thread = threading.get_ident()
-        try:
-            for handler in context.handlers["on_step"]:
-                handler(index, was_observed)
-        finally:
-            context.follow_clock()
+        if was_observed or clock.is_observing or index < _TELL_EVERY or index % _TELL_EVERY == 0:
+            try:
+                for handler in context.handlers["on_step"]:
+                    handler(index, was_observed)
+            finally:
+                context.follow_clock()
+        if not clock.is_observing:
+            clock.note_own_time()
 
     def abort(self) -> None:
         """Stop without checking the open step for unused parameters. The results are kept."""

@@ -10,12 +10,8 @@ from flopsx.capture.assemble.hidden_work import hidden_work
 from flopsx.capture.formulas import adopt_torch_formulas, tap_new_ops
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
-from flopsx.capture.windows.snapshots import WindowCursor, on_grid
+from flopsx.capture.windows.snapshots import WindowCursor
 from flopsx.result.caveat import HIDDEN_WORK, Kind
-
-# The ratio of a hook's whole cost to the part that can be timed. The rest is the dispatch into the
-# hook, and the program's cache misses after it. `python -m benchmarks` prints how close this comes.
-_COST_OF_A_HOOK = 2.5
 
 _META = Kind("meta device", "The work ran on the meta device, so times are not applicable.")
 _DRY_RUN = Kind(
@@ -52,6 +48,7 @@ _LATE_WORK = Kind(HIDDEN_WORK, _LATE_OPS.sentence)
 _LAZY_IN_TORCH = re.compile(
     r"(_?inductor\w*|onnx\w*|torch_nn|torch_attn|_dtensor|export|flex_lib|fsdp|streams|symm_mem)::"
 )
+_LOOK_EVERY = 16
 _FAULT = Kind("device fault", "Device timing was turned off after a device error: {subject}")
 
 
@@ -59,11 +56,11 @@ class Taps(Probe):
     """The taps stay in the dispatcher after a stop, and do nothing, until `flopsx.uninstall()`."""
 
     _tf32: tuple[bool, bool] | None = None  # the settings at the end of the last observed work
-    _has_observed_step = False  # since the last start
+    _observed_steps = 0  # since the last start
     _late_ops: frozenset[str] = frozenset()
 
     def start(self) -> None:
-        self._has_observed_step = False
+        self._observed_steps = 0
         tap_new_ops()
 
     def on_observing(self) -> None:
@@ -71,7 +68,9 @@ class Taps(Probe):
 
     def on_step(self, index: int, was_observed: bool) -> None:
         if was_observed:
-            self._tf32, self._has_observed_step = tf32_settings(), True
+            if self._observed_steps < _LOOK_EVERY or self._observed_steps % _LOOK_EVERY == 0:
+                self._tf32 = tf32_settings()  # asking torch is slow
+            self._observed_steps += 1
         if self.context.recording.end_step():  # there are new ops, or the device has failed
             tap_new_ops()
             self._check_device()
@@ -79,7 +78,7 @@ class Taps(Probe):
             adopt_torch_formulas()
 
     def before_stop(self) -> None:
-        if self.context.is_observing and not self._has_observed_step:
+        if self.context.is_observing and not self._observed_steps:
             self._tf32 = tf32_settings()
         if native.has_untapped_ops():
             self._late_ops |= set(native.install_taps())
@@ -87,13 +86,11 @@ class Taps(Probe):
         self._check_device()
 
     def snapshot(self, cursor: WindowCursor, waits: bool) -> Mapping[str, Any]:
-        overhead = on_grid(self.context.recording.own_seconds() * _COST_OF_A_HOOK)
-        return {"overhead_seconds": overhead, "tf32": self._tf32}
+        return {"tf32": self._tf32}
 
     def contribute(self, draft: Draft) -> None:
         recording = self.context.recording
         self._check_device()
-        draft.fields["overhead_seconds"] = draft.totals["overhead_seconds"]
         if not draft.rows.timed:
             draft.caveats.append(_META())
         draft.add_counted(

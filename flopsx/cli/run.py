@@ -12,7 +12,7 @@ from flopsx.cli.options import add_report_options, at_least, checked_view
 from flopsx.launch.imports import library_path
 from flopsx.launch.program import run_program
 from flopsx.launch.run import ProfiledRun
-from flopsx.options import Options
+from flopsx.options import Every, Options
 from flopsx.reports.formats.console import complain
 
 
@@ -21,11 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     for option in (each for each in fields(Options) if "help" in each.metadata):
         how: dict[str, Any] = {"action": "store_true"}
-        if choices := get_args(option.type):
+        if option.type == Every:
+            how = {"type": _every, "metavar": "N|auto"}
+        elif choices := get_args(option.type):
             how = {"choices": choices}
         elif "least" in option.metadata:
             how = {"type": at_least(option.metadata["least"]), "metavar": "N"}
-        add(f"--{option.name}", default=option.default, help=option.metadata["help"], **how)
+        text = option.metadata["help"].replace("%", "%%")
+        add(f"--{option.name}", default=option.default, help=text, **how)
     add("--steps", type=at_least(1), metavar="N", help="observe N steps, then let the program be")
     add(
         "--step-on",
@@ -45,6 +48,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("program", nargs=argparse.REMAINDER, help="a script, folder or module, and its arguments")
     add_report_options(parser)
+
+
+def _every(text: str) -> Every:
+    return "auto" if text == "auto" else at_least(1)(text)
 
 
 def _seconds(text: str) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 from flopsx.combine.caveats import joined_caveats
 from flopsx.combine.memory import Memories
 from flopsx.combine.stages import renamed
-from flopsx.combine.steps import SPLIT_MODEL, is_split, step_fields
+from flopsx.combine.steps import SPLIT_MODEL, is_split, scaled_like, step_fields
 from flopsx.combine.stragglers import Timing
 from flopsx.combine.sums import OpSums, Sums
 from flopsx.combine.timelines import Timelines
@@ -112,6 +112,7 @@ class _Merger:
         rank = self._validator.admit(tables.head, label)
         if names := self._names.get(rank.number):
             tables = renamed(tables, names)
+        tables = scaled_like(next(iter(self._heads.values()), tables.head), tables)
         self._heads[rank.number] = replace(tables.head, timelines=(), unused_parameters=())
         self._model.add(tables, rank.number, rank.stages)
         self._timing.add(tables, rank.number)

@@ -7,9 +7,10 @@ from statistics import fmean
 from typing import Any
 
 from flopsx.result.caveat import Kind
+from flopsx.result.metrics import METRICS
 from flopsx.result.profile import ProfileData
 from flopsx.result.steps import Excess, Generation, RunTimes, SlowStep, StepTimes, WarmUp, quantiles
-from flopsx.result.tables import combine_rows
+from flopsx.result.tables import Columns, combine_rows
 from flopsx.storage.document import ProfileTables
 
 SPLIT_MODEL = Kind(
@@ -18,6 +19,13 @@ SPLIT_MODEL = Kind(
     "samples and tokens are unknown, though each rank's profile has its own.",
 )
 _SUMS_PARTS = ("all_reduce", "reduce_scatter")
+
+_SCALED = Kind(
+    "scaled steps",
+    "Some ranks' totals are scaled to the {count:,} observed steps of another.",
+)
+_SUMS = {"calls", "masked_macs", *METRICS}
+_SUMS_OF_THE_HEAD = ("wall_seconds", "samples", "tokens", "garbage_seconds", "overhead_seconds")
 
 
 def is_split(tables: ProfileTables) -> bool:
@@ -111,3 +119,33 @@ def _culprit(records: Sequence[SlowStep]) -> SlowStep:
     losers = [each for each in records if 2 * (each.lost_seconds or 0.0) >= most]
     chosen = max(losers, key=lambda each: (each.cause != "collective", each.lost_seconds or 0.0))
     return replace(chosen, seconds=max(each.seconds for each in records))
+
+
+def scaled_like(first: ProfileData, tables: ProfileTables) -> ProfileTables:
+    """Return a rank's totals for as many observed steps as `first` has.
+
+    Under every="auto", ranks that ran the same steps may have observed unlike shares of them.
+    """
+    head = tables.head
+    if head.steps in (0, first.steps) or not first.steps or not _ran_alike(head, first):
+        return tables
+
+    def scale(value: Any) -> Any:
+        if isinstance(value, int):
+            return (2 * value * first.steps + head.steps) // (2 * head.steps)
+        return value and value * first.steps / head.steps
+
+    def scaled(table: Columns) -> Columns:
+        summed = (name for name in table if name.rpartition(".")[2] in _SUMS)
+        return {**table, **{name: tuple(map(scale, table[name])) for name in summed}}
+
+    sums = {name: scale(getattr(head, name)) for name in _SUMS_OF_THE_HEAD}
+    caveats = (*head.caveats, _SCALED(count=first.steps))
+    return ProfileTables(
+        replace(head, steps=first.steps, caveats=caveats, **sums), *map(scaled, tables[1:])
+    )
+
+
+def _ran_alike(a: ProfileData, b: ProfileData) -> bool:
+    counts = [each.step_times and each.step_times.count + bool(each.warm_up) for each in (a, b)]
+    return counts[0] is not None and counts[0] == counts[1]

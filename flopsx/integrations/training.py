@@ -16,7 +16,7 @@ from flopsx.capture.steps.sources.trainer import TrainerSteps
 from flopsx.capture.warning import warn
 from flopsx.facade import Profile, public
 from flopsx.hardware.cards import override
-from flopsx.options import Options, check_count, takes_options
+from flopsx.options import Every, Options, check_count, takes_options
 from flopsx.reports.formats.files import path_of_rank
 from flopsx.result.hardware import Hardware
 from flopsx.result.profile import ProfileData
@@ -35,11 +35,12 @@ class ProfilingCallback:
         directory: PathLike | None = None,
         *,
         skip: int = 1,
+        every: Every = "auto",
         peaks: str | Mapping[str, float] | None = None,
         ranks: Iterable[int] | Literal["all"] = (0,),
         **options: Any,
     ) -> None:
-        self._options = Options(skip=skip, **options)
+        self._options = Options(skip=skip, every=every, **options)
         self._ranks = _chosen(ranks)
         if peaks is not None and peaks != "measure":
             override(None, peaks)  # a mistake in them is reported now, and not after the run

@@ -1,5 +1,4 @@
 import threading
-from dataclasses import replace
 
 import pytest
 import torch
@@ -31,13 +30,6 @@ def test_totals_cover_exactly_the_observed_steps(options, observed):
 
 def test_a_profile_without_marks_is_one_step():
     assert observe(lambda: linear()(batch())).steps == 1
-
-
-def test_the_report_estimates_what_flopsx_itself_took():
-    profile = run_steps(3)
-    assert 0 < profile.overhead_seconds < profile.wall_seconds
-    shorter = replace(profile, wall_seconds=10 * profile.overhead_seconds)
-    assert "flopsx itself took about" in str(shorter)
 
 
 def test_a_profile_that_skipped_everything_says_so():

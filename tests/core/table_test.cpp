@@ -132,11 +132,11 @@ TEST(repeats_add_up_while_they_are_settled) {
   Repeats repeats;
   Row &row = table.row({1}), &again = table.row({2});
   constexpr std::uint64_t kMacs = std::uint64_t{1} << 62;
-  repeats.remember({1}, 7, {&row, 3, 0, kMacs}, {&again, 0, 5}, 0);
   on_many_threads([&](unsigned thread) {
+    repeats.remember({1}, 7, thread, {&row, 3, 0, kMacs}, {&again, 0, 5}, 0);
     Repeats::Cursor cursor;
     for (int call = 0; call < 1000; ++call) {
-      repeats.find({1}, 7, cursor)->add(2);
+      repeats.find({1}, 7, thread, cursor)->add(2);
       if (thread < 2 && call % 10 == 0) repeats.settle();
     }
   });

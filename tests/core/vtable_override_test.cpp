@@ -1,12 +1,12 @@
-#include "torch/memory/vtable_override.h"
+#include "core/vtable_override.h"
 
 #include <stdexcept>
 #include <typeinfo>
 
 #include "check.h"
 
-using flopsx::memory::any_override_failed;
-using flopsx::memory::VtableOverride;
+using flopsx::any_override_failed;
+using flopsx::VtableOverride;
 
 #define SIX_METHODS(p)   \
   virtual void p##0() {} \

@@ -93,3 +93,25 @@ def test_code_without_kernels_is_not_reported(sim):
     model = nn.Sequential(layer(sim), Calls(lambda _, x: sim.idle(30) or x), nn.Tanh())
     profile = observe(sim, lambda: model(batch(sim)), model)
     assert (profile.caveats, profile["1"].forward.device_seconds) == ((), None)
+
+
+@pytest.mark.parametrize(
+    ("language", "options"),
+    [
+        ("C++", {}),
+        ("Python", {}),
+        ("Python", {"detail": "module"}),
+        ("Python", {"timing": "kernels"}),
+    ],
+)
+def test_a_custom_function_has_the_kernel_that_its_backward_launches(sim, language, options):
+    class Launching(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.view_as(x))
+        backward = staticmethod(lambda _, gradient: sim.launch_unseen(70) or gradient)
+
+    def forward(_, x):
+        return sim.launch_in_backward(x, 70) if language == "C++" else Launching.apply(x)
+
+    model, x = nn.Sequential(nn.Tanh(), Calls(forward), nn.Tanh()), batch(sim, grad=True)
+    profile = observe(sim, lambda: model(x).backward(batch(sim)), model, **options)
+    assert [profile[name].backward.seconds for name in "012"] == [ms(2), ms(70), ms(2)]

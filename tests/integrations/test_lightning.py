@@ -123,3 +123,13 @@ def test_both_packages_take_the_callback_and_a_rollout_belongs_to_its_step(tmp_p
     profile = callback.profile
     assert (profile.steps, profile.total.forward.macs) == (3, 3 * (10 + 2 * 5) * 128)
     assert (profile.samples, profile.tokens) == (6, 30)
+
+
+def test_the_callback_observes_a_share_of_a_long_run_and_times_all_of_it(tmp_path):
+    callback = FlopsxCallback(tmp_path)
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, callbacks=[callback], **options)
+    trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(4 * 101, 8), batch_size=4))
+    profile = callback.profile
+    assert 50 < profile.steps < 100 == profile.step_times.count + bool(profile.warm_up)
+    assert profile["inner"].forward.macs == profile.steps * 512

@@ -12,6 +12,7 @@
 #include "python/bindings/memory_bindings.h"
 #include "python/bindings/step_bindings.h"
 #include "python/bindings/timeline_bindings.h"
+#include "python/function_calls.h"
 #include "python/module_calls.h"
 #include "python/user_formulas.h"
 #include "python/values.h"
@@ -82,7 +83,6 @@ void bind_recording(py::module_& module) {
              self.end_step();
              return has_untapped_ops() || self.device_status.faulted();
            })
-      .def("own_seconds", &Recording::own_seconds)
       .def("boxed_calls", [](const Recording& self) { return self.boxed_calls.load(); })
       .def("watch_parameter",
            [](Recording& self, std::uintptr_t address, std::size_t model) {
@@ -197,6 +197,9 @@ PYBIND11_MODULE(_native, module) {
   bind_memory(module);
   bind_timeline(module);
   bind_steps(module);
+  module.def("hook_function_backward",
+             [](py::handle method) { hook_function_backward(method.ptr()); });
+  module.def("unhook_function_backwards", unhook_function_backwards);
   module.def("observe", observe, py::arg("recording").none(true), py::arg("armed"));
   module.def("flush", flush_thread);
 

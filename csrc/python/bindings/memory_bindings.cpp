@@ -2,10 +2,10 @@
 
 #include <pybind11/stl.h>
 
+#include "core/vtable_override.h"
 #include "torch/memory/accelerators.h"
 #include "torch/memory/following.h"
 #include "torch/memory/holdings.h"
-#include "torch/memory/vtable_override.h"
 
 namespace py = pybind11;
 

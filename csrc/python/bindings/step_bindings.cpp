@@ -130,13 +130,22 @@ void bind_steps(py::module_& module) {
            })
       .def("end_step",
            [](StepLog& self, std::uint64_t index, double seconds, bool observed, double loading,
-              double compiling, Work samples, Work tokens) {
+              double compiling, Work samples, Work tokens, double own_seconds) {
              if (observed) charge_open_scopes();
-             self.end_step(facts_of(index, seconds, observed, loading, compiling, samples, tokens));
+             StepFacts facts =
+                 facts_of(index, seconds, observed, loading, compiling, samples, tokens);
+             facts.own_seconds = own_seconds;
+             self.end_step(facts);
            })
       .def("garbage_seconds", &StepLog::garbage_seconds)
       .def("add", &StepLog::add)
       .def("extend", &StepLog::extend)
+      .def("fixed_share", [](const StepLog& self) { return self.cost().fixed_share(); })
+      .def("observation_cost",
+           [](const StepLog& self) -> std::optional<std::pair<double, double>> {
+             const auto& cost = self.cost().estimate();
+             return cost ? std::optional(std::pair(cost->mean, cost->error)) : std::nullopt;
+           })
       .def("read", &StepLog::read);
 
   py::class_<KeptSnapshot>(module, "Snapshot", py::module_local())

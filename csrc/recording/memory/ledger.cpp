@@ -12,13 +12,25 @@ constexpr std::size_t kMostNodeRuns = 1 << 15;
 
 Bytes sum_of(const ByUse& bytes) { return std::reduce(bytes.begin(), bytes.end()); }
 
+std::uint64_t key_of(const Origin& origin) {
+  return (std::uint64_t{origin.scope} << 3 | origin.is_skipped << 2 |
+          static_cast<unsigned>(origin.phase)) +
+         1;
+}
+
+void prefetch(const Owner* owner) {
+  if (!owner) return;
+  __builtin_prefetch(owner, /*for writing=*/1);
+  __builtin_prefetch(&owner->live, 1);
+}
+
 }  // namespace
 
 void Ledger::allocated(DeviceId id, Address address, Bytes size, const Origin& origin,
                        const Reported* reported) {
   Device& device = device_of(id);
   settle(device, origin.op);
-  const Part whole{&owner_of(device, std::nullopt, origin), 0, size, origin.use};
+  const Part whole{&allocating_owner(device, origin), 0, size, origin.use};
   const auto [block, is_new] = device.blocks.add(address);
   if (!is_new) [[unlikely]] {  // the previous block at this address was freed unseen
     release(device, block);
@@ -52,6 +64,11 @@ void Ledger::freed(DeviceId id, Address address, Bytes size, std::uint64_t op, b
   auto* const slot = device.blocks.find(address);
   if (!slot) return;
   Block& block = slot->value;
+  if (Owner* owner = block.rest.owner;
+      owner != device.last_to_allocate && owner != device.last_to_free) {
+    if (device.last_to_free) device.last_to_free->next_to_free = owner;
+    prefetch((device.last_to_free = owner)->next_to_free);
+  }
   if (block.held && !in_backward) sample_holdings();
   if (block.born < device.last_mark && block.rest.use == kActivations && !was_kept(block)) {
     add(device, block.rest, -1, block.born);
@@ -266,14 +283,24 @@ Ledger::Device& Ledger::find_device(DeviceId id) {
 }
 
 Owner& Ledger::owner_of(Device& device, std::optional<Holder> holder, const Origin& origin) {
-  const std::uint64_t place = std::uint64_t{origin.scope} << 3 | origin.is_skipped << 2 |
-                              static_cast<unsigned>(origin.phase);
-  const std::uint64_t key = holder ? std::uint64_t{1} << 63 | *holder : place + 1;
+  const std::uint64_t key = holder ? std::uint64_t{1} << 63 | *holder : key_of(origin);
   if (const auto* slot = device.owners.find(key)) [[likely]]
     return *slot->value;
   Owner& owner =
       owners_.emplace_back(Owner{device.id, holder, origin.scope, origin.phase, origin.is_skipped});
+  owner.key = key;
   return *(device.owners.add(key).first = &owner);
+}
+
+Owner& Ledger::allocating_owner(Device& device, const Origin& origin) {
+  const std::uint64_t key = key_of(origin);
+  Owner* last = device.last_to_allocate;
+  if (last && last->key == key) return *last;
+  Owner* owner = last ? last->next_to_allocate : nullptr;
+  if (!owner || owner->key != key) owner = &owner_of(device, std::nullopt, origin);
+  if (last) last->next_to_allocate = owner;
+  prefetch(owner->next_to_allocate);
+  return *(device.last_to_allocate = owner);
 }
 
 void Ledger::release(Device& device, const Block& block) {

@@ -87,6 +87,11 @@ struct Owner {
   ScopeId scope = kOutside;
   Phase phase = Phase::forward;
   bool is_skipped = false;  // as in Origin
+  // The owners that allocated and freed next, the last time. They likely will again, so they are
+  // prefetched.
+  std::uint64_t key = 0;
+  Owner* next_to_allocate = nullptr;
+  Owner* next_to_free = nullptr;
   alignas(64) ByUse live{};
   std::uint64_t saved_until = 0;  // the time of the latest mark that `saved` includes
   std::array<ByUse, kMarkKinds> saved{};
@@ -206,6 +211,8 @@ class Ledger {
     std::uint64_t last_mark = 0;
     std::optional<Reported> reported;
     Origin unsettled;
+    Owner* last_to_allocate = nullptr;
+    Owner* last_to_free = nullptr;
     AddressMap<Block> blocks;
     AddressMap<Owner*> owners;
     // Blocks whose frees are not reported, such as mapped files and shared memory.
@@ -222,6 +229,7 @@ class Ledger {
   Device& device_of(DeviceId id);
   [[gnu::noinline]] Device& find_device(DeviceId id);
   Owner& owner_of(Device& device, std::optional<Holder> holder, const Origin& origin);
+  Owner& allocating_owner(Device& device, const Origin& origin);
   Block* find_alive(Device& device, const Extent& extent);
   Block& adopt(Device& device, const Extent& extent);
   [[gnu::noinline]] void drop_freed(Device& device);

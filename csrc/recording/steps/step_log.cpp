@@ -114,6 +114,7 @@ void StepLog::file(const Step& step) {
   if (all_.count < kEarlySteps) early_.push_back(step);
   if (all_.count) later_.add(step);
   all_.add(step);
+  cost_.add(step);
   for (const auto& unread : unread_) {
     if (unread) unread->add(step);
   }

@@ -9,6 +9,7 @@
 
 #include "recording/recording.h"
 #include "recording/steps/device_laps.h"
+#include "recording/steps/observation_cost.h"
 #include "recording/steps/row_watch.h"
 #include "recording/steps/step_statistics.h"
 
@@ -38,6 +39,7 @@ class StepLog {
           bool shares_first_event);
 
   DeviceLaps& laps() { return laps_; }
+  const ObservationCost& cost() const { return cost_; }
 
   void resume();
   void pause();
@@ -86,6 +88,7 @@ class StepLog {
   DeviceTimes device_times_;
   std::optional<Slowdown> device_slowdown_;
   Step usual_;
+  ObservationCost cost_;
   StepStatistics all_;
   StepStatistics later_;  // all but the first
   std::vector<Step> early_;

@@ -28,6 +28,8 @@ struct StepFacts {
   bool observed = false;
   bool follows_device = false;
   std::optional<Slowdown> device_slowdown;
+  // In an unobserved step: flopsx's own time at its start, in which it ended the step before.
+  double own_seconds = 0;
   double added_seconds = 0;  // of a pause that turned out to be part of the step
 };
 

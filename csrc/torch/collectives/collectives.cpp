@@ -9,7 +9,7 @@
 #include <mutex>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "torch/backward/backward_observer.h"
+#include "torch/backward/nodes.h"
 #include "torch/scopes/updates.h"
 #include "torch/taps/operands/describe.h"
 #include "torch/taps/tap.h"
@@ -131,7 +131,6 @@ Token enter_launch(ThreadState& state, const Launch& launch) {
   Frame frame = continuing_frame(state);
   frame.place.scope = launch.place.scope;
   frame.place.phase = launch.place.phase;
-  frame.in_engine = false;
   frame.spans_device = frame.communicates = true;
   frame.opaque_op = launch.row;
   return enter(state, frame);
@@ -164,7 +163,7 @@ Token enter_wait_for(std::optional<Launch> launch) {
 // the end of backward. DDP queues that callback after its last launch. So a callback queued now
 // runs before DDP's wait, and a second one, queued by the first, runs after the wait.
 void time_wait_at_end_of_backward(const void* work) {
-  if (!accumulating_leaf() || current_backward_task() == kNoTask) return;
+  if (!leaf_of(current_node()) || current_backward_task() == kNoTask) return;
   torch::autograd::Engine::get_default_engine().queue_callback([work] {
     ThreadState& state = ThreadState::current();
     if (!is_observed(state)) return;
@@ -337,7 +336,6 @@ Token enter_on_behalf(ScopeId scope) {
   Frame frame = continuing_frame(state);
   if (frame.place.scope == scope) return 0;
   frame.place.scope = state.recording()->scopes.during(scope, frame.place.regions);
-  frame.in_engine = false;
   return enter(state, frame);
 }
 

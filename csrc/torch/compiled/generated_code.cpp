@@ -6,7 +6,7 @@
 #include <unordered_set>
 #include <utility>
 
-#include "torch/backward/backward_observer.h"
+#include "torch/backward/nodes.h"
 #include "torch/device/graphs.h"
 #include "torch/thread/facts.h"
 
@@ -44,23 +44,14 @@ void add_share(Row& row, bool counts_call, const cost::Cost& cost, std::uint64_t
 
 }  // namespace
 
-std::optional<ScopeId> scope_of_compiled_leaf(const Recording& recording, int task) {
+std::optional<ScopeId> scope_of_compiled_leaf(const Recording& recording, int task,
+                                              const void* leaf) {
   // Relaxed: only the thread that set the flag has anything to find.
   if (!has_run_backward.load(std::memory_order_relaxed)) return std::nullopt;
   const LastBackward& last = last_backward;
   if (last.task != task || last.recording != &recording) return std::nullopt;
-  const auto found = last.leaves->find(accumulating_leaf());
+  const auto found = last.leaves->find(reinterpret_cast<std::uintptr_t>(leaf));
   return found == last.leaves->end() ? std::nullopt : std::optional(found->second);
-}
-
-std::uintptr_t compiled_leaf_with_gradient(const Recording& recording) {
-  if (!has_run_backward.load(std::memory_order_relaxed)) return 0;
-  if (!scope_of_compiled_leaf(recording, current_backward_task())) return 0;
-  const std::uintptr_t address = accumulating_leaf();
-  const auto* meta = static_cast<const torch::autograd::AutogradMeta*>(
-      reinterpret_cast<c10::TensorImpl*>(address)->autograd_meta());
-  // A hook that follows the accumulation may have cleared the gradient.
-  return meta->grad_.defined() || meta->post_acc_grad_hooks_ ? address : 0;
 }
 
 std::optional<Place> observed_place() {
@@ -163,7 +154,6 @@ void GeneratedRun::release_ops(ThreadState& state) {
       !is_observed(state)) [[unlikely]] {
     return end_call();
   }
-  const OwnCost::Sample sample(state.thread_recording->own_cost);
   ScopeStack& stack = state.thread_recording->stack;
   Route::GeneratedCall& call = route_.calls[index];
   if (call.claims_ops) claims_ops_ = state.in_claimed_op = true;
@@ -211,7 +201,7 @@ void GeneratedRun::capture(ThreadState& state, const Route::GeneratedCall& call)
   frame.place.phase = key.phase;
   frame.account = is_observed_ ? call.account : nullptr;
   frame.opaque_op = call.op_row ? &table->row(key) : nullptr;
-  frame.in_engine = frame.forward_under_grad = false;
+  frame.forward_under_grad = false;
   if (call.is_fused) {
     for (const Route::Share& share : call.shares) {
       add_share(table->row(moved(share.key)), share.counts_call, costs_->by_slot[share.slot], 1);

@@ -126,12 +126,9 @@ class GeneratedRun {
 };
 
 // A single autograd node makes the gradients of all the modules in a compiled graph. After such a
-// node, this returns the scope of the parameter whose gradient is being accumulated.
-std::optional<ScopeId> scope_of_compiled_leaf(const Recording& recording, int task);
-
-// Call it when such a parameter's accumulation ends. It returns the parameter's address, or 0 if it
-// got no gradient: autograd runs the accumulation even if the graph has detached the parameter.
-std::uintptr_t compiled_leaf_with_gradient(const Recording& recording);
+// node, this returns the scope of a parameter that it has made a gradient for.
+std::optional<ScopeId> scope_of_compiled_leaf(const Recording& recording, int task,
+                                              const void* leaf);
 
 // Where this thread's work is charged now. Empty if it is not observed.
 std::optional<Place> observed_place();

@@ -1,6 +1,7 @@
 #include "torch/control/observe.h"
 
-#include "torch/backward/backward_observer.h"
+#include "torch/backward/engine.h"
+#include "torch/backward/origins.h"
 #include "torch/taps/bypass.h"
 #include "torch/taps/operands/packed_weights.h"
 #include "torch/thread/state.h"
@@ -11,7 +12,8 @@ void observe(std::shared_ptr<Recording> recording, bool armed) {
   flush_thread();
   if (!recording) forget_packed_weights();
   armed = armed && recording;
-  observe_backward(armed);
+  if (armed && !is_armed()) note_start_of_observing();
+  watch_engine(recording != nullptr);
   bypass_taps(!armed);
   Recording* previous = published_recording();
   if (previous && previous != recording.get()) previous->source().stop();

@@ -12,7 +12,7 @@ inline Token enter_stream_wait() {
   if (!state.armed() || state.muted || state.in_claimed_op) return 0;
   if (state.thread_recording->stack.top().communicates) return 0;
   Frame frame = continuing_frame(state);
-  frame.in_engine = frame.spans_device = false;
+  frame.spans_device = false;
   const Token token = enter(state, frame);
   state.thread_recording->timer().interrupt();
   return token;

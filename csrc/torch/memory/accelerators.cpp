@@ -4,8 +4,8 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/csrc/profiler/orchestration/observer.h>
 
+#include "core/vtable_override.h"
 #include "torch/memory/following.h"
-#include "torch/memory/vtable_override.h"
 
 namespace flopsx::memory {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <limits>
 
+#include "core/vtable_override.h"
 #include "torch/memory/following.h"
-#include "torch/memory/vtable_override.h"
 
 namespace flopsx::memory {
 namespace {

@@ -5,7 +5,7 @@
 #include <pthread.h>
 #include <torch/csrc/autograd/function.h>
 
-#include "torch/backward/backward_observer.h"
+#include "torch/backward/passes.h"
 #include "torch/memory/accelerators.h"
 #include "torch/memory/allocators.h"
 #include "torch/scopes/scopes.h"
@@ -39,6 +39,11 @@ std::optional<Origin> skipped_origin(int task) {
   return origin;
 }
 
+int task_here() {
+  const ThreadState* state = ThreadState::if_observing();
+  return state ? task_of(*state) : current_backward_task();
+}
+
 Address address_of(const void* block) { return reinterpret_cast<Address>(block); }
 
 }  // namespace
@@ -49,13 +54,13 @@ std::optional<Origin> origin_here(c10::Device device, int task) {
   if ((!state || state->thread_recording->stack.empty()) && at::in_parallel_region())
     return std::nullopt;
   if (!state) return Origin{kOutside, Phase::forward, kActivations};
-  const Frame& top = state->thread_recording->stack.top();
-  const bool is_on_top = top.task == task && (!top.follows_nodes || state->in_claimed_op);
-  const Place place = is_on_top ? top.place : continuing_frame(*state).place;
+  const Place place = state->in_claimed_op && !state->thread_recording->stack.empty()
+                          ? state->thread_recording->stack.top().place
+                          : place_in_backward(*state, task);
   const bool is_forward = place.phase == Phase::forward || place.phase == Phase::recompute;
   const Use use = is_forward && !state->muted ? kActivations : kTemporaries;
   const bool is_between_calls = place.scope == place.regions && place.phase == Phase::forward &&
-                                !c10::GradMode::is_enabled() &&
+                                !state->has_grad_mode() &&
                                 state->recording()->scopes.innermost_module(place.scope) == kNoSite;
   return Origin{place.scope, place.phase, use, is_between_calls, op_stamp(device)};
 }
@@ -100,7 +105,7 @@ void Follower::stop() {
 
 [[gnu::flatten]] void note_allocation(c10::Device device, const void* block, Bytes size,
                                       const Reported* reported) {
-  const int task = current_backward_task();
+  const int task = task_here();
   const auto origin = origin_here(device, task);
   Follower::tell([&](Ledger& ledger) {
     ledger.note_pass(task);
@@ -116,7 +121,7 @@ void Follower::stop() {
 [[gnu::flatten]] void note_free(c10::Device device, const void* block, Bytes size,
                                 const Reported* reported) {
   Follower::tell([&](Ledger& ledger) {
-    const int task = current_backward_task();
+    const int task = task_here();
     ledger.note_pass(task);
     ledger.freed(id_of(device), address_of(block), size, op_stamp(device), task != kNoTask,
                  reported);

@@ -7,7 +7,6 @@
 
 #include <algorithm>
 
-#include "torch/backward/plain_graphs.h"
 #include "torch/taps/operands/describe.h"
 
 namespace flopsx {
@@ -101,25 +100,22 @@ SiteNumber child_with_weight(Recording& recording, const Frame& frame, Tensors o
   return owner_by_shape(recording.weights, user, operands, *use.left);
 }
 
-[[gnu::noinline]] bool node_may_use_child_weights(const Recording& recording, ScopeId scope) {
-  const auto node = torch::autograd::get_current_node();
-  if (!node || is_derivative_of_an_op(*node)) return false;
+[[gnu::noinline]] bool may_use_child_weights(const Recording& recording, const Node& node,
+                                             ScopeId scope) {
+  if (is_derivative_of_an_op(node)) return false;
   const SiteNumber user = recording.scopes.innermost_module(scope);
   return user != kNoSite && recording.weights.has_any_below(user);
 }
 
-[[gnu::noinline]] ScopeId scope_of_unobserved_node(Recording& recording, Frame& frame) {
-  const auto node = torch::autograd::get_current_node();
-  if (node && is_derivative_of_an_op(*node)) {
-    for (const torch::autograd::Edge& edge : node->next_edges()) {
-      if (const SiteNumber owner = owner_of_gradient(recording.weights, edge.function.get())) {
-        return recording.scopes.child(kOutside, {Site::Kind::module, owner});
-      }
+[[gnu::noinline]] std::optional<ScopeId> scope_of_unobserved_node(Recording& recording,
+                                                                  const Node& node) {
+  if (!is_derivative_of_an_op(node)) return std::nullopt;
+  for (const torch::autograd::Edge& edge : node.next_edges()) {
+    if (const SiteNumber owner = owner_of_gradient(recording.weights, edge.function.get())) {
+      return recording.scopes.child(kOutside, {Site::Kind::module, owner});
     }
-    frame.has_child_weights = true;
   }
-  recording.forgotten_nodes.add(1);
-  return kOutside;
+  return std::nullopt;
 }
 
 bool makes_node(Tensors operands) {

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "recording/recording.h"
+#include "torch/backward/nodes.h"
 
 namespace flopsx {
 
@@ -25,13 +26,13 @@ struct WeightUse {
 SiteNumber child_with_weight(Recording& recording, const Frame& frame, Tensors operands,
                              WeightUse use);
 
-// Whether the running backward node is a custom Function's, in a module that has children's
+// Whether a backward node is a custom Function's, in a module that has children's
 // weights.
-bool node_may_use_child_weights(const Recording& recording, ScopeId scope);
+bool may_use_child_weights(const Recording& recording, const Node& node, ScopeId scope);
 
-// Gives the running node, whose forward pass was not observed, the scope of the module whose weight
-// it computes a gradient for. Otherwise lets its products look for a frozen weight.
-ScopeId scope_of_unobserved_node(Recording& recording, Frame& frame);
+// For a node whose forward pass was not observed: the scope of the module whose weight it computes
+// a gradient for.
+std::optional<ScopeId> scope_of_unobserved_node(Recording& recording, const Node& node);
 
 // Whether autograd has made a node for an op with these operands.
 bool makes_node(Tensors operands);

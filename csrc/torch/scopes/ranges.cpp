@@ -27,7 +27,6 @@ void enter_optimizer(ThreadState& state, Token token, bool is_step) {
   Frame frame = continuing_frame(state);
   frame.token = token;
   frame.place.phase = Phase::optimizer;
-  frame.in_engine = false;
   frame.forward_under_grad = true;
   enter(state, frame);
 }

@@ -2,7 +2,7 @@
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
-#include "torch/backward/backward_observer.h"
+#include "torch/backward/passes.h"
 #include "torch/device/graphs.h"
 #include "torch/thread/facts.h"
 
@@ -28,8 +28,6 @@ void publish_regions(ThreadRecording& thread_recording) {
       .has_value();
 }
 
-[[gnu::noinline]] ScopeId scope_at_node(ThreadState& state) { return scope_of_current_node(state); }
-
 [[gnu::noinline]] void refill(ModuleEntryCache& cache, Recording& recording, ScopeId parent,
                               Site site, Phase phase) {
   if (cache.contexts < cache.kManyContexts && !recording.scopes.has_child(parent, site))
@@ -47,8 +45,12 @@ Token push_region(SiteNumber site, Token token, bool is_call) {
   Frame frame = continuing_frame(state);
   frame.place.scope = frame.place.regions =
       state.recording()->scopes.child(frame.place.scope, {Site::Kind::region, site});
-  frame.in_engine = false;
   frame.token = token;
+  // A hook may leave its region open for later nodes.
+  if (const Frame& top = state.thread_recording->stack.top(); top.follows_nodes) {
+    frame.follows_nodes = true;
+    frame.node = top.node;
+  }
   token = enter(state, frame);
   if (is_call && state.armed()) state.thread_recording->stack.top().account->calls.add(1);
   publish_regions(*state.thread_recording);
@@ -58,20 +60,14 @@ Token push_region(SiteNumber site, Token token, bool is_call) {
 }  // namespace
 
 Frame continuing_frame(ThreadState& state) {
+  const int task = task_of(state);
+  follow_backward(state, task);
   const Frame& top = state.thread_recording->stack.top();
-  const int task = current_backward_task();
   Frame frame;
-  if (task != top.task && task != kNoTask) [[unlikely]] {
-    frame = frame_between_nodes(state, task);
-  } else {
-    frame.place = top.place;
-    frame.task = task;
-    frame.forward_under_grad = top.forward_under_grad;
-    frame.has_child_weights = top.has_child_weights;
-    if (top.follows_nodes) [[unlikely]] {
-      frame.place.scope = scope_at_node(state);
-    }
-  }
+  frame.place = top.place;
+  frame.task = task;
+  frame.forward_under_grad = top.forward_under_grad;
+  frame.has_child_weights = top.has_child_weights;
   frame.spans_device = !state.recording()->counts_ops;
   return frame;
 }
@@ -90,7 +86,6 @@ Token enter(ThreadState& state, Frame& frame) {
 
 void leave_on(ThreadState& state, Token token) {
   if (ThreadRecording* thread_recording = state.thread_recording) [[likely]] {
-    const OwnCost::Sample sample(thread_recording->own_cost);
     thread_recording->stack.pop(token, next_node_number(), clock::now());
     publish_regions(*thread_recording);
   }
@@ -98,11 +93,10 @@ void leave_on(ThreadState& state, Token token) {
 
 bool runs_the_program(const ThreadState& state) {
   // torch.export and make_fx call modules on fake tensors.
-  return !state.muted && !(has_dispatch_mode() && has_fake_mode());
+  return !state.muted && !(state.has_dispatch_mode() && has_fake_mode());
 }
 
 Token enter_module(ThreadState& state, SiteNumber site, ModuleEntryCache& cache) {
-  const OwnCost::Sample sample(state.thread_recording->own_cost);
   Frame frame = continuing_frame(state);
   const bool again = frame.task != kNoTask || frame.place.phase == Phase::recompute;
   const Phase phase = again ? Phase::recompute : Phase::forward;
@@ -113,7 +107,7 @@ Token enter_module(ThreadState& state, SiteNumber site, ModuleEntryCache& cache)
   frame.place.phase = phase;
   frame.account = cache.account;
   frame.has_child_weights = cache.has_child_weights;
-  frame.in_engine = frame.forward_under_grad = false;
+  frame.forward_under_grad = false;
   if (CapturedGraph* graph = state.thread_recording->stack.open_capture()) [[unlikely]] {
     graph->table.row({cache.scope, phase}).calls.add(1);
   } else {
@@ -175,7 +169,7 @@ Token enter_recompute(ScopeId scope) {
   Frame frame = continuing_frame(state);
   frame.place.scope = state.recording()->scopes.during(scope, frame.place.regions);
   frame.place.phase = Phase::recompute;
-  frame.in_engine = frame.forward_under_grad = false;
+  frame.forward_under_grad = false;
   return enter(state, frame);
 }
 
@@ -187,7 +181,6 @@ Token enter_opaque(OpId op, const std::optional<cost::Cost>& declared) {
       state.thread_recording->capture.is_capturing() ? capturing_table(state) : &recording.table;
   if (!table) return 0;
   Frame frame = continuing_frame(state);
-  frame.in_engine = false;
   frame.spans_device = true;
   if (recording.counts_ops) {
     const Accuracy accuracy = declared ? Accuracy::exact : Accuracy::uncounted;
@@ -209,7 +202,7 @@ Token mute() {
   ++state.muted;
   if (!state.thread_recording) return 0;
   Frame frame = continuing_frame(state);
-  frame.in_engine = frame.spans_device = false;
+  frame.spans_device = false;
   return push(state, frame);
 }
 

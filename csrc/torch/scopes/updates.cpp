@@ -80,7 +80,6 @@ Token enter_update() {
   if (!state.armed() || state.muted) return 0;
   Frame frame = continuing_frame(state);
   frame.place.phase = Phase::optimizer;
-  frame.in_engine = false;
   frame.forward_under_grad = true;
   return enter(state, frame);
 }

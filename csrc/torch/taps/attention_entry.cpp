@@ -4,7 +4,7 @@
 #include <ATen/ops/scaled_dot_product_attention_ops.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
-#include "torch/backward/backward_observer.h"
+#include "torch/backward/nodes.h"
 #include "torch/taps/meta_attention.h"
 #include "torch/thread/facts.h"
 #include "torch/thread/state.h"

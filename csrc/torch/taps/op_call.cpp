@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "torch/backward/backward_observer.h"
+#include "torch/backward/passes.h"
 #include "torch/device/graphs.h"
 #include "torch/scopes/child_weights.h"
 #include "torch/scopes/forks.h"
@@ -41,22 +41,19 @@ WeightUse weight_use(const Tap& tap) {
 [[gnu::hot, gnu::flatten]] OpCall::OpCall(const TypedTap& typed, c10::DispatchKeySet keys)
     : OpCall(typed.tap) {
   if (!is_wanted()) return;
-  const Recording& recording = *state_.recording();
-  if (!recording.counts_ops) [[unlikely]] {
-    if (!is_on_cpu(keys) || recording.last_in_backward.load(std::memory_order_relaxed)) {
-      stage = Stage::to_begin;
-    }
+  const int task = task_of(state_);
+  if (!is_on_cpu(keys) || !state_.recording()->counts_ops) [[unlikely]] {
+    if (!is_on_cpu(keys) || task != kNoTask) stage = Stage::to_begin;
     return;
   }
-  const OwnCost::Sample sample(state_.thread_recording->own_cost);
+  follow_backward(state_, task);
   const Frame& top = state_.thread_recording->stack.top();
-  if (!is_on_cpu(keys) || (top.has_child_weights & typed.may_use_weights) ||
-      top.task != current_backward_task() || may_update(*state_.thread_recording, top) ||
-      (top.forward_under_grad && c10::GradMode::is_enabled())) [[unlikely]] {
+  if ((top.has_child_weights & typed.may_use_weights) || top.task != task || top.is_split ||
+      may_update(*state_.thread_recording, top) ||
+      (top.forward_under_grad && state_.has_grad_mode())) [[unlikely]] {
     stage = Stage::to_begin;
     return;
   }
-  if (top.follows_nodes) follow_current_node(state_);
   key_.op = typed.op;
   take_place(top);
   claim();
@@ -71,7 +68,6 @@ inline void OpCall::take_place(const Frame& frame) {
 }
 
 bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {
-  const OwnCost::Sample sample(state_.thread_recording->own_cost);
   Recording& recording = *state_.recording();
   if (keys.has_backend(c10::BackendComponent::MetaBit)) [[unlikely]] {
     key_.device = static_cast<std::uint8_t>(c10::kMeta);
@@ -80,18 +76,25 @@ bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {
       claim();
       return false;
     }
-  } else if (survey.device && !begin_on_device(*survey.device)) {
+  }
+  ScopeStack& stack = state_.thread_recording->stack;
+  const int task = task_of(state_);
+  // A pass that began on the CPU may lead to a device that no op has named yet.
+  if (CaptureState& capture = state_.thread_recording->capture;
+      task != kNoTask && survey.device && !capture.knows_device()) [[unlikely]] {
+    capture.target({static_cast<std::uint8_t>(survey.device->type()), survey.device->index()});
+  }
+  follow_backward(state_, task);
+  const bool is_in_frame = stack.top().task == task && !stack.top().is_split;
+  if (!recording.counts_ops && task != kNoTask && !is_in_frame) {
+    Frame frame = continuing_frame(state_);
+    frame_ = enter(state_, frame);
+  }
+  if (key_.device == 0 && survey.device && !begin_on_device(*survey.device)) {
     claim();
     return false;
   }
-  ScopeStack& stack = state_.thread_recording->stack;
-  const int task = current_backward_task();
-  const bool is_in_frame = stack.top().task == task;
-  if (is_in_frame && stack.top().follows_nodes) follow_current_node(state_);
-  if (!recording.counts_ops) {
-    if (task != kNoTask && !is_in_frame) notice_pass(state_, task);
-    return false;
-  }
+  if (!recording.counts_ops) return false;
 
   const bool uncounted = !tap_.rule && !tap_.has_user_formula.load(std::memory_order_relaxed);
   const Frame& top = stack.top();
@@ -104,7 +107,7 @@ bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {
   updates_ = task == kNoTask && may_update(*state_.thread_recording, top) &&
              is_update(state_, tap_, survey);
   if (uncounted || updates_ || owner != kNoSite || !is_in_frame ||
-      (top.forward_under_grad && c10::GradMode::is_enabled())) [[unlikely]] {
+      (top.forward_under_grad && state_.has_grad_mode())) [[unlikely]] {
     if (!begin_frame(uncounted, owner, survey)) return false;
   }
   if (uncounted) return true;
@@ -130,14 +133,6 @@ bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {
   }
   stream_ = target.stream;
   if (stream_ && !state_.recording()->counts_ops) {
-    // Autograd sums a bias gradient after its node has ended, when no frame gives the kernel a
-    // scope.
-    const int task = current_backward_task();
-    if (state_.thread_recording->timer().follows_scopes() && task != kNoTask &&
-        task != state_.thread_recording->stack.top().task) {
-      Frame frame = continuing_frame(state_);
-      frame_ = enter(state_, frame);
-    }
     const Tick now = clock::now();
     state_.thread_recording->stack.end_code(now);
     state_.thread_recording->timer().open_span(*stream_, now, true);
@@ -224,17 +219,15 @@ void OpCall::use(const LengthTensors& lengths) {
     return false;
   }
   ThreadRecording& thread_recording = *state_.thread_recording;
-  const OwnCost::Sample sample(thread_recording.own_cost, end_);
   // The overloads of an op share an op id, so the tap's address tells them apart.
   signature_ = signature.value(reinterpret_cast<std::uintptr_t>(&tap_));
-  Repeats::Repeat* known =
-      state_.recording()->repeats.find(key_, signature_, thread_recording.repeat_cursor);
+  Repeats::Repeat* known = state_.recording()->repeats.find(
+      key_, signature_, thread_recording.index, thread_recording.repeat_cursor);
   if (!known) [[unlikely]] {
     return false;
   }
-  const Tick ticks = clock::between(start_, end_);
-  known->add(ticks);
-  thread_recording.stack.note_op(ticks);
+  known->add(clock::between(start_, end_));
+  thread_recording.stack.note_op(start_, end_);
   if (thread_recording.stack.is_traced() || known->mask || ticket_) [[unlikely]] {
     finish_repeat(*known);
   }
@@ -258,16 +251,16 @@ void OpCall::use(const LengthTensors& lengths) {
     return Repeats::Part{row, Word(each.bytes), Word(each.other_flops), Word(each.macs),
                          Word(each.masked_macs)};
   };
-  state_.recording()->repeats.remember(key, signature_, part(&row, cost), part(recomputed, again),
+  state_.recording()->repeats.remember(key, signature_, state_.thread_recording->index,
+                                       part(&row, cost), part(recomputed, again),
                                        static_cast<std::uint8_t>(cost.mask));
 }
 
 [[gnu::flatten]] void OpCall::count(Operands arguments, Operands results) {
   // A user's formula may attach this thread to another recording, and this one must outlive the
-  // sample.
+  // call.
   const bool by_user = tap_.has_user_formula.load(std::memory_order_relaxed);
   const std::shared_ptr<Recording> held = by_user ? state_.shared_recording() : nullptr;
-  const OwnCost::Sample sample(state_.thread_recording->own_cost);
   const Key given = key_;
   const cost::Rule* rule = by_user ? nullptr : tap_.rule;
   const cost::Call call{arguments,     results,         tap_.binding, rule ? rule->factor : 0,
@@ -302,11 +295,10 @@ void OpCall::use(const LengthTensors& lengths) {
   Table& table = state_.recording()->table;
   Table::Cursor& cursor = state_.thread_recording->op_cursor;
   Row& row = shaped ? shaped_row(table, cursor, key_, call, shaped) : table.row(key_, cursor);
-  const Tick ticks = clock::between(start_, end_);
   row.calls.add(1);
-  row.host_ticks.add(ticks);
+  row.host_ticks.add(clock::between(start_, end_));
   add_cost(row, cost);
-  state_.thread_recording->stack.note_op(ticks);
+  state_.thread_recording->stack.note_op(start_, end_);
   state_.thread_recording->stack.trace_op(row, start_, end_);
   const bool is_empty = ticket_ && launches_nothing(arguments, results);
   if (ticket_) {

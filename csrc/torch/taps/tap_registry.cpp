@@ -3,10 +3,16 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <algorithm>
+#include <future>
 #include <mutex>
 #include <unordered_map>
 #include <unordered_set>
 
+#if __has_include(<sys/single_threaded.h>)
+#include <sys/single_threaded.h>
+#endif
+
+#include "torch/backward/engine.h"
 #include "torch/collectives/collectives.h"
 #include "torch/scopes/ranges.h"
 #include "torch/taps/attention_entry.h"
@@ -170,6 +176,7 @@ Treatment treatment_of(const c10::OperatorHandle& op, const cost::Rule* rule) {
 
 void make_tap_function(Installed& entry) {
   auto kernel = typed_tap(*entry.tap);
+  if (!kernel) kernel = gradient_tap(entry.tap->name);
   entry.typed = kernel.has_value();
   if (!kernel) kernel = collective_tap(entry.tap->name);
   if (!kernel) kernel = range_tap(entry.tap->name);
@@ -181,7 +188,8 @@ Installed* prepare_tap(const c10::OperatorName& name) {
   const auto op = c10::Dispatcher::singleton().findSchema(name);
   if (!op) return nullptr;
   const cost::Rule* rule = rule_of(*op);
-  if (treatment_of(*op, rule) != Treatment::tapped && !range_tap(name)) return nullptr;
+  if (treatment_of(*op, rule) != Treatment::tapped && !range_tap(name) && !gradient_tap(name))
+    return nullptr;
 
   Installed& entry = registry.installed[name];
   if (!entry.tap) {
@@ -219,11 +227,7 @@ std::string describe_treatment(const c10::OperatorHandle& op) {
   return !tap.rule ? "uncounted" : tap.rule->shaped ? "contraction" : "formula";
 }
 
-}  // namespace
-
-void (*on_library_op)() = nullptr;
-
-std::vector<std::string_view> install_taps() {
+std::vector<std::string_view> install_pending_taps() {
   if (!registry.listener) {
     // A new listener is told of every op that exists.
     registry.listener.emplace(
@@ -237,9 +241,7 @@ std::vector<std::string_view> install_taps() {
     registry.pending_in_libraries.clear();
     any_pending = false;
   }
-  // Thousands of small holes in the heap would scatter torch's own short-lived blocks, which slows
-  // a step by more than the taps do. So all permanent allocations are made first, and only then the
-  // registrations, which uninstalling frees.
+  // Uninstalling frees the registrations. Made last, they then leave one hole in the heap.
   std::vector<Installed*> entries;
   for (const c10::OperatorName* name : pending) {
     if (Installed* entry = prepare_tap(*name)) entries.push_back(entry);
@@ -248,6 +250,22 @@ std::vector<std::string_view> install_taps() {
   std::vector<std::string_view> tapped;
   for (const Installed* entry : entries) tapped.push_back(entry->tap->name.name);
   return tapped;
+}
+
+}  // namespace
+
+void (*on_library_op)() = nullptr;
+
+std::vector<std::string_view> install_taps() {
+#if __has_include(<sys/single_threaded.h>)
+  // Tapping all ops makes thousands of small allocations. Among the program's own, they fragment
+  // its heap and slow each step by a point. Another thread has a heap of its own, but a process's
+  // second thread costs as much, since glibc then starts to lock.
+  if (!registry.listener && !__libc_single_threaded) {
+    return std::async(std::launch::async, install_pending_taps).get();
+  }
+#endif
+  return install_pending_taps();
 }
 
 void install_library_taps() {

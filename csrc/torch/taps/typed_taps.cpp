@@ -18,7 +18,7 @@ namespace {
 template <class... Values>
 std::array<cost::Operand, sizeof...(Values)> describe_all(Arena& arena, const Values&... values) {
   std::array<cost::Operand, sizeof...(Values)> operands;
-  std::size_t index = 0;
+  [[maybe_unused]] std::size_t index = 0;
   (describe(operands[index++], values, arena), ...);
   return operands;
 }
@@ -48,7 +48,19 @@ class TypedTapFor final : public TypedTap {
       }
       begin(call, keys, arguments...);
     }
-    Result result = below_(keys_below_tap(keys), arguments...);
+    if constexpr (std::is_void_v<Result>) {
+      below_(keys_below_tap(keys), arguments...);
+      finish(call, std::tuple(), arguments...);
+    } else {
+      Result result = below_(keys_below_tap(keys), arguments...);
+      finish(call, result, arguments...);
+      return result;
+    }
+  }
+
+ private:
+  [[gnu::always_inline]] static void finish(OpCall& call, const auto& result,
+                                            const Arguments&... arguments) {
     if constexpr (std::is_same_v<Result(Arguments...), at::_ops::_grouped_mm::schema>) {
       if (call.stage == OpCall::Stage::counting && call.stop()) {
         count_by_offsets(call, result, arguments...);
@@ -61,10 +73,8 @@ class TypedTapFor final : public TypedTap {
         count(call, result, arguments...);
       }
     }
-    return result;
   }
 
- private:
   [[gnu::noinline]] void begin(OpCall& call, c10::DispatchKeySet keys,
                                const Arguments&... arguments) const {
     Survey survey(is_on_accelerator(keys), tap.runs_on_source_device);
@@ -72,14 +82,14 @@ class TypedTapFor final : public TypedTap {
     if (call.begin(keys, survey)) call.stage = OpCall::Stage::counting;
   }
 
-  [[gnu::noinline]] static void count(OpCall& call, const Result& result,
+  [[gnu::noinline]] static void count(OpCall& call, const auto& result,
                                       const Arguments&... arguments) {
     call.arena().reset();
     call.count(describe_all(call.arena(), arguments...), describe_all(call.arena(), result));
   }
 
   // The cost depends on the values of the third argument, so no call repeats another.
-  static void count_by_offsets(OpCall& call, const Result& result, const Arguments&... arguments) {
+  static void count_by_offsets(OpCall& call, const auto& result, const Arguments&... arguments) {
     call.arena().reset();
     const at::Tensor offsets = std::get<2>(std::tie(arguments...)).value_or(at::Tensor());
     const LengthTensors lengths({offsets}, call.arena());
@@ -154,7 +164,8 @@ constexpr auto& kTypedOps = kTable<
     ops::index_select, ops::gather, ops::scatter_src, ops::scatter_add_, ops::index_add_,
     ops::index_Tensor, ops::index_put_, ops::_index_put_impl_, ops::copy_, ops::clone, ops::cat,
     ops::stack, ops::fill__Scalar, ops::zero_, ops::slice_backward, ops::select_backward,
-    ops::constant_pad_nd, ops::_local_scalar_dense, ops::arange_start_out,
+    ops::constant_pad_nd, ops::_local_scalar_dense, ops::arange_start_out, ops::_fused_adam_,
+    ops::_fused_adamw_, ops::_foreach_add__Scalar,
     // These are called inside other ops, where a boxed tap would box their arguments for nothing.
     ops::sum_IntList_out, ops::mean_out, ops::clamp_min, ops::clamp_min_, ops::add_out,
     ops::mul_out, ops::div_out, ops::fill__Tensor>;

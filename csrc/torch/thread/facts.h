@@ -11,10 +11,6 @@ namespace flopsx {
 // The number that autograd will give to the next node that this thread makes.
 inline std::uint64_t next_node_number() { return at::sequence_number::peek(); }
 
-inline bool has_dispatch_mode() {
-  return c10::impl::tls_local_dispatch_key_set().included_.has(c10::DispatchKey::Python);
-}
-
 // Fake tensors run their ops on the meta device, with the Meta dispatch key forced on.
 inline bool is_in_fake_kernel() {
   return c10::impl::tls_local_dispatch_key_set().included_.has(c10::DispatchKey::Meta);

@@ -1,12 +1,16 @@
 // Which recording is running, and each thread's link to it.
 #pragma once
 
+#include <c10/core/AutogradState.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
 #include <atomic>
 #include <cstdint>
 #include <memory>
 
 #include "core/arena.h"
 #include "recording/recording.h"
+#include "torch/backward/nodes.h"
 
 namespace flopsx {
 
@@ -49,6 +53,10 @@ class ThreadState {
   std::uint32_t epoch() const { return epoch_; }
   bool armed() const { return epoch_ & 1; }
 
+  // torch's thread-local state, without the look-up.
+  bool has_grad_mode() const { return autograd_.get_grad_mode(); }
+  bool has_dispatch_mode() const { return dispatch_keys_.included().has(c10::DispatchKey::Python); }
+
   // Null, like `thread_recording`, while no recording is attached, unless the last left frames
   // open.
   Recording* recording() const { return recording_.get(); }
@@ -59,14 +67,20 @@ class ThreadState {
   bool in_claimed_op = false;
   bool has_inherited = false;  // this thread has the scope of the thread that forked its work
   unsigned muted = 0;
-  unsigned open_calls = 0;  // module calls in progress
+  unsigned open_calls = 0;    // module calls in progress
+  unsigned engine_calls = 0;  // backward passes that this thread has started, and is waiting for
 
   // The thread that made the last backward node, and the position in that thread's log.
   const ThreadRecording* forward_thread = nullptr;
   SequenceLog::Reader log_reader;
   int newest_task = kNoTask;
 
-  Arena arena;
+  // The nodes that this thread was last seen to run, and the scope of the very last one.
+  RecentNodes recent;
+  ScopeId recent_scope = kOutside;
+  // Under create_graph: the number of the first node that was made after the last op's. An op's
+  // node is made before its tap runs.
+  std::uint64_t first_unplaced_node = 0;
 
  private:
   [[gnu::noinline, gnu::cold]] static ThreadState& synchronize();
@@ -76,9 +90,14 @@ class ThreadState {
 
   static constinit thread_local ThreadState* instance_;
   std::uint32_t epoch_ = 0;
+  const c10::AutogradState& autograd_ = c10::AutogradState::get_tls_state();
+  const c10::impl::PODLocalDispatchKeySet& dispatch_keys_ = c10::impl::raw_local_dispatch_key_set;
 
   // Shared, so that a recording outlives the ops that are in flight when it stops.
   std::shared_ptr<Recording> recording_;
+
+ public:
+  Arena arena;  // last, so that the fields which every op needs share a cache line or two
 };
 
 }  // namespace flopsx

@@ -42,7 +42,7 @@ class Probe:
         """`context.is_observing` may have changed, or an excluded period has begun or ended."""
 
     def on_step(self, index: int, was_observed: bool) -> None:
-        """The step with this index has ended."""
+        """The step with this index has ended. Of many unobserved steps, only some are told."""
 
     def before_stop(self) -> None:
         """The session is about to stop in an orderly way, and all hooks are still in place."""

@@ -35,7 +35,9 @@ class Context:
             options.counts_ops, kernel_records, PAUSE_SECONDS, PENDING_PER_STREAM
         )
         log = native.StepLog(self.recording, options.skip, not kernel_records)
-        self.clock = StepClock(self.recording, log, options.skip, options.every, limit)
+        # Allocations are followed in every step anyway, and an unobserved step could hide the peak.
+        every = 1 if options.memory and options.every == "auto" else options.every
+        self.clock = StepClock(self.recording, log, options.skip, every, limit)
         self.sites = Sites(self._on_site)
         self.excluded = ExcludedPeriods(self.recording, self.sites, self.clock, self._on_observing)
         self.run = WholeRun(self.clock, self.excluded)

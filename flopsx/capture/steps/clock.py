@@ -6,6 +6,8 @@ import time
 from flopsx.capture.device.accelerator import accelerator_type
 from flopsx.capture.native import native
 from flopsx.capture.steps.batches import Batches
+from flopsx.capture.steps.schedule import AutoSchedule, FixedSchedule
+from flopsx.options import Every
 
 # The last step keeps a pause of this length after its work, as the steps before it do.
 _LONGEST_TAIL_SECONDS = 0.002
@@ -19,7 +21,7 @@ class StepClock:
         recording: native.Recording,
         log: native.StepLog,
         skip: int,
-        every: int,
+        every: Every,
         limit: int | None,
     ) -> None:
         self._recording, self.log = recording, log
@@ -27,15 +29,16 @@ class StepClock:
         self.skip = skip
         self.index = 0  # of the open step
         self.timeline: native.Timeline | None = None
-        self._every = every
-        self._limit = limit
+        self._schedule = (
+            AutoSchedule(log, limit) if every == "auto" else FixedSchedule(every, limit)
+        )
         self.is_observing = self.observes(0)
         self._observed_steps = 0
         self._observed_seconds = 0.0
         self._samples: int | None = None
         self._tokens: int | None = None
         self._training_seconds = 0.0
-        self._late_seconds = 0.0
+        self._late_seconds = self._own_seconds = 0.0
         self._open_seconds = self._open_loading = self._open_compiling = 0.0
         self._open_calls = 0
         self.has_called = False  # a model ran in the open step; set by sources that see every call
@@ -46,8 +49,7 @@ class StepClock:
         self._since: tuple[float, int] | None = None  # None while paused
 
     def observes(self, index: int) -> bool:
-        turn, rest = divmod(index - self.skip, self._every)
-        return turn >= 0 and rest == 0 and (self._limit is None or turn < self._limit)
+        return index >= self.skip and self._schedule.observes(index - self.skip)
 
     @property
     def is_running(self) -> bool:
@@ -55,7 +57,7 @@ class StepClock:
 
     @property
     def is_done(self) -> bool:
-        return self._limit is not None and self.index > self.skip + (self._limit - 1) * self._every
+        return self._schedule.is_done(self.index - self.skip)
 
     def expect_device(self) -> None:
         """Tell the log the device, which it would otherwise learn from the first observed op."""
@@ -106,11 +108,16 @@ class StepClock:
 
     def tick(self, samples: int | None = None, tokens: int | None = None) -> None:
         """End the current step now."""
-        if not self.is_observing:
+        if self.index <= self.skip and not self.is_observing:
             self.expect_device()
         self.mark()
         self.tick_at_mark(samples, tokens)
         self.is_observing = self.observes(self.index)
+
+    def note_own_time(self) -> None:
+        """Note that the open step has so far been flopsx's own work of ending the last one."""
+        if since := self._since:
+            self._own_seconds = time.perf_counter() - since[0]
 
     def mark(self) -> None:
         """Save the current time as a possible end of the open step."""
@@ -137,7 +144,10 @@ class StepClock:
             self._samples = (self._samples or 0) + observed * samples
         if tokens is not None:
             self._tokens = (self._tokens or 0) + observed * tokens
-        self.log.end_step(index, seconds, observed, loading, compiling, samples, tokens)
+        own, self._own_seconds = self._own_seconds, 0.0
+        self.log.end_step(index, seconds, observed, loading, compiling, samples, tokens, own)
+        if observed:
+            self._schedule.end_observed_step()
 
     def extend_last_step(self) -> None:
         """Close the time since the last step without counting a step. The next step gets it."""

@@ -11,6 +11,7 @@ from flopsx.capture.assemble.draft import Draft
 from flopsx.capture.assemble.places import Place
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
+from flopsx.capture.steps.schedule import overhead_share
 from flopsx.capture.windows.snapshots import WindowCursor, on_grid
 from flopsx.result.caveat import Kind
 from flopsx.result.cost import PHASES
@@ -59,6 +60,7 @@ class StepFigures(Probe):
         return {
             "step_log": clock.log.read(cursor.number, open_step),
             "steps": steps,
+            "overhead": [overhead_share(clock.log)],  # a share, so a window must not subtract it
             "wall_seconds": on_grid(seconds),
             "samples": samples,
             "tokens": tokens,
@@ -79,6 +81,8 @@ class StepFigures(Probe):
         draft.caveats += map(_EXCLUDED, {r.name: None for r in regions if r.name and not r.counts})
         if not draft.rows.timed:
             return
+        if share := totals["overhead"][0]:
+            draft.fields["overhead_seconds"] = share * totals["wall_seconds"]
         draft.fields["run"] = RunTimes._make(totals[f"run.{name}"] for name in RunTimes._fields)
         # Where inputs proved ambiguous, the earlier steps' rates cannot be trusted either.
         known = [name for name in ("samples", "tokens") if totals[name] is not None]

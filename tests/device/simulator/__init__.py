@@ -109,6 +109,12 @@ class Simulator:
     def launch_unseen(self, milliseconds, name="unseen", device=-1):
         self._library.sim_launch_unseen(ctypes.c_double(milliseconds), name.encode(), device)
 
+    def launch_in_backward(self, tensor, milliseconds):
+        """Makes the tensor the result of a C++ function, whose backward bypasses the dispatcher."""
+        address = ctypes.c_void_p(tensor._cdata)
+        self._library.sim_add_cpp_function(address, ctypes.c_double(milliseconds))
+        return tensor
+
     def set_cupti(self, **settings):
         for name, value in settings.items():
             self._library.sim_cupti_set(name.replace("_", " ").encode(), ctypes.c_long(value))

@@ -9,6 +9,8 @@
 #include <c10/core/Event.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/util/strides.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/utils.h>
 #include <torch/library.h>
 
 #include <map>
@@ -215,6 +217,24 @@ void sim_clear_durations() { durations.clear(); }
 // A kernel that bypasses the dispatcher.
 void sim_launch_unseen(double milliseconds, const char* name, int device) {
   launch(device < 0 ? guard().getDevice() : c10::Device(kType, device), milliseconds, name, true);
+}
+
+// Gives a tensor a node in C++, whose backward launches a kernel without calling any op.
+void sim_add_cpp_function(c10::TensorImpl* impl, double milliseconds) {
+  using torch::autograd::variable_list;
+  struct Launching : torch::autograd::Node {
+    variable_list apply(variable_list&& gradients) override {
+      sim_launch_unseen(milliseconds, "cpp_backward", -1);
+      return std::move(gradients);
+    }
+    double milliseconds = 0;
+  };
+  const at::Tensor tensor(c10::intrusive_ptr<c10::TensorImpl>::reclaim_copy(impl));
+  auto* node = new Launching;
+  node->milliseconds = milliseconds;
+  node->set_next_edges(torch::autograd::collect_next_edges(tensor));
+  using Pointer = decltype(torch::autograd::Edge::function);
+  torch::autograd::set_history(tensor, Pointer(std::unique_ptr<torch::autograd::Node>(node)));
 }
 
 void sim_launch_given(int stream, double start, double end, const char* name, bool by_driver) {

@@ -1,10 +1,11 @@
 // Redirects some virtual methods of one of torch's objects to other functions.
 //
-// torch has one slot for a device's allocator and one for a memory listener, and putting another
-// object in either would not work: storages keep using the allocator that made them, and
-// torch.profiler casts the listener to its own class. So the object stays, and its vtable pointer
-// is changed to a modified copy of its vtable. This file is the only one that relies on the layout
-// of vtables and of pointers to methods, which the Itanium C++ ABI specifies.
+// torch has one slot each for a device's allocator, a memory listener and autograd's engine, and
+// putting another object there would not work: storages keep using the allocator that made them,
+// torch.profiler casts the listener to its own class, and Python calls its engine directly. So the
+// object stays, and its vtable pointer is changed to a modified copy of its vtable. This file is
+// the only one that relies on the layout of vtables and of pointers to methods, which the Itanium
+// C++ ABI specifies.
 #pragma once
 
 #include <algorithm>
@@ -14,9 +15,9 @@
 #include <cstring>
 #include <initializer_list>
 
-namespace flopsx::memory {
+namespace flopsx {
 
-// Set once any override has failed its self-check. Some allocations are then not seen.
+// Set once any override has failed its self-check. Some events are then not seen.
 inline std::atomic<bool> any_override_failed{false};
 
 // Overrides methods in objects of one class derived from Base, and has to outlive those objects.
@@ -73,7 +74,7 @@ class VtableOverride {
  private:
   using Table = void* const*;
   static constexpr std::size_t kHeader = 2;  // the offset to the whole object, and its type_info
-  static constexpr std::size_t kSlots = 24;  // more than torch's allocators and profilers have
+  static constexpr std::size_t kSlots = 24;  // more than any of those classes has
 
   // A pointer to a virtual method holds the method's offset in the vtable, and a flag that marks it
   // as virtual. The flag is the low bit of `offset` on x86, and the low bit of `adjustment` on ARM.
@@ -136,4 +137,4 @@ class VtableOverride {
   std::array<void*, kHeader + kSlots> copy_{};
 };
 
-}  // namespace flopsx::memory
+}  // namespace flopsx
