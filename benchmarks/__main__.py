@@ -17,7 +17,7 @@ from benchmarks.harness.workloads import WORKLOADS
 LIMITS = {
     "flopsx": {
         "tiny-infer": 1.04,
-        "tiny-train": 1.05,
+        "tiny-ddp": 1.05,
         "tiny-infer-compiled": 1.05,
         "tiny-train-compiled": 1.05,
         "gpt2-infer": 1.01,
@@ -26,28 +26,32 @@ LIMITS = {
         "launch-bound": 1.25,
     },
     **{
-        f"flopsx-{mode}": {"tiny-infer": 1.01, "tiny-train": 1.01}
+        f"flopsx-{mode}": {"tiny-infer": 1.01, "tiny-ddp": 1.01}
         for mode in ("every-20", "stopped", "uninstalled")
     },
 }
+_YARDSTICKS = ("control", "python-hooks")
 _ROOT = Path(__file__).parent.parent
 # Otherwise glibc may or may not hand a step's gradients back to the kernel, by chance of the heap's
 # layout, and the page faults of fetching them again outweigh any observer.
 _STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**36), "MALLOC_MMAP_MAX_": "0"}
-_CPU_WORKLOADS = ["tiny-infer", "tiny-train", "gpt2-infer", "gpt2-train"]
+_CPU_WORKLOADS = ["tiny-infer", "tiny-ddp", "tiny-fsdp", "gpt2-infer", "gpt2-train"]
 _COMPILED_WORKLOADS = ["tiny-infer-compiled", "tiny-train-compiled"]
 # The others would change what is compiled.
 _COMPILED_OBSERVERS = ("control", "flopsx", "torch-profiler")
 _GPU_WORKLOADS = ["compute-bound", "launch-bound"]
-# benchmarks.memory has the peers that follow memory.
-_CPU_OBSERVERS = [e for e in OBSERVERS if e not in ("torch-profiler-memory", "mem-tracker")]
+# benchmarks.memory has the peers that follow memory, and benchmarks.auto needs longer runs.
+_ELSEWHERE = ("torch-profiler-memory", "mem-tracker", "flopsx-auto")
+_CPU_OBSERVERS = [each for each in OBSERVERS if each not in _ELSEWHERE]
 _THE_REST = (
+    "auto",
+    "device",
     "memory",
     "steps",
     "timeline",
     "scaling",
     "true_times",
-    "large_model",
+    "harness.large_model",
     "html_page",
     "merge",
     "prediction",
@@ -65,7 +69,7 @@ def _parse() -> argparse.Namespace:
         "--seconds",
         type=float,
         default=10,
-        help="for each comparison; six times that for one with a limit, or for the control",
+        help="for each comparison; six times that for one with a limit, the control and the hooks",
     )
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     parser.add_argument("--chart", type=Path, help="also draw a chart, with matplotlib")
@@ -84,7 +88,7 @@ def _parse() -> argparse.Namespace:
 
 
 def _needs_precision(workload: str, observer: str) -> bool:
-    return workload in LIMITS.get("flopsx" if observer == "control" else observer, {})
+    return workload in LIMITS.get("flopsx" if observer in _YARDSTICKS else observer, {})
 
 
 def _compare(workload: str, observer: str, options: argparse.Namespace) -> dict[str, Any]:
@@ -109,7 +113,7 @@ def _compare(workload: str, observer: str, options: argparse.Namespace) -> dict[
 
 def _stated(figures: dict[str, Any]) -> str:
     """`overhead_seconds` against the measured cost, where that is known well enough."""
-    if "stated_share" not in figures or figures["interval"][0] < 1.02:
+    if not figures.get("stated_share") or figures["interval"][0] < 1.02:
         return ""
     return f"{figures['stated_share'] / (1 - 1 / figures['slowdown']):.2f}"
 
@@ -138,7 +142,8 @@ def _run_the_rest() -> None:
         subprocess.run([*compiler, "benchmarks/table.cpp", "-o", table], cwd=_ROOT, check=True)
         subprocess.run([table], check=True)
     for name in _THE_REST:
-        subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], cwd=_ROOT, check=True)
+        command = [sys.executable, "-m", f"benchmarks.{name}"]
+        subprocess.run(command, cwd=_ROOT, env=os.environ | _STEADY_HEAP, check=True)
 
 
 def main() -> int:

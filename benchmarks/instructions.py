@@ -19,7 +19,7 @@ from benchmarks.harness.observers import OBSERVERS, PERIODS
 from benchmarks.harness.workloads import WORKLOADS
 from benchmarks.scaling import model_of
 
-_WORKLOADS = ("tiny-infer", "tiny-train")
+_WORKLOADS = ("tiny-infer", "tiny-ddp")
 _OBSERVERS = ("control", *(name for name in OBSERVERS if name.startswith("flopsx")))
 _STEPS = 4
 _SIZES = (1000, 10_000)

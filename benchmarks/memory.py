@@ -26,7 +26,7 @@ _PAIRS = {
 }
 _WARM_STEPS = 4
 _STEPS = 17  # the weights are read again once in so many
-_MOST_POINTS = 5
+_MOST_POINTS = 3
 
 
 def _round(workload: Workload, observer: str, order: tuple[int, ...]) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-_WORKLOADS = ("tiny-infer", "tiny-train")
+_WORKLOADS = ("tiny-infer", "tiny-ddp")
 
 
 def draw(results: list[dict[str, Any]], path: Path) -> None:

@@ -20,6 +20,8 @@ def _nothing() -> None:
 class Observing(NamedTuple):
     end_step: Callable[[], object] = _nothing
     report: Callable[[], object] | None = None  # called last, before the observer ends
+    # Is told how long the other fork's turn took, which is no part of this job's steps.
+    leave_out: Callable[[float], object] = float
 
 
 @contextmanager
@@ -30,15 +32,9 @@ def control(model: nn.Module) -> Iterator[Observing]:
 @contextmanager
 def running(model: nn.Module, **options: Any) -> Iterator[Observing]:
     with flopsx.profile(model, **options) as profiler:
-        yield Observing(profiler.step, lambda: str(profiler.result()))
+        leave_out = profiler._source.context.clock.drop_seconds
+        yield Observing(profiler.step, lambda: str(profiler.result()), leave_out)
     flopsx.uninstall()
-
-
-@contextmanager
-def with_gradient_hook(model: nn.Module) -> Iterator[Observing]:
-    """One hook makes flopsx keep autograd's callback, as DDP and accelerators do."""
-    with next(model.parameters()).register_hook(lambda _: None), running(model) as observing:
-        yield observing
 
 
 @contextmanager
@@ -116,10 +112,10 @@ OBSERVERS: dict[str, Callable[[nn.Module], AbstractContextManager[Observing]]] =
     "control": control,
     "flopsx": running,
     "flopsx-modules": partial(running, detail="module"),
-    "flopsx-gradient-hook": with_gradient_hook,
     "flopsx-timeline": partial(running, timeline=10),
     "flopsx-memory": partial(running, memory=True),
     "flopsx-every-20": partial(running, every=PERIODS["flopsx-every-20"]),
+    "flopsx-auto": partial(running, every="auto"),
     "flopsx-stopped": partial(stopped, uninstalled=False),
     "flopsx-uninstalled": partial(stopped, uninstalled=True),
     "python-hooks": hooks,

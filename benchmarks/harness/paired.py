@@ -21,7 +21,7 @@ import torch
 import flopsx
 from benchmarks.harness.observers import OBSERVERS, PERIODS
 from benchmarks.harness.twins import MakeWorkload, twin
-from benchmarks.harness.workloads import WORKLOADS, Workload
+from benchmarks.harness.workloads import DISTRIBUTED, WORKLOADS, Workload, tiny
 
 _WARM_STEPS = 4
 _FEWEST_PAIRS = 5
@@ -73,17 +73,15 @@ def _count_ops(workload: Workload) -> int:
     return sum(op.calls for op in profiler.result().ops)
 
 
-def _stated_share(workload: Workload) -> float:
+def _stated_share(workload: Workload) -> float | None:
     """The part of an observed step that `overhead_seconds` says is flopsx's."""
-    with flopsx.profile(workload.model) as profiler:
-        for _ in range(2):  # the first window has the first calls, which are slower
-            deadline = time.perf_counter() + 1
-            while time.perf_counter() < deadline:
-                workload.step()
-                profiler.step()
-            window = profiler.window()
+    with flopsx.profile(workload.model, skip=2, every=2) as profiler:
+        for _ in range(400):
+            workload.step()
+            profiler.step()
     flopsx.uninstall()
-    return window.overhead_seconds / window.wall_seconds
+    profile = profiler.result()
+    return profile.overhead_seconds and profile.overhead_seconds / profile.wall_seconds
 
 
 def _resident_bytes() -> int:
@@ -117,13 +115,14 @@ def compare(workload_name: str, observer: str, device: str, seconds: float) -> d
         gc.freeze()  # a full collection of everything imported would land in a random step
         return workload
 
-    # CUDA does not survive a fork, so there each fork makes a workload of its own.
+    # Neither CUDA nor a process group survives a fork, so there each fork makes its own workload.
     if device == "cpu":
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+        model = tiny(device, train=True).model if workload_name in DISTRIBUTED else make().model
         # Imports are part of neither an observer's time nor its memory.
-        flopsx.profile(make().model)
+        flopsx.profile(model)
         if not observer.startswith("flopsx"):
-            with OBSERVERS[observer](make().model):
+            with OBSERVERS[observer](model):
                 pass
     rounds: list[_Round] = []
     deadline = time.perf_counter() + seconds
@@ -133,7 +132,7 @@ def compare(workload_name: str, observer: str, device: str, seconds: float) -> d
 
     extras = _report_cost(make(), observer)
     ops = _count_ops(make())
-    if observer == "flopsx":
+    if observer == "flopsx" and workload_name.startswith("tiny"):
         extras["stated_share"] = _stated_share(make())
     plain = np.concatenate(rounds)[..., 0]
     slowdown, baseline = _slowdown(rounds), float(np.median(plain))

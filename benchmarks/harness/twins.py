@@ -20,16 +20,20 @@ MakeWorkload = Callable[[], Workload]
 
 
 def _serve(pipe: Connection, make: MakeWorkload, observer: str, device: str) -> None:
+    torch.set_num_threads(1)  # after a fork, autograd's threads would race to renew torch's pool
     workload = make()
     wait = (lambda: None) if device == "cpu" else torch.accelerator.synchronize
     with OBSERVERS[observer](workload.model) as observing:
+        paused = time.perf_counter()
         while True:
             pipe.recv()
+            observing.leave_out(time.perf_counter() - paused)
             started = time.perf_counter()
             workload.step()
             observing.end_step()
             wait()
-            pipe.send(time.perf_counter() - started)
+            paused = time.perf_counter()
+            pipe.send(paused - started)
 
 
 @contextlib.contextmanager

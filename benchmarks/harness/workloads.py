@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from benchmarks.harness.decoder import Decoder
 
@@ -34,8 +37,7 @@ def _language_model(
     return Workload(model, step, steps)
 
 
-def tiny(device: str, train: bool, compiled: bool = False) -> Workload:
-    """Dispatch dominates here, as it does in a decode loop on a GPU."""
+def _tiny_llama() -> nn.Module:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -46,7 +48,34 @@ def tiny(device: str, train: bool, compiled: bool = False) -> Workload:
         num_key_value_heads=2,
         vocab_size=512,
     )
-    return _language_model(LlamaForCausalLM(config), 8, train, device, 5, compiled)
+    return LlamaForCausalLM(config)
+
+
+def tiny(device: str, train: bool, compiled: bool = False) -> Workload:
+    """Dispatch dominates here, as it does in a decode loop on a GPU."""
+    return _language_model(_tiny_llama(), 8, train, device, 5, compiled)
+
+
+def tiny_distributed(device: str, is_sharded: bool) -> Workload:
+    """Training with fused AdamW, as the one rank of a job under DDP or FSDP2."""
+    backend = "gloo" if device == "cpu" else "nccl"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    model: Any = _tiny_llama().to(device)
+    if is_sharded:
+        mesh = init_device_mesh(device, (1,))
+        for part in (*model.model.layers, model):
+            fully_shard(part, mesh=mesh)
+    else:
+        model = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    tokens = torch.randint(512, (1, 8), device=device)
+
+    def step() -> None:
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return Workload(model, step, 5)
 
 
 def perceptron(device: str) -> Workload:
@@ -101,6 +130,8 @@ def launch_bound_decoding(device: str) -> Workload:
 WORKLOADS: dict[str, Callable[[str], Workload]] = {
     "tiny-infer": partial(tiny, train=False),
     "tiny-train": partial(tiny, train=True),
+    "tiny-ddp": partial(tiny_distributed, is_sharded=False),
+    "tiny-fsdp": partial(tiny_distributed, is_sharded=True),
     "tiny-infer-compiled": partial(tiny, train=False, compiled=True),
     "tiny-train-compiled": partial(tiny, train=True, compiled=True),
     "perceptron": perceptron,
@@ -109,3 +140,4 @@ WORKLOADS: dict[str, Callable[[str], Workload]] = {
     "compute-bound": compute_bound_training,
     "launch-bound": launch_bound_decoding,
 }
+DISTRIBUTED = ("tiny-ddp", "tiny-fsdp")
