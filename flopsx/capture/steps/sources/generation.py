@@ -238,7 +238,7 @@ class Generating(Probe):
         log = self._logs[call.stage]
         facts = (self._counts[call.stage], call.since - started, False, 0.0, 0.0, None, None)
         self._counts[call.stage] += 1
-        log.end_step(*facts) if call.leads else log.add(native.StepFacts(*facts))
+        log.end_step(*facts, 0.0) if call.leads else log.add(native.StepFacts(*facts))
 
     @never_compiled
     def _end(self, call: _Call, has_ended: bool) -> None:
