@@ -81,4 +81,4 @@ set_target_properties(_native PROPERTIES
 # extension binds to the libraries that it has loaded.
 target_include_directories(_native SYSTEM PRIVATE "${TORCH_ROOT}/include" "${PYTHON_INCLUDE}")
 target_link_directories(_native PRIVATE "${TORCH_ROOT}/lib")
-target_link_libraries(_native PRIVATE c10 torch_cpu Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(_native PRIVATE c10 torch_cpu rt Threads::Threads ${CMAKE_DL_LIBS})

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import flopsx
+from flopsx.launch.handover import Handover, Status
 from flopsx.result.ranks import Rank
 from flopsx.storage.document import dumps
 
@@ -64,12 +65,25 @@ def write_ranks(
     return paths
 
 
+def hand_over(folder: Path, ranks: int) -> None:
+    """Stands in for the agents of a job under `flopsx run`."""
+    handover, now = Handover(os.environ["FLOPSX_JOB"]), time.time()
+    for rank in range(ranks):
+        pid = 2**30 + rank  # no process has it
+        os.link(folder / f"p.rank{rank}.json", handover.profile_of(pid))
+        handover.write_status(Status(pid, now, now, now, True, Rank(rank, ranks, "benchmark")))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=1024)
     parser.add_argument("--uneven", action="store_true", help="give each rank shapes of its own")
     parser.add_argument("--one-step", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--launcher", action="store_true", help="let `flopsx run` merge the files")
+    parser.add_argument("--hand-over", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.hand_over:
+        return hand_over(options.hand_over, options.ranks)
     if options.one_step:
         return save_one_step(options.one_step)
     slow = options.ranks * 2 // 3
@@ -85,6 +99,9 @@ def main() -> None:
             flush=True,
         )
         command = [sys.executable, "-m", "flopsx", "merge", "-o", str(job), *map(str, paths)]
+        if options.launcher:
+            agents = ["-m", "benchmarks.merge", "--hand-over", name, f"--ranks={options.ranks}"]
+            command = [sys.executable, "-m", "flopsx", "run", "-q", "-o", str(job), *agents]
         started = time.perf_counter()
         _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
         seconds, peak = time.perf_counter() - started, usage.ru_maxrss * 1024

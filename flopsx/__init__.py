@@ -55,6 +55,9 @@ def __getattr__(name: str) -> Any:
     # All at once: torch.compile cannot trace an import, and may be the first to want `region`.
     for each, module in _CAPTURE_NAMES.items():
         globals()[each] = getattr(import_module(f"flopsx.{module}"), each)
+    # Under `flopsx run`, a region may come before the first model, which would start the agent.
+    if name == "region" and (boot := sys.modules.get("_flopsx_boot")) and boot.FOLDER:
+        boot.start()
     return globals()[name]
 
 

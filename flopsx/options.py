@@ -39,6 +39,10 @@ class Options:
     memory: bool = field(
         default=False, metadata={"help": "follow allocations: the peak, and which modules hold it"}
     )
+    hang_after: float | None = field(
+        default=None,
+        metadata={"help": "how long no progress is a hang (default: by the usual step, 30 to 300)"},
+    )
     log: Logger | None = None
     log_every: int = field(default=50, metadata={"least": 1})
     timeline: int = field(
@@ -63,6 +67,11 @@ class Options:
             raise ValueError(f"timeline must be at most {MOST_TIMELINE_STEPS}, not {self.timeline}")
         if not isinstance(self.memory, bool):
             raise TypeError(f"memory must be True or False, not {self.memory!r}")
+        if (seconds := self.hang_after) is not None:
+            if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+                raise TypeError(f"hang_after must be a number of seconds, not {seconds!r}")
+            if not seconds > 0:
+                raise ValueError(f"hang_after must be above 0, not {seconds}")
         if self.log is not None and not callable(self.log):
             kind = type(self.log).__name__
             raise TypeError(f"log must be a function of (scalars, step), not {kind}")

@@ -154,6 +154,9 @@ class TimeSource {
   // Visits each stream that has had work, at least once.
   virtual void for_each_stream(const std::function<void(const StreamId&)>& visit) = 0;
 
+  // The row of the work that the device is in, if the source can tell. Only for a stuck device.
+  virtual const Row* oldest_unfinished() { return nullptr; }
+
   // A number that falls as the device gets through the pending work.
   virtual std::uint64_t unfinished() = 0;
 

@@ -26,6 +26,7 @@ class BackwardThreads {
     return runner_.exchange(thread, std::memory_order_relaxed) == thread;
   }
 
+  std::uint64_t calls_before = 0;  // of the engine, before this recording was made
   std::atomic<std::uint32_t> passes{0};
   // Whether any graph had hooks or custom functions in C++, and whether any had the latter.
   std::atomic<bool> has_foreign_code{false};

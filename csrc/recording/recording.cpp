@@ -86,12 +86,24 @@ void Recording::end_step() const {
   });
 }
 
+std::optional<Key> Recording::running_op() const {
+  std::optional<Key> found;
+  threads_.for_each([&](const MapKey&, const ThreadRecording& thread_recording) {
+    if (const std::uint64_t key = thread_recording.running_op.load()) found = Key::unpack(key);
+  });
+  return found;
+}
+
 double Recording::idle_seconds() const {
+  return static_cast<double>(clock::between(last_work(), clock::now())) * seconds_per_tick;
+}
+
+Tick Recording::last_work() const {
   Tick last = 0;
   threads_.for_each([&](const MapKey&, const ThreadRecording& thread_recording) {
     last = std::max(last, thread_recording.stack.last_work());
   });
-  return static_cast<double>(clock::between(last, clock::now())) * seconds_per_tick;
+  return last;
 }
 
 }  // namespace flopsx

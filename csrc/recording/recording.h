@@ -12,12 +12,13 @@
 #include "device/device_status.h"
 #include "device/time_source.h"
 #include "recording/backward_threads.h"
-#include "recording/gradient_ledger.h"
+#include "recording/collective_log.h"
 #include "recording/range_names.h"
 #include "recording/repeats.h"
 #include "recording/thread_recording.h"
 #include "recording/timeline/timeline.h"
-#include "recording/weight_owners.h"
+#include "recording/weights/gradient_ledger.h"
+#include "recording/weights/weight_owners.h"
 
 namespace flopsx {
 
@@ -40,6 +41,9 @@ class Recording {
   void end_step() const;
   // The time since any thread last finished a module call, a backward node or an optimizer's step.
   double idle_seconds() const;
+  Tick last_work() const;
+  // The op or collective that some thread is in, in an observed step.
+  std::optional<Key> running_op() const;
 
   // Turns the timeline on. Call it before any thread has joined.
   Timeline& keep_timeline(std::size_t last, std::size_t slowest);
@@ -73,6 +77,7 @@ class Recording {
   Counter unknown_masks;
 
   BackwardThreads backward;
+  CollectiveLog collectives;
   std::atomic<bool> may_have_forks{false};
 
  private:

@@ -9,10 +9,10 @@
 #include "core/table.h"
 #include "device/capture_state.h"
 #include "device/time_source.h"
-#include "recording/gradient_ledger.h"
 #include "recording/repeats.h"
 #include "recording/scope_stack.h"
-#include "recording/update_watch.h"
+#include "recording/weights/gradient_ledger.h"
+#include "recording/weights/update_watch.h"
 
 namespace flopsx {
 
@@ -24,6 +24,8 @@ struct ThreadRecording {
   ThreadTimer& timer() const { return stack.timer(); }
 
   Repeats::Cursor repeat_cursor;
+  // The packed key of the op that is running, or 0. Only the watch for hangs reads it.
+  std::atomic<std::uint64_t> running_op{0};
   UpdateWatch update;
   Table::Cursor account_cursor;
   SequenceLog log;

@@ -13,6 +13,7 @@ from flopsx.capture.device.stream_waits import StreamWaits
 from flopsx.capture.distributed.fsdp import Fsdp
 from flopsx.capture.distributed.rank import Ranks
 from flopsx.capture.distributed.waits import Waits
+from flopsx.capture.hangs.watch import HangWatch
 from flopsx.capture.libraries.functions import LibraryFunctions
 from flopsx.capture.memory.allocations import Allocations
 from flopsx.capture.memory.slot import ProfilerSlot
@@ -58,6 +59,7 @@ PROBES: list[type[Probe]] = [
     GcProbe,
     Generating,
     Ranks,
+    HangWatch,
     ProfilerSlot,
     Allocations,
     TimelineRecorder,

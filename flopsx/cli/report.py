@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from flopsx.cli.options import add_report_options, checked_view
 from flopsx.facade import Profile, load
-from flopsx.launch.run import with_peaks
+from flopsx.launch.launcher import with_peaks
 from flopsx.reports.formats import files, text
 from flopsx.reports.formats.console import show, tell
 from flopsx.reports.table.side_by_side import compare

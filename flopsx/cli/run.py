@@ -1,34 +1,35 @@
-"""Run a Python program, and profile its models."""
+"""Run a script or any command, and profile the models in all of its processes."""
 
 import argparse
 import contextlib
 import os
-import sys
 import threading
 from dataclasses import fields
 from typing import Any, get_args
 
 from flopsx.cli.options import add_report_options, at_least, checked_view
-from flopsx.launch.imports import library_path
-from flopsx.launch.program import run_program
-from flopsx.launch.run import ProfiledRun
+from flopsx.launch.command import arguments_for, exit_as
+from flopsx.launch.handover import Settings
+from flopsx.launch.launcher import Launcher, Outputs
 from flopsx.options import Every, Options
-from flopsx.reports.formats.console import complain
+from flopsx.reports.formats.files import is_trace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "flopsx run [options] (script.py | -m module) [its arguments]"
+    parser.usage = "flopsx run [options] (script.py | -m module | command) [its arguments]"
     add = parser.add_argument
     for option in (each for each in fields(Options) if "help" in each.metadata):
         how: dict[str, Any] = {"action": "store_true"}
         if option.type == Every:
             how = {"type": _every, "metavar": "N|auto"}
+        elif option.name == "hang_after":
+            how = {"type": _seconds, "metavar": "SECONDS"}
         elif choices := get_args(option.type):
             how = {"choices": choices}
         elif "least" in option.metadata:
             how = {"type": at_least(option.metadata["least"]), "metavar": "N"}
         text = option.metadata["help"].replace("%", "%%")
-        add(f"--{option.name}", default=option.default, help=text, **how)
+        add(f"--{option.name.replace('_', '-')}", default=option.default, help=text, **how)
     add("--steps", type=at_least(1), metavar="N", help="observe N steps, then let the program be")
     add(
         "--step-on",
@@ -46,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "-m", dest="is_module", action="store_true", help="the program is a module, as in python -m"
     )
-    add("program", nargs=argparse.REMAINDER, help="a script, folder or module, and its arguments")
+    add("program", nargs=argparse.REMAINDER, help="a script or a command, with arguments")
     add_report_options(parser)
 
 
@@ -63,27 +64,16 @@ def _seconds(text: str) -> float:
 
 def execute(options: argparse.Namespace) -> int:
     program = options.program[1:] if options.program[:1] == ["--"] else options.program
-    path, sys.path = sys.path, library_path()
-    try:
-        if not program:
-            raise ValueError("run needs a script, or -m and a module")
-        if options.save_every and not options.output:
-            raise ValueError("--save-every needs a file to write: give one with -o")
-        if not options.is_module:
-            os.stat(program[0])
-        view = checked_view(options, [] if options.is_module else program[:1])
-    except (OSError, ValueError) as error:
-        return complain(error)
-    finally:
-        sys.path = path
-    run = ProfiledRun(options, view)
-    run.arm()
-    try:
-        run_program(program[0], program[1:], options.is_module)
-    except KeyboardInterrupt:
-        run.end()  # at exit, our imports would make Python forget to die of the signal
-        raise
-    except RuntimeError:
-        run.note_error()
-        raise
-    return 0
+    if not program:
+        raise ValueError("run needs a script, a command, or -m and a module")
+    if options.save_every and not options.output:
+        raise ValueError("--save-every needs a file to write: give one with -o")
+    arguments = arguments_for(program, options.is_module)
+    view = checked_view(options, [each for each in program[:1] if os.path.exists(each)])
+    given = {name: each for name, each in vars(options).items() if name in Options.__annotations__}
+    given["timeline"] = options.timeline or 3 * any(map(is_trace, options.output))
+    Options(**given)  # refuses a bad value before the program starts
+    settings = Settings(given, options.steps, options.step_on, options.save_every)
+    paths = [os.path.abspath(path) for path in options.output]
+    outputs = Outputs(paths, view, options.peaks, options.quiet)
+    return exit_as(Launcher(settings, outputs).run(arguments))

@@ -37,8 +37,6 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def execute(options: argparse.Namespace) -> int:
-    if options.verb == "run":
-        return run.execute(options)  # the program's own exceptions must reach the user
     try:
         status: int = _VERBS[options.verb].execute(options)
     except BrokenPipeError:

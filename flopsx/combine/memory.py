@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from flopsx.combine.trees import names_in
 from flopsx.result.caveat import Caveat, Kind
-from flopsx.result.memory import Memory, NodeMemory
+from flopsx.result.parts.memory import Memory, NodeMemory
 from flopsx.result.ranks import describe_ranks
 from flopsx.storage.document import ProfileTables
 

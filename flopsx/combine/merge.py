@@ -8,14 +8,15 @@ from typing import Any
 
 from flopsx.combine.caveats import joined_caveats
 from flopsx.combine.memory import Memories
-from flopsx.combine.stages import renamed
+from flopsx.combine.ranks.hangs import hang_of
+from flopsx.combine.ranks.stages import renamed
+from flopsx.combine.ranks.stragglers import Timing
+from flopsx.combine.ranks.validation import RankValidator
 from flopsx.combine.steps import SPLIT_MODEL, is_split, scaled_like, step_fields
-from flopsx.combine.stragglers import Timing
 from flopsx.combine.sums import OpSums, Sums
 from flopsx.combine.timelines import Timelines
 from flopsx.combine.trees import Model
 from flopsx.combine.unused import Unused
-from flopsx.combine.validation import RankValidator
 from flopsx.result.caveat import Kind
 from flopsx.result.environment import Trace
 from flopsx.result.metrics import add_up
@@ -169,6 +170,7 @@ class _Merger:
             memory=self._memories.highest(),
             trace=_joined_traces([head.trace for head in heads if head.trace]),
             timelines=self._timelines.joined(),
+            hang=hang_of(self._heads, self._validator.world_size),
             job=Job(
                 self._validator.world_size,
                 self._validator.ranks,

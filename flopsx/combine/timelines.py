@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from flopsx.result.caveat import Caveat
-from flopsx.result.timeline import LEFT_OUT_RANKS, MOST_SLICES, Timeline
+from flopsx.result.parts.timeline import LEFT_OUT_RANKS, MOST_SLICES, Timeline
 
 
 class Timelines:

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import sub
 
-from flopsx.combine.shards import Name, Shards, Stages
-from flopsx.combine.stages import block_of
+from flopsx.combine.ranks.shards import Name, Shards, Stages
+from flopsx.combine.ranks.stages import block_of
 from flopsx.combine.sums import Sums
 from flopsx.result.caveat import Caveat, Kind
-from flopsx.result.memory import NodeMemory
 from flopsx.result.metrics import add_up
 from flopsx.result.node import SIZES, Node
 from flopsx.result.op import Shapes
+from flopsx.result.parts.memory import NodeMemory
 from flopsx.result.tables import COST_COLUMNS, Columns, tree_of, with_descendants
 from flopsx.storage.document import ProfileTables
 

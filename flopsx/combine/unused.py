@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from flopsx.combine.trees import names_in
+from flopsx.result.parts.unused import NO_USE, SOME_STEPS, UnusedParameter
 from flopsx.result.ranks import PartlyUsed
-from flopsx.result.unused import NO_USE, SOME_STEPS, UnusedParameter
 from flopsx.storage.document import ProfileTables
 
 

@@ -77,7 +77,7 @@ def _without_backlog(profile: _Profile) -> _Profile:
         ops=tuple(op for op in profile.ops if op.family != BACKLOG),
         collectives=tuple(row for row in profile.collectives if row.name != BACKLOG),
         wall_seconds=max(0.0, (profile.wall_seconds or 0.0) - lost),
-        run=run and run._replace(training=max(0.0, run.training - lost)),
+        run=run and run.shortened(lost),
     )
     return shorter
 
@@ -136,10 +136,7 @@ def _without_warm_up(profile: _Profile) -> _Profile:
         wall_seconds=max(0.0, profile.wall_seconds - lost),
         garbage_seconds=profile.garbage_seconds
         and max(0.0, profile.garbage_seconds - warm_up.garbage_seconds),
-        run=run
-        and run._replace(
-            training=max(0.0, run.training - max(0.0, lost - data)), data=max(0.0, run.data - data)
-        ),
+        run=run and run.shortened(max(0.0, lost - data))._replace(data=max(0.0, run.data - data)),
     )
     return even
 

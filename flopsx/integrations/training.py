@@ -1,14 +1,17 @@
 """The base class of the callbacks for trainers."""
 
 import contextlib
-import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 from torch import nn
 
 from flopsx.capture.compile.uncompiled import never_compiled, passes_through
+from flopsx.capture.distributed.rank import Ranks
+from flopsx.capture.hangs.watch import HangWatch
 from flopsx.capture.probe.patches import Method, Patch
 from flopsx.capture.steps.excluded import UNNAMED
 from flopsx.capture.steps.sources.excluded_calls import Place
@@ -16,14 +19,11 @@ from flopsx.capture.steps.sources.trainer import TrainerSteps
 from flopsx.capture.warning import warn
 from flopsx.facade import Profile, public
 from flopsx.hardware.cards import override
+from flopsx.integrations.job_files import JobFiles
 from flopsx.options import Every, Options, check_count, takes_options
-from flopsx.reports.formats.files import path_of_rank
 from flopsx.result.hardware import Hardware
 from flopsx.result.profile import ProfileData
 from flopsx.storage.files import PathLike
-
-_FILES = ("flopsx.json", "flopsx.html", "flopsx.txt")
-_TRACE = "flopsx.trace.json"
 
 
 class ProfilingCallback:
@@ -37,17 +37,18 @@ class ProfilingCallback:
         skip: int = 1,
         every: Every = "auto",
         peaks: str | Mapping[str, float] | None = None,
-        ranks: Iterable[int] | Literal["all"] = (0,),
+        ranks: Iterable[int] | Literal["all"] | None = None,
         **options: Any,
     ) -> None:
         self._options = Options(skip=skip, every=every, **options)
-        self._ranks = _chosen(ranks)
+        self._ranks = None if ranks is None else _chosen(ranks)
+        self._is_default = ranks is None  # all ranks are profiled, and the first one reports
         if peaks is not None and peaks != "measure":
             override(None, peaks)  # a mistake in them is reported now, and not after the run
         self._peaks = peaks
         self._measured: Hardware | None = None
         self._directory = directory
-        self._default_directory: PathLike = "."
+        self._files = JobFiles(".")
         self._source: TrainerSteps | None = None
         self._result: Profile | None = None
 
@@ -69,9 +70,11 @@ class ProfilingCallback:
         """`excluded` maps the trainer's methods that are not training to their regions."""
         if self._source is not None:
             self._source.abort()  # the last run raised an error, and so never ended
-        self._result, self._default_directory = None, default_directory
+        self._result = None
         self._source = TrainerSteps(model, self._options, excluded, patches)
         self._source.with_peaks = self._with_peaks
+        self._files = JobFiles(self._directory or default_directory)
+        HangWatch.of(self._source).on_change = partial(self._on_hang, self._source, self._files)
         self._resume()
         self._exclude()  # until the first step, whose data is loaded meanwhile
 
@@ -88,9 +91,18 @@ class ProfilingCallback:
         with self._guarded():
             if self._source is not None and self._source.is_running:
                 self._source.step()
-                if self._options.log is not None:
+                if self._options.log is not None and self._may_log(self._source):
                     self._measure_peaks(self._source)
                     self._source.log_if_due(trainer_step)
+
+    def _may_log(self, source: TrainerSteps) -> bool:
+        rank = source.context.probe(Ranks).rank() if self._is_default else None
+        return not (rank and rank.number)
+
+    def _on_hang(self, source: TrainerSteps, files: JobFiles) -> None:
+        """Runs on the watching thread, when this rank has got stuck or has gone on again."""
+        with contextlib.suppress(OSError, ValueError):  # the end of training says what is wrong
+            files.write_state(self._with_peaks(source.result(waits=False)))
 
     def _metrics(self) -> dict[str, float]:
         """Return the live figures of the steps since the last call, for the trainer's loggers."""
@@ -131,12 +143,12 @@ class ProfilingCallback:
             source.abort()
             self._measure_peaks(source)
             self._result = profile = self._with_peaks(source.result())
-            directory = self._directory or self._default_directory
-            os.makedirs(directory, exist_ok=True)
-            for name in (*_FILES, _TRACE) if profile.timelines else _FILES:
-                if profile.rank and self._ranks != frozenset([0]):
-                    name = path_of_rank(name, profile.rank.number)
-                profile.save(os.path.join(directory, name))
+            if self._ranks == frozenset([0]) or not profile.rank:
+                self._files.write(profile)
+            elif self._is_default:
+                self._files.write_job(profile, has_failed=sys.exc_info()[1] is not None)
+            else:
+                self._files.write(profile, profile.rank.number)
 
     def _with_peaks(self, data: ProfileData) -> Profile:
         if self._peaks is None or self._peaks == "measure":

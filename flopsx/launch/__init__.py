@@ -1,1 +1,1 @@
-"""Runs a user's program in this process, for `flopsx run`."""
+"""`flopsx run`: a launcher for a command, and an agent in each process that runs a model."""

@@ -17,7 +17,9 @@ from flopsx.measuring.restoring import Undo, clear_gradients, run_restored
 from flopsx.options import Options, check_count, takes_options
 
 
-@takes_options(without=("detail", "skip", "every", "unused_parameters", "log", "log_every"))
+@takes_options(
+    without=("detail", "skip", "every", "unused_parameters", "log", "log_every", "hang_after")
+)
 def measure(
     model: nn.Module,
     args: Any = (),

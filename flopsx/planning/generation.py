@@ -18,9 +18,9 @@ from flopsx.facade import Profile
 from flopsx.planning.device_emulation import emulate_device
 from flopsx.planning.request import Request
 from flopsx.profiler import Profiler
-from flopsx.result.memory import Memory
 from flopsx.result.node import Node
 from flopsx.result.op import Op
+from flopsx.result.parts.memory import Memory
 from flopsx.result.tables import Columns, combine_rows, node_table, nodes_in
 
 _CACHES = ("cache", "past_key_values", "cache_params")  # the output's key varies by release

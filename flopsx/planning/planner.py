@@ -17,7 +17,7 @@ from flopsx.planning.request import Request, describe
 from flopsx.planning.sizing import Sizer
 from flopsx.planning.training import run_step
 from flopsx.result.caveat import PLAIN, Caveat
-from flopsx.result.plan import Plan
+from flopsx.result.parts.plan import Plan
 
 
 def plan(request: Request, peaks: str | None, stage: configs.Stage) -> Profile:

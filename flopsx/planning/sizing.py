@@ -10,7 +10,7 @@ from itertools import pairwise
 from flopsx.analysis.prediction.capacity import needed_bytes
 from flopsx.facade import Profile
 from flopsx.planning.request import USUAL_RANK, Request
-from flopsx.result.plan import Sizing
+from flopsx.result.parts.plan import Sizing
 
 _MOST_GPUS = 4096
 _LARGEST_BATCH = 2**24

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from flopsx.result.cost import PhaseCosts
-from flopsx.result.memory import NodeMemory
 from flopsx.result.op import Shapes
+from flopsx.result.parts.memory import NodeMemory
 
 SIZES = ("params", "trainable_params", "active_params", "param_bytes")
 # Tells a weight's shards from its replicas on other ranks. It has the weight's number in its

@@ -11,15 +11,16 @@ from flopsx.result.caveat import Caveat
 from flopsx.result.cost import PHASES, Cost
 from flopsx.result.environment import BACKLOG, Call, Environment, Trace
 from flopsx.result.hardware import Hardware
-from flopsx.result.memory import Memory
 from flopsx.result.node import SIZES, Node
 from flopsx.result.op import Op, UncountedOp
-from flopsx.result.plan import Plan
+from flopsx.result.parts.hang import Hang, RankState
+from flopsx.result.parts.memory import Memory
+from flopsx.result.parts.plan import Plan
+from flopsx.result.parts.timeline import Timeline
+from flopsx.result.parts.unused import UnusedParameter
 from flopsx.result.ranks import Collective, Job, Lifetime, Rank
 from flopsx.result.steps import Generation, RunTimes, SlowStep, StepTimes, WarmUp
 from flopsx.result.tables import combine_rows
-from flopsx.result.timeline import Timeline
-from flopsx.result.unused import UnusedParameter
 
 # What wrappers add to the names in named_modules(). A profile leaves them out.
 _WRAPPER_NAMES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
@@ -66,6 +67,8 @@ class ProfileData:
     warm_up: WarmUp | None = None
     lifetime: Lifetime | None = None
     trace: Trace | None = None
+    hang: Hang | None = None
+    state: RankState | None = None
 
     @property
     def notes(self) -> tuple[str, ...]:

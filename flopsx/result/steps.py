@@ -31,13 +31,29 @@ class Stretch(NamedTuple):
     max: float
 
 
+class StepSize(NamedTuple):
+    """The seconds of `steps` with about as many `tokens`, such as a server's decode steps."""
+
+    steps: int
+    tokens: float
+    mean: float
+    max: float
+    slowest: int  # the index of the step that took `max`
+
+    @property
+    def usual(self) -> float | None:
+        """The mean without the slowest step."""
+        return (self.mean * self.steps - self.max) / (self.steps - 1) if self.steps > 1 else None
+
+
 @dataclass(frozen=True, slots=True)
 class StepTimes:
     """The seconds of every step after the first `skip`, whether or not it was observed.
 
     The quantiles are within 1%. `mean`, the standard `deviation` and the rates leave out compile
     time, as `wall_seconds` does. `histogram` has pairs of a bucket and a count. `series` has all
-    the steps in order, in at most 256 stretches.
+    the steps in order, in at most 256 stretches. `sizes` groups the steps by their tokens, if those
+    differ widely.
     """
 
     count: int
@@ -53,6 +69,16 @@ class StepTimes:
     follows_device: bool = False
     histogram: tuple[tuple[int, int], ...] = field(default=(), repr=False)
     series: tuple[Stretch, ...] = field(default=(), repr=False)
+    sizes: tuple[StepSize, ...] = field(default=(), repr=False)
+
+    def usual_for(self, tokens: float | None) -> float:
+        """The usual time of a step with so many tokens, where steps differ widely in that."""
+        if not (tokens and self.sizes):
+            return self.median
+        size = min(self.sizes, key=lambda each: abs(math.log(each.tokens / tokens)))
+        commonest = max(self.sizes, key=lambda each: each.steps)
+        # A step without a like can only be said to be slow if it is so for each of its tokens.
+        return size.usual or self.median * max(1.0, tokens / commonest.tokens)
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +99,7 @@ class SlowStep:
     region: str | None = None
     observed: bool = True
     rank: int | None = None
+    tokens: float | None = None
 
 
 class Excess(NamedTuple):
@@ -107,7 +134,8 @@ class WarmUp:
 class RunTimes(NamedTuple):
     """Seconds on the host's clock, which add up to the whole run.
 
-    `training` is the time of all steps, skipped ones included, without their waits for `data`.
+    `training` is the time of all steps, skipped ones included, without their waits for `data`. In
+    a run without a backward pass, that is `inference` instead. `idle` is a server's waits.
     """
 
     training: float
@@ -116,10 +144,25 @@ class RunTimes(NamedTuple):
     saving: float
     compiling: float
     other: float
+    inference: float = 0.0
+    idle: float = 0.0
 
     @property
     def seconds(self) -> float:
         return sum(self)
+
+    @property
+    def in_steps(self) -> float:
+        """The time of the steps, with their waits for data."""
+        return self.training + self.inference + self.data
+
+    def as_inference(self) -> "RunTimes":
+        return self._replace(training=0.0, inference=self.training)
+
+    def shortened(self, seconds: float) -> "RunTimes":
+        """Returns the times with so much less in the steps."""
+        less = {name: max(0.0, getattr(self, name) - seconds) for name in ("training", "inference")}
+        return self._replace(**less)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from flopsx.result.caveat import PLAIN
 from flopsx.result.cost import PHASES
-from flopsx.result.unused import NEVER_RAN, SOME_STEPS
+from flopsx.result.parts.unused import NEVER_RAN, SOME_STEPS
 from flopsx.storage.document import HEAD, TABLES, Layout
 from flopsx.storage.values import DamageError, convert
 

@@ -92,10 +92,13 @@ def _read(source: Source, advance: Callable[[float], None]) -> ProfileData:
     total, job = tables.total(), header.distributed or Distributed()
     data, compiling = (sum(b - a for a, b in each) / 1e9 for each in (host.loading, host.compiling))
     wall = max(0.0, seconds(end - start) - compiling)
+    run = RunTimes(max(0.0, wall - data), data, 0.0, 0.0, compiling, 0.0)
+    ops = tables.ops()
+    trains = not ops or any(op.phase != "forward" for op in ops)
     return ProfileData(
         total=total,
         regions=tables.regions(),
-        ops=tables.ops(),
+        ops=ops,
         unused_parameters=(),
         steps=len(host.steps) or 1,
         wall_seconds=wall,
@@ -103,7 +106,7 @@ def _read(source: Source, advance: Callable[[float], None]) -> ProfileData:
         environment=_environment(events, header, host, tables),
         collectives=tables.collectives(job.world_size if job.pg_count == 1 else None),
         caveats=tuple(_caveats(events, header, host, counting)),
-        run=RunTimes(max(0.0, wall - data), data, 0.0, 0.0, compiling, 0.0),
+        run=run if trains else run.as_inference(),
         trace=Trace(
             *(
                 device.kernels,

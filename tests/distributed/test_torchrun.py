@@ -1,4 +1,4 @@
-"""`torchrun -m flopsx run`, and then `flopsx merge`."""
+"""`torchrun -m flopsx run`, and then `flopsx merge`. tests/jobs has `flopsx run torchrun`."""
 
 import pytest
 
@@ -14,7 +14,7 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
 optimizer = torch.optim.SGD(model.parameters())
 for step in range(5):
     if (step, dist.get_rank()) == (2, 1):
-        os._exit(3)
+        os.kill(os.getpid(), 9)
     model(torch.ones(4, 8)).sum().backward()
     optimizer.step()
 """

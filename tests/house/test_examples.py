@@ -83,7 +83,9 @@ def blocks(page, language):
 
 def commands(page):
     lines = (line for block in blocks(page, "sh") for line in block.splitlines())
-    return [shlex.split(line, comments=True) for line in lines if line.startswith("flopsx ")]
+    # tests/jobs runs torchrun, with fewer ranks and on loopback.
+    own = (line for line in lines if line.startswith("flopsx ") and "torchrun" not in line)
+    return [shlex.split(line, comments=True) for line in own]
 
 
 def run(arguments, folder, **variables):

@@ -17,9 +17,13 @@ from tests.helpers import ROOT, batch, linear, observe
 
 FSDP = "torch.distributed.fsdp"
 
-# The one file that uses it, and what it uses.
+# The files that use it, and what it uses.
 ATTRIBUTES = [
-    ("module_calls.py", "torch.nn:Module._call_impl"),
+    ("module_calls.py sitecustomize.py stacks.py", "torch.nn:Module._call_impl"),
+    ("groups.py", "torch.distributed:distributed_c10d._world"),
+    ("groups.py", "torch.distributed:ProcessGroup._get_sequence_number_for_group"),
+    ("groups.py waits.py", "torch.distributed:ProcessGroup._device_types"),
+    ("groups.py", "torch.distributed:ProcessGroup._get_backend"),
     ("contents.py", "torch:Tensor._cdata"),
     ("formulas.py", "torch._C:_get_schema"),
     ("formulas.py", "torch._C:_DisableTorchDispatch"),
@@ -80,9 +84,9 @@ def users_of(name):
 
 
 @pytest.mark.parametrize(("user", "path"), ATTRIBUTES)
-def test_an_attribute_exists_and_has_one_user(user, path):
+def test_an_attribute_exists_and_has_its_known_users(user, path):
     assert resolve(path) is not None
-    assert users_of(re.split("[.:]", path)[-1]) == {user}
+    assert users_of(re.split("[.:]", path)[-1]) == set(user.split())
 
 
 @pytest.mark.parametrize(("user", "path", "name"), FIELDS)

@@ -94,7 +94,7 @@ def test_the_whole_run_and_its_work_are_known_and_each_rank_has_its_files(tmp_pa
     monkeypatch.setattr("flopsx.capture.distributed.rank._place_from_launcher", lambda: (0, 2))
     train(tmp_path, FlopsxCallback(ranks="all"))
     profile = flopsx.load(tmp_path / "flopsx.rank0.json")
-    assert (profile.run, profile.samples) == ((12, 0, 120, 200, 0, 0), 5 * 8)
+    assert (profile.run, profile.samples) == ((12, 0, 120, 200, 0, 0, 0, 0), 5 * 8)
 
 
 @pytest.mark.filterwarnings("ignore")

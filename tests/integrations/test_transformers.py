@@ -118,7 +118,7 @@ def test_the_whole_run_and_its_work_are_known(tmp_path, monkeypatch):
     monkeypatch.setattr(Model, "forward", timed)
     callback = FlopsxCallback(log=lambda _, step: steps.append(step), log_every=3, timeline=1)
     _, logs = train(tmp_path, callback)
-    assert callback.profile.run == (6 * 2, 0, 2 * 4 * 10, 0, 0, 0)
+    assert callback.profile.run == (6 * 2, 0, 2 * 4 * 10, 0, 0, 0, 0, 0)
     assert (callback.profile.samples, steps) == (5 * 8, [3, 6])
     assert [each["flopsx/samples_per_second"] for each in logs] == [4, 4, 4]
     assert (tmp_path / "flopsx.trace.json").exists()

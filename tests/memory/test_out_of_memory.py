@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 import flopsx
-from tests.cli.programs import python
 from tests.helpers import Calls, batch, linear
+from tests.jobs.programs import python
 
 TOO_MUCH = 2**50
 

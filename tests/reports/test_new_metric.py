@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.cli.programs import python
 from tests.helpers import ROOT
+from tests.jobs.programs import python
 
 DECLARED = """
         Metric("trial_bytes", "spilled", "bytes", "measured"),

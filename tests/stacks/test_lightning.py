@@ -13,7 +13,8 @@ pytestmark = pytest.mark.stacks
 def test_rank_zero_has_its_steps_and_one_all_reduce_for_each(tmp_path):
     pytest.importorskip("lightning")
     assert launch("tests.stacks.lightning_job", folder=tmp_path) == [4, 4]
-    profile = flopsx.load(tmp_path / "flopsx.json")
+    job, profile = (flopsx.load(tmp_path / f"flopsx{x}.json") for x in ("", ".rank0"))
+    assert (job.job.world_size, work(job)) == (2, (3, 24, 120))
     assert work(profile) == (3, 12, 60)
     assert macs(profile.total) == macs(profile["head"]) == (60 * 128, 2 * 60 * 128, 0)
     assert profile["evaluation"].forward.macs == 16 * 5 * 128

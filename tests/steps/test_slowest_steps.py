@@ -125,7 +125,7 @@ def test_compiling_holds_a_step_up_but_is_no_wall_time(elapse):
     slowest = [(each.index, each.seconds, each.cause) for each in profile.slowest_steps[:2]]
     assert slowest == [(0, 51, "compiling"), (3, 51, "compiling")]
     assert (profile.wall_seconds, profile.step_times.samples_per_second) == (5, 3)
-    assert profile.run == (5, 0, 0, 0, 100, 0)
+    assert profile.run == (0, 0, 0, 0, 100, 0, 5, 0)
 
 
 def test_a_transform_that_compiles_is_not_counted_as_loading_too(elapse):
@@ -133,4 +133,4 @@ def test_a_transform_that_compiles_is_not_counted_as_loading_too(elapse):
     double = torch.compile(lambda x: x * 2, backend=lambda graph, _: elapse(50) or graph.forward)
     with flopsx.profile() as profiler:
         list(DataLoader(range(2), collate_fn=lambda _: elapse(1) or double(batch())))
-    assert profiler.result().run == (0, 2, 0, 0, 50, 0)
+    assert profiler.result().run == (0, 2, 0, 0, 50, 0, 0, 0)

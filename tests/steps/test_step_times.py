@@ -48,7 +48,7 @@ def test_the_warm_up_is_left_out_but_keeps_its_indices(elapse):
     assert (profile.steps, profile.step_times.count, profile.step_times.max) == (2, 4, 3)
     assert profile.slowest_steps[0] == SlowStep(3, 3.0, observed=False)
     assert (profile.samples, profile.tokens, profile.step_times.samples_per_second) == (12, None, 4)
-    assert profile.run == (24, 0, 0, 0, 0, 0)
+    assert profile.run == (0, 0, 0, 0, 0, 0, 24, 0)
 
 
 def test_a_last_step_without_a_boundary_counts_once(elapse):
@@ -137,7 +137,7 @@ def test_a_merge_adds_the_work_up_and_names_the_rank_that_was_waited_for(elapse,
     assert job.step_times.samples_per_second == pytest.approx(32 / 8 + 32 / 7.9)
     assert job.step_times.median == pytest.approx(1, rel=0.01)
     assert job.slowest_steps == (SlowStep(2, 5.0, None, None, "loading", 3.9, rank=1),)
-    assert job.run.training == pytest.approx(7.95)
+    assert job.run.inference == pytest.approx(7.95)
 
 
 def test_ranks_that_share_a_model_do_not_count_their_samples_twice(elapse):

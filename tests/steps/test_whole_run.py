@@ -39,7 +39,7 @@ def test_the_parts_add_up_to_the_run(elapse, tmp_path):
         ahead.join()
 
     profile = found(program, skip=1, every=2)
-    assert profile.run == (6 * 2, 6 * 0.5, 2 * 2.5, 2 * 30, 0, 1000 + 31.5)
+    assert profile.run == (6 * 2, 6 * 0.5, 2 * 2.5, 2 * 30, 0, 1000 + 31.5, 0, 0)
     assert (profile.step_times.count, profile.step_times.max, profile.samples) == (5, 2.5, 12)
     assert "loading" in [each.kind for each in profile.analysis.findings]
 

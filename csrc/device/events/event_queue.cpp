@@ -71,6 +71,11 @@ void EventQueue::poll(bool is_final) {
   });
 }
 
+const Row* EventQueue::oldest_unfinished() {
+  const std::lock_guard lock(reader_);
+  return unread() ? at(next_with_event(read_.load())).row : nullptr;
+}
+
 std::uint64_t EventQueue::next_with_event(std::uint64_t index) const {
   while (!at(index).event) ++index;
   return index;

@@ -34,6 +34,9 @@ class EventQueue {
   // wait for another reader, and it never waits for the device.
   void poll(bool is_final = false);
 
+  // The row of the first interval that the stream has not finished, if it has one.
+  const Row* oldest_unfinished();
+
   // The first event is never reused, since the first step is timed from it.
   RecordedEvent first_event() const { return {first_.load(), stream_.device}; }
 

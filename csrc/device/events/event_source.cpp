@@ -60,6 +60,16 @@ void EventSource::end_step() {
   if (first_track_.load()) has_ended_step_.store(true, std::memory_order_relaxed);
 }
 
+const Row* EventSource::oldest_unfinished() {
+  collect();
+  const Row* found = nullptr;
+  tracks_.for_each([&](const MapKey&, Track& track) {
+    const Row* row = track.queue.oldest_unfinished();
+    if (row && (!found || track.state.computes())) found = row;
+  });
+  return found;
+}
+
 std::uint64_t EventSource::unfinished() {
   collect();
   std::uint64_t unread = 0;

@@ -28,6 +28,7 @@ class EventSource final : public TimeSource {
   }
   void collect() override;
   RecordedEvent first_event() const override;
+  const Row* oldest_unfinished() override;
   std::uint64_t unfinished() override;
   std::uint64_t drain() override;
   void for_each_stream(const std::function<void(const StreamId&)>& visit) override;

@@ -8,6 +8,7 @@
 #include "device/kernels/kernel_source.h"
 #include "python/bindings/compiled_bindings.h"
 #include "python/bindings/device_bindings.h"
+#include "python/bindings/job_bindings.h"
 #include "python/bindings/library_bindings.h"
 #include "python/bindings/memory_bindings.h"
 #include "python/bindings/step_bindings.h"
@@ -17,6 +18,7 @@
 #include "python/user_formulas.h"
 #include "python/values.h"
 #include "recording/snapshot.h"
+#include "torch/backward/engine.h"
 #include "torch/collectives/collectives.h"
 #include "torch/compiled/generated_code.h"
 #include "torch/control/observe.h"
@@ -72,7 +74,9 @@ std::shared_ptr<Recording> make_recording(bool counts_ops, bool kernel_records,
     if (!kernel_records) return std::make_unique<EventSource>(guard_events(), status, limits);
     return std::make_unique<KernelSource>(guard_events(), status, limits, table, counts_ops);
   };
-  return std::make_shared<Recording>(counts_ops, guard_events(), make_source);
+  auto recording = std::make_shared<Recording>(counts_ops, guard_events(), make_source);
+  recording->backward.calls_before = engine_calls_so_far();
+  return recording;
 }
 
 void bind_recording(py::module_& module) {
@@ -194,6 +198,7 @@ PYBIND11_MODULE(_native, module) {
   bind_device(module);
   bind_compiled(module);
   bind_libraries(module);
+  bind_jobs(module);
   bind_memory(module);
   bind_timeline(module);
   bind_steps(module);

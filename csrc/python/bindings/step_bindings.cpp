@@ -7,6 +7,7 @@
 #include "python/values.h"
 #include "recording/snapshot.h"
 #include "recording/steps/step_log.h"
+#include "torch/backward/engine.h"
 #include "torch/compiled/generated_code.h"
 #include "torch/device/guard_events.h"
 #include "torch/scopes/updates.h"
@@ -54,7 +55,7 @@ py::dict slow_step(const Step& step, const Reading& reading) {
   }
   const auto& on_device = step.device_slowdown;
   return py::dict("index"_a = step.index, "seconds"_a = step.seconds, "observed"_a = step.observed,
-                  "follows_device"_a = step.follows_device,
+                  "tokens"_a = step.tokens, "follows_device"_a = step.follows_device,
                   "host_seconds"_a = step.host_seconds - usual.host_seconds,
                   "loading"_a = step.loading - usual.loading,
                   "collecting"_a = step.collecting - usual.collecting,
@@ -73,13 +74,17 @@ py::dict figures(const Reading& reading) {
   for (const auto& [first, steps, sum, min, max] : all.series) {
     series.append(py::make_tuple(first, steps, sum / static_cast<double>(steps), min, max));
   }
+  py::list sizes;
+  for (const auto& [steps, tokens, sum, max, slowest] : all.sizes) {
+    if (steps) sizes.append(py::make_tuple(steps, tokens / steps, sum / steps, max, slowest));
+  }
   const auto rate = [](StepStatistics::Rate each) {
     return each.seconds > 0 ? Work(each.work / each.seconds) : Work();
   };
   return py::dict("count"_a = all.count, "mean"_a = all.mean, "squares"_a = all.squares,
                   "on_device"_a = all.on_device, "samples_per_second"_a = rate(all.samples),
                   "tokens_per_second"_a = rate(all.tokens), "histogram"_a = histogram,
-                  "series"_a = series);
+                  "series"_a = series, "sizes"_a = sizes);
 }
 
 // Keeps the recording alive, since the snapshot's shapes point into it.
@@ -140,6 +145,8 @@ void bind_steps(py::module_& module) {
       .def("garbage_seconds", &StepLog::garbage_seconds)
       .def("add", &StepLog::add)
       .def("extend", &StepLog::extend)
+      .def("drop_device_time", &StepLog::drop_device_time)
+      .def("usual_seconds", &StepLog::usual_seconds)
       .def("fixed_share", [](const StepLog& self) { return self.cost().fixed_share(); })
       .def("observation_cost",
            [](const StepLog& self) -> std::optional<std::pair<double, double>> {
@@ -159,6 +166,9 @@ void bind_steps(py::module_& module) {
         return py::reinterpret_steal<py::object>(columns);
       });
 
+  module.def("has_run_backward", [](const Recording& recording) {
+    return engine_calls_so_far() != recording.backward.calls_before;
+  });
   module.def("idle_seconds", [](const Recording& recording) { return recording.idle_seconds(); });
   module.def("add_parameter_shape",
              [](Recording& recording, const std::vector<std::int64_t>& sizes) {

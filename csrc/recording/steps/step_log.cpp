@@ -28,7 +28,7 @@ void StepLog::pause() {
 }
 
 void StepLog::restart() {
-  collecting_ = 0;
+  collecting_ = idle_ = 0;
   mark(Lap::dropped);
 }
 
@@ -44,6 +44,7 @@ void StepLog::note_collection(bool begins) {
 void StepLog::end_step(const StepFacts& facts) {
   static_cast<StepFacts&>(latest_) = facts;
   latest_.collecting = std::exchange(collecting_, 0);
+  const double idle = std::exchange(idle_, 0);
   collected_ += facts.observed * latest_.collecting;
   facts.observed ? host_times_.read(recording_->table, latest_.ticks) : latest_.ticks.clear();
   const bool shares_event = std::exchange(shares_first_event_, false);
@@ -54,7 +55,8 @@ void StepLog::end_step(const StepFacts& facts) {
   if (shares_event) laps_.begin_at(recording_->source().first_event());
   // `seconds` becomes the device's time. A shared first event misses the time before the first op,
   // so the host's time then stays as a lower bound.
-  latest_.seconds = shares_event ? facts.seconds : 0;
+  latest_.seconds = shares_event || idle > 0 ? facts.seconds : 0;
+  latest_.added_seconds = -idle;
   laps_.mark(is_running_ ? Lap::last_part : Lap::paused_at_end);
   pending_.push_back(latest_);
   // The observed step has shown that the program does not work on the device after all.

@@ -39,12 +39,15 @@ class StepLog {
           bool shares_first_event);
 
   DeviceLaps& laps() { return laps_; }
+  double usual_seconds() const { return all_.count ? all_.median_seconds() : 0; }
   const ObservationCost& cost() const { return cost_; }
 
   void resume();
   void pause();
   // Discards the open step's time so far, and starts the step again.
   void restart();
+  // Takes an idle time out of the device's time for the open step.
+  void drop_device_time(double seconds) { idle_ += seconds; }
   void note_collection(bool begins);
   // The time spent on garbage collection in observed steps.
   double garbage_seconds(bool open_step_counts) const {
@@ -75,6 +78,7 @@ class StepLog {
   bool shares_first_event_;
   bool is_running_ = false;
   bool has_paused_ = false;
+  double idle_ = 0;
   double collected_ = 0;
   double collecting_ = 0;
   Tick collection_began_ = 0;

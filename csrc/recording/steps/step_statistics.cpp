@@ -19,6 +19,11 @@ void StepStatistics::add(const Step& step) {
   squares += distance * (seconds - mean);
   if (step.samples) samples = {samples.work + *step.samples, samples.seconds + seconds};
   if (step.tokens) tokens = {tokens.work + *step.tokens, tokens.seconds + seconds};
+  if (step.tokens && *step.tokens >= 1) {
+    Size& size = sizes[std::min<std::size_t>(std::ilogb(*step.tokens) / 2, sizes.size() - 1)];
+    if (seconds > size.max) size.max = seconds, size.slowest = step.index;
+    ++size.steps, size.tokens += *step.tokens, size.sum += seconds;
+  }
   add_to_histogram(step.seconds);
   add_to_series(step);
   if (step.seconds > least_slow_) add_to_slowest(step);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -55,6 +56,15 @@ class StepStatistics {
     double seconds = 0;
   };
 
+  // The steps whose numbers of tokens lie within one factor of four.
+  struct Size {
+    std::uint64_t steps = 0;
+    double tokens = 0, sum = 0, max = 0;
+    std::uint64_t slowest = 0;  // the index of the step that took `max`
+  };
+
+  double median_seconds() const { return std::pow(kBucketRatio, median_ + 0.5) / 1e9; }
+
   StepStatistics() { series.reserve(kStretches); }
 
   static std::size_t bucket_of(double seconds);
@@ -73,6 +83,7 @@ class StepStatistics {
   double squares = 0;
   Rate samples;
   Rate tokens;
+  std::array<Size, 16> sizes{};
   std::vector<Stretch> series;
   std::vector<Step> slowest;  // slowest first
   std::array<std::uint64_t, kBuckets> histogram{};

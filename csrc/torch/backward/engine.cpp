@@ -19,11 +19,13 @@ using torch::autograd::variable_list;
 
 VtableOverride<Engine> engine_override;
 std::atomic<int> passes_creating_graphs{0};
+std::atomic<std::uint64_t> engine_calls{0};
 
 variable_list execute(Engine* engine, const edge_list& roots, const variable_list& inputs,
                       bool keep_graph, bool create_graph, bool accumulate,
                       const edge_list& outputs) {
   passes_creating_graphs += create_graph;
+  ++engine_calls;
   ThreadState& caller = ThreadState::current();
   caller.first_unplaced_node = next_node_number();
   ++caller.engine_calls;
@@ -91,6 +93,8 @@ void watch_engine(bool on) {
   engine_override.install(engine, {{&Engine::execute, execute},
                                    {&Engine::get_default_saved_variable_hooks, saved_hooks}});
 }
+
+std::uint64_t engine_calls_so_far() { return engine_calls; }
 
 bool is_creating_graph() { return passes_creating_graphs.load() != 0; }
 

@@ -14,6 +14,9 @@ namespace flopsx {
 // Overrides two virtual methods of autograd's engine, or restores them.
 void watch_engine(bool on);
 
+// The backward passes that have been started under any profile, in observed steps or not.
+std::uint64_t engine_calls_so_far();
+
 // Whether a backward pass with `create_graph` is running on any thread.
 bool is_creating_graph();
 

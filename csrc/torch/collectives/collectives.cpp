@@ -10,6 +10,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "torch/backward/nodes.h"
+#include "torch/device/guard_events.h"
 #include "torch/scopes/updates.h"
 #include "torch/taps/operands/describe.h"
 #include "torch/taps/tap.h"
@@ -258,8 +259,13 @@ class CollectiveTap final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
     const auto run = [&] { op.redispatchBoxed(keys_below_tap(keys), stack); };
-    if (!is_armed()) return run();
     ThreadState& state = ThreadState::current();
+    const bool is_logged = state.thread_recording && state.recording()->collectives.is_on &&
+                           !functional_ && !state.in_collective && kind_ != unmatched_wait;
+    if (is_logged) log(state, op.schema(), keys, *stack);
+    // A back end may build one collective out of others.
+    state.in_collective |= is_logged;
+    const auto done = c10::make_scope_exit([&] { state.in_collective &= !is_logged; });
     if (!is_observed(state)) return run();
 
     const c10::FunctionSchema& schema = op.schema();
@@ -307,6 +313,33 @@ class CollectiveTap final : public c10::OperatorKernel {
   }
 
  private:
+  void log(ThreadState& state, const c10::FunctionSchema& schema, c10::DispatchKeySet keys,
+           const c10::Stack& stack) const {
+    const auto group_at = schema.argumentIndexWithName("process_group");
+    if (!group_at || keys.has_backend(c10::BackendComponent::MetaBit)) return;
+    const auto arguments = torch::jit::last(stack, schema.arguments().size());
+    const Group group = group_in(arguments[*group_at]);
+    CollectiveLog::Call call{.group = std::string(group.name), .kind = kind_};
+    if (is_numbered_) {
+      call.number = sequence_number_of(group.object) + 1;
+    } else if (const c10::IValue& peer =
+                   arguments[std::min<std::size_t>(*group_at + 1, arguments.size() - 1)];
+               peer.isInt() && schema.arguments()[*group_at + 1].name() != "tag") {
+      call.peer = static_cast<int>(peer.toInt());
+    } else {
+      return;  // a receive from any rank
+    }
+    if (!state.in_claimed_op) state.arena.reset();
+    call.bytes = has_data_ ? largest_buffer(arguments, state.arena) : 0;
+    std::optional<DeviceId> where;
+    for_each_tensor(arguments[0], [&](const at::Tensor& tensor) {
+      if (tensor.is_cpu() || tensor.unsafeGetTensorImpl()->is_python_dispatch()) return;
+      where = {static_cast<std::uint8_t>(tensor.device().type()), tensor.device().index()};
+    });
+    Recording& recording = *state.recording();
+    recording.collectives.add(std::move(call), where, guard_events(), recording.device_status);
+  }
+
   const OpId kind_;
   const bool functional_;
   const bool has_data_;

@@ -65,6 +65,7 @@ inline void OpCall::take_place(const Frame& frame) {
   epoch_ = state_.epoch();
   key_.scope = frame.place.scope;
   key_.phase = frame.place.phase;
+  state_.thread_recording->running_op.store(key_.pack(), std::memory_order_relaxed);
 }
 
 bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {

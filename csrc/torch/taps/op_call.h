@@ -38,6 +38,9 @@ class OpCall {
   OpCall(const TypedTap& typed, c10::DispatchKeySet keys);
   [[gnu::always_inline]] ~OpCall() {
     state_.in_claimed_op &= !claims_;
+    if (key_.op != kNoOp && state_.thread_recording) {
+      state_.thread_recording->running_op.store(0, std::memory_order_relaxed);
+    }
     if (frame_) [[unlikely]] {
       leave(frame_);
     }

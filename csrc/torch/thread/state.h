@@ -65,6 +65,7 @@ class ThreadState {
 
   // An op with a formula is running, so the ops inside it are not counted.
   bool in_claimed_op = false;
+  bool in_collective = false;
   bool has_inherited = false;  // this thread has the scope of the thread that forked its work
   unsigned muted = 0;
   unsigned open_calls = 0;    // module calls in progress

@@ -47,7 +47,7 @@ class Evidence:
         """The time that is lost to data loading. A device with queued work loses nothing."""
         if not ((run := self.profile.run) and run.data):
             return 0.0
-        seconds = self.wall * run.data / (run.training + run.data)
+        seconds = self.wall * run.data / run.in_steps
         return seconds if self.idle is None else min(seconds, self.idle)
 
     def share(self, seconds: float) -> float:

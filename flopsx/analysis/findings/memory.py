@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from flopsx.analysis.findings.finding import Finding
-from flopsx.result.memory import Memory, OutOfMemory, describe_kinds
 from flopsx.result.node import Node
 from flopsx.result.op import Op
+from flopsx.result.parts.memory import Memory, OutOfMemory, describe_kinds
 from flopsx.result.profile import ProfileData
 from flopsx.units import block_pattern, describe_bytes, where
 

@@ -36,7 +36,10 @@ def step_findings(evidence: Evidence) -> Iterator[Finding]:
     profile = evidence.profile
     times = profile.step_times
     if times and times.count >= _LEAST_STEPS and times.median and times.mean:
-        yield from _stalls(profile, times, _occasional_generation(profile, times))
+        if times.sizes:
+            yield from _stalls_by_size(profile, times)
+        else:
+            yield from _stalls(profile, times, _occasional_generation(profile, times))
         yield from _drift(times)
     if evidence.wall and (share := evidence.for_data / evidence.wall) >= _LEAST_LOADING:
         yield Finding(
@@ -105,6 +108,34 @@ def _stalls(profile: ProfileData, times: StepTimes, generating: float) -> Iterat
         text += f" Calls of generate() explain up to {generating / lost:.0%} of the lost time."
     text += " " + _REMEDIES.get(typical.cause or "", _IN_A_VIEWER if profile.trace else _NO_CAUSE)
     yield Finding("stall", share, text, typical.module, region=typical.region, phase=typical.phase)
+
+
+def _stalls_by_size(profile: ProfileData, times: StepTimes) -> Iterator[Finding]:
+    """Compare each step with those of about as many tokens, as prefill with prefill."""
+    # The slowest step of each size is known, even if larger steps have taken its place in the list.
+    known = {
+        each.slowest: SlowStep(each.slowest, each.max, tokens=each.tokens) for each in times.sizes
+    }
+    known |= {step.index: step for step in profile.slowest_steps}
+    steps = (step for step in known.values() if step.index and step.cause != "compiling")
+    losses = [
+        (step.seconds - usual, step)
+        for step, usual in ((step, times.usual_for(step.tokens)) for step in steps)
+        if step.seconds >= max(_STALL_RATIO * usual, usual + _LEAST_STALL_SECONDS)
+    ]
+    share = min(1.0, sum(lost for lost, _ in losses) / (times.mean * times.count))
+    if share < _LEAST_STALL_SHARE:
+        return
+    lost, worst = max(losses, key=lambda each: each[0])
+    cause = describe_cause(worst)
+    ratio = worst.seconds / (worst.seconds - lost)
+    text = (
+        f"At least {len(losses):,} of {times.count:,} steps stalled, which cost {share:.1%} of the "
+        f"time. Step {worst.index:,} took {ratio:,.1f} times as long as others with about as many "
+        f"tokens. {f'It lost the time {cause}. ' if cause else ''}"
+        f"{_REMEDIES.get(worst.cause or '', _NO_CAUSE)}"
+    )
+    yield Finding("stall", share, text, worst.module, region=worst.region, phase=worst.phase)
 
 
 def _drift(times: StepTimes) -> Iterator[Finding]:

@@ -63,10 +63,14 @@ class Ranks(Probe):
             self._carefully(self._fingerprints.collect)
         return {}
 
-    def contribute(self, draft: Draft) -> None:
+    def rank(self) -> Rank | None:
         self._look()
-        if place := self._place or _place_from_launcher():
-            draft.fields["rank"] = Rank(*place, _job_id(), tuple(sorted(self._stages)))
+        place = self._place or _place_from_launcher()
+        return place and Rank(*place, _job_id(), tuple(sorted(self._stages)))
+
+    def contribute(self, draft: Draft) -> None:
+        if place := self.rank():
+            draft.fields["rank"] = place
             draft.fields["lifetime"] = self._lifetime
             if place[1] > 1 and not draft.is_window:
                 draft.node_columns["fingerprints"] = fingerprints_of(draft.tree)

@@ -22,7 +22,7 @@ from flopsx.capture.modules.sites import Site
 from flopsx.capture.modules.tree import Branch, Tree
 from flopsx.result.caveat import Kind
 from flopsx.result.cost import PHASES
-from flopsx.result.memory import KINDS, Growth, Memory, NodeMemory, OutOfMemory
+from flopsx.result.parts.memory import KINDS, Growth, Memory, NodeMemory, OutOfMemory
 from flopsx.units import block_pattern, describe_bytes, where
 
 _MOST_HOLDERS = 5

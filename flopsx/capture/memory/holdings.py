@@ -18,7 +18,7 @@ from flopsx.capture.modules.contents import buffers_of, parameters_of
 from flopsx.capture.modules.sites import Site
 from flopsx.capture.native import native
 from flopsx.capture.probe.heap import instances_of
-from flopsx.result.memory import KINDS
+from flopsx.result.parts.memory import KINDS
 
 _PARAMETERS, _BUFFERS, _GRADIENTS, _OPTIMIZER = map(
     list(KINDS).index, ("parameters", "buffers", "gradients", "optimizer")

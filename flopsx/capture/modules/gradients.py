@@ -26,7 +26,7 @@ from flopsx.capture.probe.patches import Method, Patch
 from flopsx.capture.warning import as_message, warn
 from flopsx.options import Options
 from flopsx.result.caveat import Kind
-from flopsx.result.unused import (
+from flopsx.result.parts.unused import (
     NEVER_RAN,
     NO_EFFECT,
     NO_USE,

@@ -167,6 +167,11 @@ class StepClock:
             min(self._mark[0], self._open_seconds), self._open_seconds - seconds
         )
 
+    def drop_wait(self, seconds: float) -> None:
+        """Take a wait out of the open step, and out of the device's time for it."""
+        self.drop_seconds(seconds)
+        self.log.drop_device_time(seconds)
+
     def drop_open_step(self) -> None:
         """Forget the open step, which turned out to be no step."""
         self._lap()

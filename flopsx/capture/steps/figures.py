@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
@@ -19,6 +19,7 @@ from flopsx.result.metrics import device_seconds_of
 from flopsx.result.steps import (
     RunTimes,
     SlowStep,
+    StepSize,
     StepTimes,
     Stretch,
     bucket_of,
@@ -83,7 +84,11 @@ class StepFigures(Probe):
             return
         if share := totals["overhead"][0]:
             draft.fields["overhead_seconds"] = share * totals["wall_seconds"]
-        draft.fields["run"] = RunTimes._make(totals[f"run.{name}"] for name in RunTimes._fields)
+        run = RunTimes._make(totals[f"run.{name}"] for name in RunTimes._fields)
+        recording = self.context.recording
+        if not (native.has_run_backward(recording) or recording.optimizer_steps()):
+            run = run.as_inference()
+        draft.fields["run"] = run
         # Where inputs proved ambiguous, the earlier steps' rates cannot be trusted either.
         known = [name for name in ("samples", "tokens") if totals[name] is not None]
         if times := step_times(totals["step_log"], known):
@@ -101,6 +106,7 @@ def step_times(reading: native.StepReading, rates: Collection[str] = ()) -> Step
     if not (count := figures["count"]):
         return None
     series, histogram = tuple(map(Stretch._make, figures["series"])), tuple(figures["histogram"])
+    sizes = tuple(map(StepSize._make, figures["sizes"]))
     least, most = min(each.min for each in series), max(each.max for each in series)
     median, p90, p99 = quantiles(histogram, least, most)
     return StepTimes(
@@ -117,7 +123,12 @@ def step_times(reading: native.StepReading, rates: Collection[str] = ()) -> Step
         follows_device=2 * figures["on_device"] >= count,
         histogram=histogram,
         series=series,
+        sizes=sizes if "tokens" in rates and _differ_widely(sizes) else (),
     )
+
+
+def _differ_widely(sizes: Sequence[StepSize]) -> bool:
+    return len(sizes) > 1 and sizes[-1].tokens >= 4 * sizes[0].tokens
 
 
 def _at_least(times: StepTimes, device_seconds: float) -> StepTimes:
@@ -145,7 +156,9 @@ def slowest_steps(
 
 
 def explained(step: Mapping[str, Any], median: float, places: Mapping[int, Place]) -> SlowStep:
-    plain = SlowStep(step["index"], step["seconds"], observed=step["observed"])
+    plain = SlowStep(
+        step["index"], step["seconds"], observed=step["observed"], tokens=step["tokens"]
+    )
     if (lost := step["seconds"] - median) <= 0:
         return plain
     owners: defaultdict[_Suspect, float] = defaultdict(float)

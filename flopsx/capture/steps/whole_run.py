@@ -14,7 +14,7 @@ class WholeRun:
         self._excluded = excluded
         self.seconds = 0.0  # before the latest start
         self._since: float | None = None
-        self._data = self._compiling = 0.0
+        self.data = self._compiling = self._idle = 0.0
 
     def start(self) -> None:
         self._since = time.perf_counter()
@@ -29,7 +29,7 @@ class WholeRun:
 
     def add_loading(self, seconds: float) -> None:
         if not self._excluded.has_region():  # an evaluation's data is part of it
-            self._data += seconds
+            self.data += seconds
             self._clock.add_loading(seconds)
 
     def add_compiling(self, seconds: float) -> None:
@@ -37,10 +37,16 @@ class WholeRun:
         self._clock.leave_out(seconds)
         self._excluded.leave_out(seconds)
 
+    def add_idle(self, seconds: float) -> None:
+        self._idle += seconds
+        self._clock.drop_wait(seconds)
+
     def times(self) -> RunTimes:
+        """The time of the steps is given as `training`. StepFigures knows if it was inference."""
         evaluation, saving = map(self._excluded.seconds_of, (EVALUATION, SAVING))
-        parts = self._clock.training_seconds(), self._data, evaluation, saving, self._compiling
-        return RunTimes(*parts, max(0.0, self._seconds_so_far() - sum(parts)))
+        parts = self._clock.training_seconds(), self.data, evaluation, saving, self._compiling
+        other = max(0.0, self._seconds_so_far() - sum(parts) - self._idle)
+        return RunTimes(*parts, other, idle=self._idle)
 
     def _seconds_so_far(self) -> float:
         return self.seconds + (0.0 if self._since is None else time.perf_counter() - self._since)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from flopsx.capture.assemble.places import Place
+from flopsx.result.parts.timeline import Label
 from flopsx.result.tables import Columns
-from flopsx.result.timeline import Label
 from flopsx.units import describe_shapes
 
 Path = tuple[int, ...]  # the numbers of labels, outermost first

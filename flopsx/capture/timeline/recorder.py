@@ -13,7 +13,7 @@ from flopsx.capture.timeline import tracks
 from flopsx.capture.timeline.paths import Key, Paths
 from flopsx.options import Options
 from flopsx.result.caveat import Kind
-from flopsx.result.timeline import KeptStep, Timeline
+from flopsx.result.parts.timeline import KeptStep, Timeline
 
 SLOWEST_STEPS = 5
 

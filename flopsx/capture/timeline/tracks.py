@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from flopsx.capture.timeline.paths import Path, Paths
-from flopsx.result.timeline import Track
+from flopsx.result.parts.timeline import Track
 
 _START = itemgetter(0)
 

@@ -45,9 +45,23 @@ def is_trace(path: PathLike) -> bool:
 
 def path_of_rank(path: str, rank: int) -> str:
     """Inserts the rank before a file's suffix: p.trace.json becomes p.rank3.trace.json."""
+    return _with_label(path, f"rank{rank}")
+
+
+def path_of_job(path: str, number: int) -> str:
+    """The first job of a command has the path itself, and the second one p.job2.json."""
+    return path if number == 1 else _with_label(path, f"job{number}")
+
+
+def as_profile(path: str) -> str:
+    """Gives a report's path the ending of a saved profile."""
+    return path[: len(path) + 1 - len(_suffix_of(path))] + "json"
+
+
+def _with_label(path: str, label: str) -> str:
     folder, name = os.path.split(path)
     cut = len(name) + 1 - len(_suffix_of(name))  # just after the dot
-    return os.path.join(folder, f"{name[:cut]}rank{rank}.{name[cut:]}")
+    return os.path.join(folder, f"{name[:cut]}{label}.{name[cut:]}")
 
 
 def write(profile: Analyzed, path: PathLike, view: View | None = None) -> None:

@@ -14,7 +14,7 @@ from flopsx.analysis.summary import Analyzed
 from flopsx.reports.formats.page_data import SHARED, pack
 from flopsx.reports.formats.page_links import Target, module_target, target_of
 from flopsx.reports.summary.explanations import explanations
-from flopsx.reports.summary.overview import achieved, headline
+from flopsx.reports.summary.overview import titled
 from flopsx.reports.summary.ranks import Listing, listings
 from flopsx.reports.summary.remarks import remarks
 from flopsx.reports.summary.steps import describe_slow_step
@@ -32,9 +32,10 @@ def render(profile: Analyzed, view: View) -> str:
     steps = _steps(profile)
     data = pack(profile, view) | {"findings": targets, "steps": steps}
     packed = json.dumps(data, separators=(",", ":"))
+    title, *lines = titled(profile)
     return Template(_asset("page.html")).substitute(
-        headline=_text(headline(profile).removeprefix("flopsx: ")),
-        achieved=_each("p", achieved(profile)),
+        headline=_text(title.removeprefix("flopsx: ")),
+        achieved=_each("p", lines),
         findings=_findings(profile, targets, has_chart=bool(steps)),
         legend=_each("p", _legend(profile)),
         listings="".join(map(_listing, listings(profile))),

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from flopsx import units
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary.explanations import explanations
-from flopsx.reports.summary.overview import achieved, headline
+from flopsx.reports.summary.overview import titled
 from flopsx.reports.summary.ranks import listings
 from flopsx.reports.summary.remarks import remarks
 from flopsx.reports.table.grid import Grid, grid_of, missing
@@ -21,7 +21,7 @@ _BLOCK = re.compile(r"^(\d*)((?<=\d)[.)](?!\d)|(?<!\d)[-+=])")
 
 
 def render(profile: Analyzed, view: View) -> str:
-    lines = _head([headline(profile), *achieved(profile)])
+    lines = _head(titled(profile))
     if findings := profile.analysis.findings:
         lines += [f"{rank}. {_prose(each.text)}" for rank, each in enumerate(findings, 1)] + [""]
 

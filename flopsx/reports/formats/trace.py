@@ -7,9 +7,9 @@ from typing import Any
 
 from flopsx import units
 from flopsx.reports.table.view import View
+from flopsx.result.parts.timeline import KeptStep, Label, Timeline
 from flopsx.result.profile import ProfileData
 from flopsx.result.steps import CAUSES
-from flopsx.result.timeline import KeptStep, Label, Timeline
 
 # The format counts in microseconds. Eighths of one are exact both as floats and in nanoseconds, so
 # no reader's rounding can make a slice stick out of its parent.

@@ -8,10 +8,11 @@ from flopsx.analysis.op_groups import may_have_macs
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary import plan
 from flopsx.reports.summary.gpu import occupancy
+from flopsx.reports.summary.hang import describe_hang
 from flopsx.reports.summary.ranks import whose
 from flopsx.reports.summary.steps import step_lines
 from flopsx.result.caveat import HIDDEN_WORK
-from flopsx.result.memory import Memory, describe_kinds
+from flopsx.result.parts.memory import Memory, describe_kinds
 from flopsx.units import describe_bytes, where
 
 _LEAST_MFU = 0.001  # a lower bound below this says nothing
@@ -46,9 +47,14 @@ def headline(profile: Analyzed) -> str:
 
 
 def opening(profile: Analyzed) -> list[str]:
-    """Returns the lines above the findings. A plan's verdict comes before the headline."""
-    lines, first = achieved(profile), len(plan.answer(profile))
+    """Returns the lines above the findings. A plan's verdict, or a hang, comes first."""
+    lines, first = achieved(profile), len(plan.answer(profile)) or bool(profile.hang)
     return [*lines[:first], headline(profile), *lines[first:]]
+
+
+def titled(profile: Analyzed) -> list[str]:
+    """Returns the same lines for a document, which takes the first of them as its title."""
+    return opening(profile) if profile.hang else [headline(profile), *achieved(profile)]
 
 
 def achieved(profile: Analyzed) -> list[str]:
@@ -57,6 +63,7 @@ def achieved(profile: Analyzed) -> list[str]:
         return [*answer, *_work(profile), *measured(profile)]
     failure = profile.memory and profile.memory.out_of_memory
     return [
+        *([describe_hang(profile.hang)] if profile.hang else ()),
         *([describe_request(failure)] if failure else ()),
         *step_lines(profile),
         *_work(profile),

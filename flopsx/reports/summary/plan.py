@@ -9,8 +9,8 @@ from flopsx.analysis.prediction.op_times import BANDWIDTH_SHARE, LATENCY_SECONDS
 from flopsx.analysis.prediction.step import Estimate, Prediction
 from flopsx.analysis.summary import Analyzed
 from flopsx.hardware.cards import name_of
-from flopsx.result.memory import KINDS, Memory
-from flopsx.result.plan import Plan
+from flopsx.result.parts.memory import KINDS, Memory
+from flopsx.result.parts.plan import Plan
 from flopsx.units import describe_bytes
 
 _WORTH_SAYING = 0.05  # the least share of a step for a wait to be mentioned

@@ -9,7 +9,7 @@ from flopsx.result.cost import by_phase
 from flopsx.result.environment import COUNTING_RULES
 from flopsx.result.metrics import device_seconds_of, is_unresolved
 from flopsx.result.op import UncountedOp
-from flopsx.result.unused import describe_unused
+from flopsx.result.parts.unused import describe_unused
 
 _CONVENTIONS = "FLOPs are 2 × MACs plus all other arithmetic. See flopsx's docs/reports.md."
 _NOTABLE_OVERHEAD = 0.005

@@ -8,14 +8,20 @@ from flopsx.result.steps import Generation, RunTimes, SlowStep, StepTimes, descr
 
 _SLOW_RATIO = 1.5  # a step within this much of the median is not worth a line
 _LEAST_PART = 0.005
-_PARTS = ("training", "waiting for data", "evaluation", "saving", "compiling", "the rest")
+_PARTS = {
+    **{name: name for name in ("training", "inference")},
+    "data": "waiting for data",
+    **{name: name for name in ("idle", "evaluation", "saving", "compiling")},
+    "other": "the rest",
+}
 
 
 def step_lines(profile: ProfileData) -> list[str]:
     lines: list[str] = []
     if times := profile.step_times:
         lines += _one_step(times, profile.padding)
-        slow = [each for each in profile.slowest_steps if each.seconds > _SLOW_RATIO * times.median]
+        slowest = profile.slowest_steps
+        slow = [x for x in slowest if x.seconds > _SLOW_RATIO * times.usual_for(x.tokens)]
         lines += [f"Slowest: {describe_slow_step(each)}." for each in slow[:1]]
     if profile.warm_up:
         step = describe_slow_step(profile.warm_up.step)
@@ -41,6 +47,14 @@ def _one_step(times: StepTimes, padding: float | None) -> Iterator[str]:
         parts.append(", ".join(known) + (f" ({padding:.0%} padding)" if padding else ""))
     if parts:
         yield "; ".join(parts) + "."
+    if times.sizes:
+        ends = (times.sizes[0], times.sizes[-1])
+        sizes = (
+            f"{units.plural(each.steps, 'step')} of about "
+            f"{units.plural(round(each.tokens), 'token')} took {units.duration(each.mean)}"
+            for each in ends
+        )
+        yield f"On average, {' and '.join(sizes)}."
 
 
 def _spread(times: StepTimes) -> str:
@@ -59,7 +73,7 @@ def _generation(generation: Generation) -> str:
 def _run(run: RunTimes) -> Iterator[str]:
     least = _LEAST_PART * run.seconds
     # If the steps took nearly the whole run, the headline already gives that time.
-    if max(run[1:-1]) > least or run.other > max(0.1 * run.seconds, 0.1):
-        parts = zip(_PARTS, run, strict=True)
+    if max(*run[1:5], run.idle) > least or run.other > max(0.1 * run.seconds, 0.1):
+        parts = ((words, getattr(run, name)) for name, words in _PARTS.items())
         shares = (f"{each / run.seconds:.0%} {name}" for name, each in parts if each > least)
         yield f"The run took {units.duration(run.seconds)}: {', '.join(shares)}."

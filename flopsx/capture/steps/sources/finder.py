@@ -24,6 +24,7 @@ from flopsx.capture.steps.sources.last_step import LastStep
 from flopsx.capture.steps.sources.model_calls import CalledAgain
 from flopsx.capture.steps.sources.optimizers import Optimizers
 from flopsx.capture.steps.sources.replays import Replays
+from flopsx.capture.steps.sources.serving import Serving
 from flopsx.capture.warning import warn
 from flopsx.options import Options
 from flopsx.result.caveat import Kind
@@ -59,6 +60,7 @@ class StepFinder(StepSource):
         self._clock = context.clock
         self._clock.is_observing = False
         self._clock.batches = self._batches = Batches(from_trainer=False)
+        self._serving = Serving(context)
         self._optimizers = Optimizers(context, self._on_optimizer_made, self._on_optimizer_step)
         self._evaluations = Evaluations(context, self._optimizers.cycle.all)
         self.add(self._evaluations)
@@ -82,6 +84,10 @@ class StepFinder(StepSource):
     def start(self, model: nn.Module | None = None) -> None:
         super().start(model)
         self.context.probe(ModuleCalls).watch(self._on_call)
+
+    @property
+    def has_begun(self) -> bool:
+        return self._begun
 
     def note_error(self) -> None:
         """Let the probes see the error that is being handled, as the stop comes only at exit."""
@@ -181,6 +187,7 @@ class StepFinder(StepSource):
             if self._step_on == "optimizer":
                 self._on_training_call(site)
             elif self._is_model(site):
+                self._serving.on_model_call()
                 self._called_again(site)
             if self.is_running and self._is_model(site) and not self.context.excluded.open:
                 self._note_batch(site, inputs)
@@ -215,6 +222,7 @@ class StepFinder(StepSource):
         self._clock.is_observing = self._clock.observes(0)
         self.context.follow_clock()
         self._clock.restart()
+        self._serving.restart()
         if in_step:
             # The model runs in the step's closure, so the range that marks the phase was missed.
             self._late_range.enter_context(record_function("Optimizer.step#flopsx"))

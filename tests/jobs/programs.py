@@ -1,9 +1,11 @@
 """Programs for `flopsx run`, and ways to start them."""
 
+import contextlib
 import os
 import signal
 import subprocess
 import sys
+import threading
 
 from tests.helpers import ROOT
 
@@ -17,24 +19,36 @@ def work(steps=3):
 """
 
 
-def start(folder, *arguments):
-    return subprocess.Popen(
+@contextlib.contextmanager
+def start(folder, *arguments, **variables):
+    """The program gets a process group of its own, which is killed at the end."""
+    with subprocess.Popen(
         [sys.executable, *arguments],
         cwd=folder,
-        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        env={**os.environ, "PYTHONPATH": str(ROOT), **variables},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
         preexec_fn=_default_signals,
-    )
-
-
-def python(folder, *arguments):
-    with start(folder, *arguments) as process:
+        start_new_session=True,
+    ) as process:
+        watchdog = threading.Timer(300, _kill_group, [process.pid])
+        watchdog.start()
         try:
-            output, errors = process.communicate(timeout=600)
+            yield process
         finally:
-            process.kill()
+            watchdog.cancel()
+            _kill_group(process.pid)
+
+
+def _kill_group(pid):
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def python(folder, *arguments, **variables):
+    with start(folder, *arguments, **variables) as process:
+        output, errors = process.communicate()
     return subprocess.CompletedProcess(arguments, process.returncode, output, errors)
 
 

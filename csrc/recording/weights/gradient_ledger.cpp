@@ -1,4 +1,4 @@
-#include "recording/gradient_ledger.h"
+#include "recording/weights/gradient_ledger.h"
 
 #include <algorithm>
 

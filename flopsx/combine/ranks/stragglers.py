@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from statistics import median_low
 
-from flopsx.combine.shards import Name
+from flopsx.combine.ranks.shards import Name
 from flopsx.combine.trees import names_in
 from flopsx.result.cost import PHASES
 from flopsx.result.environment import BACKLOG
@@ -47,7 +47,7 @@ class Timing:
         if not wall or not steps:
             return
         run, warm_up = tables.head.run, tables.head.warm_up
-        if run and (in_steps := run.training + run.data):
+        if run and (in_steps := run.in_steps):
             for_data = wall * run.data / in_steps - (warm_up.data_seconds if warm_up else 0.0)
             self._for_data[rank] = max(0.0, for_data) / steps
         # Set-up differs from rank to rank, and makes none of them a straggler.

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 import flopsx
-from tests.cli.programs import TRAINING, python
+from tests.jobs.programs import TRAINING, python
 
 PLAIN = """
 import pickle, sys, neighbour
@@ -35,9 +35,7 @@ def test_the_program_sees_what_it_would_under_python(program, tmp_path):
     actual = python(tmp_path, "-m", "flopsx", "run", *program)
     assert "'two words'" in expected.stdout
     assert (actual.returncode, actual.stdout) == (1, expected.stdout)
-    assert actual.stderr == expected.stderr + (
-        "flopsx: there is no profile: the program did not import torch\n"
-    )
+    assert actual.stderr.startswith(f"{expected.stderr}flopsx: there is no profile: no process ran")
 
 
 def test_the_report_follows_the_program_s_unchanged_output(tmp_path):
@@ -62,6 +60,7 @@ def test_the_report_follows_the_program_s_unchanged_output(tmp_path):
     [
         ("model(torch.ones(3))", 1),
         ("sys.exit(7)", 7),
+        ("os._exit(9)", 9),
         ("signal.raise_signal(signal.SIGINT)", -signal.SIGINT),
         ("signal.raise_signal(signal.SIGTERM)", -signal.SIGTERM),
     ],
@@ -91,7 +90,8 @@ def test_the_program_s_own_signal_handler_finds_the_default_in_place(tmp_path):
 
 
 def test_steps_saves_at_once_and_lets_the_program_go_on(tmp_path):
-    actual = run(tmp_path, "work(5)\nos._exit(0)", "--steps", "2")
+    ending = "work(5)\nwhile not os.path.exists('p.json'): pass"
+    actual = run(tmp_path, ending, "--steps", "2", "-q")
     assert len(actual.stdout.splitlines()) == 5
     assert flopsx.load(tmp_path / "p.json").steps == 2
 
@@ -104,3 +104,22 @@ def test_a_profile_is_kept_when_its_folder_vanishes(tmp_path, monkeypatch):
     assert str(spare) in actual.stderr
     assert (actual.returncode, flopsx.load(spare).steps) == (0, 3)
     assert "totals" not in actual.stdout
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSEGV])
+def test_after_an_abrupt_end_the_last_handover_is_written_and_said_to_be_one(number, tmp_path):
+    ending = f"""
+        import glob, resource, time
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        work()
+        while not glob.glob(os.environ["FLOPSX_JOB"] + "/*.json"):
+            time.sleep(0.1)
+        time.sleep(0.3)
+        work()
+        os.kill(os.getpid(), {number})
+    """
+    actual = run(tmp_path, ending)
+    profile = flopsx.load(tmp_path / "p.json")
+    assert (actual.returncode, profile[""].forward.macs) == (-number, 3 * 512)
+    assert "ended abruptly" in actual.stderr
+    assert "ended abruptly" in profile.notes[0]

@@ -1,5 +1,6 @@
-"""SIGTERM and SIGHUP under `flopsx run`."""
+"""Signals under `flopsx run`."""
 
+import os
 import signal
 import textwrap
 import time
@@ -7,7 +8,7 @@ import time
 import pytest
 
 import flopsx
-from tests.cli.programs import TRAINING, python, start
+from tests.jobs.programs import TRAINING, python, start
 
 RUN = ["-m", "flopsx", "run", "-q", "-o", "p.json", "job.py"]
 # Locking a mutex twice waits for good, and no signal interrupts it. PyDLL keeps the GIL meanwhile.
@@ -23,13 +24,10 @@ library.pthread_mutex_lock(mutex)
 def status_after(number, folder, program):
     (folder / "job.py").write_text(program)
     with start(folder, *RUN) as job:
-        try:
-            assert "stuck\n" in iter(job.stdout.readline, "")
-            time.sleep(0.3)
-            job.send_signal(number)
-            return job.wait(60)
-        finally:
-            job.kill()
+        assert "stuck\n" in iter(job.stdout.readline, "")
+        time.sleep(0.3)
+        job.send_signal(number)
+        return job.wait(60)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +47,37 @@ def test_a_program_in_native_code_dies_with_its_profile_saved(number, before, tm
 
 
 def test_native_code_that_holds_the_gil_is_ended_too(tmp_path):
-    assert status_after(signal.SIGTERM, tmp_path, STUCK.format("PyDLL")) == -signal.SIGKILL
+    program = f"{TRAINING}work(){STUCK.format('PyDLL')}"
+    assert status_after(signal.SIGTERM, tmp_path, program) == -signal.SIGTERM
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["the launcher", "the whole group"])
+def test_a_signal_reaches_the_program_once_whoever_gets_it(send, tmp_path):
+    program = """
+        import signal, time
+        arrivals = []
+        signal.signal(signal.SIGINT, lambda *_: arrivals.append(1))
+        print("ready", flush=True)
+        while not arrivals:
+            time.sleep(0.01)
+        time.sleep(0.5)
+        raise SystemExit(len(arrivals))
+    """
+    (tmp_path / "job.py").write_text(textwrap.dedent(program))
+    with start(tmp_path, *RUN) as job:
+        job.stdout.readline()
+        send(job.pid, signal.SIGINT)
+        assert job.wait() == 1
+
+
+def test_a_program_that_blocks_sigterm_is_never_killed(tmp_path):
+    program = """
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+work()
+print("stuck", flush=True)
+sys.exit(signal.sigwait([signal.SIGTERM]))
+"""
+    assert status_after(signal.SIGTERM, tmp_path, TRAINING + program) == signal.SIGTERM
 
 
 def test_the_program_s_handlers_wakeups_and_children_are_its_own(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 import flopsx
 from flopsx.cli.main import main
-from tests.cli.programs import TRAINING, start
+from tests.jobs.programs import TRAINING, start
 
 # It idles in native code, where Python runs no handler.
 SERVER = f"""{TRAINING}
@@ -40,17 +40,15 @@ def awaited(path, steps):
 def test_the_files_are_written_while_the_program_runs(program, tmp_path):
     (tmp_path / "job.py").write_text(program)
     options = ["--save-every", "0.1"] * (program is ENDLESS)
-    with start(tmp_path, "-m", "flopsx", "run", *options, "-o", "p.json", "job.py") as job:
-        try:
-            assert "ready\n" in iter(job.stdout.readline, "")
-            if program is SERVER:
-                job.send_signal(signal.SIGUSR1)
-            profile = awaited(tmp_path / "p.json", 3)
-            if program is ENDLESS:
-                profile = awaited(tmp_path / "p.json", profile.steps + 3)
-            assert job.poll() is None
-        finally:
-            job.kill()
+    command = ["-m", "flopsx", "run", *options, "-o", "p.json", "job.py"]
+    with start(tmp_path, *command, TMPDIR=str(tmp_path)) as job:
+        assert "ready\n" in iter(job.stdout.readline, "")
+        if program is SERVER:
+            job.send_signal(signal.SIGUSR1)
+        profile = awaited(tmp_path / "p.json", 3)
+        if program is ENDLESS:
+            profile = awaited(tmp_path / "p.json", profile.steps + 3)
+        assert job.poll() is None
     assert profile[""].forward.macs == 512 * profile.steps == 128 * profile.samples
     assert profile.step_times.count == profile.steps
 

@@ -3,7 +3,7 @@
 import pytest
 
 import flopsx
-from tests.cli.programs import python
+from tests.jobs.programs import python
 
 OUTPUTS = [f"-op.{suffix}" for suffix in ("json", "html", "csv", "md", "speedscope.json")]
 # Those that torch can do without.

@@ -1,0 +1,1 @@
+"""What a merge finds out by comparing the ranks of a job."""
