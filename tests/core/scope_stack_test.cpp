@@ -14,13 +14,11 @@ namespace {
 struct Fixture {
   Fixture() { thread_recording.stack.resume(0); }
 
-  std::uint64_t push(ScopeId scope, Tick now, int task = kNoTask) {
+  std::uint64_t push(ScopeId scope, Tick now) {
     Frame frame;
     frame.token = thread_recording.stack.new_token();
     frame.account = &recording.table.row({scope});
     frame.place.scope = scope;
-    frame.task = task;
-    frame.in_engine = task != kNoTask;
     thread_recording.stack.push(frame, 0, now);
     return frame.token;
   }
@@ -52,11 +50,12 @@ TEST(a_frame_left_open_ends_with_its_parent) {
   CHECK(f.thread_recording.stack.empty() && f.ticks(1) == 10 && f.ticks(2) == 20);
 }
 
-TEST(the_engine_s_time_goes_to_the_node_before_but_not_across_passes) {
+TEST(a_pass_s_frame_is_charged_to_each_scope_that_it_is_moved_to) {
   Fixture f;
-  f.pop(f.push(1, 0, /*task=*/7), 10);
-  f.pop(f.push(2, 14, 7), 20);
-  f.pop(f.push(1, 500, 8), 510);
+  const auto pass = f.push(1, 0);
+  f.thread_recording.stack.move_top(2, f.recording.table.row({2}), 0, 14);
+  f.pop(pass, 20);
+  f.pop(f.push(1, 500), 510);
   CHECK(f.ticks(1) == 24 && f.ticks(2) == 6);
 }
 
