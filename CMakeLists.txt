@@ -72,6 +72,8 @@ compile_together(typed_taps "torch/taps/typed_taps")
 compile_together(rare_taps "torch/.*(collectives|lengths|attention_entry|child_weights)")
 compile_together(records "(device/kernels/|recording/(captured_graph|timeline/|steps/))")
 compile_together(bindings "python/bindings/")
+compile_together(lines "[a-z]*/lines/")
+compile_together(frames "python/lines/frames")  # it includes CPython's internal headers
 compile_together(memory "[a-z]*/memory/")
 compile_together(memory_bindings "python/bindings/memory_bindings")
 set_target_properties(_native PROPERTIES

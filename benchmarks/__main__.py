@@ -41,19 +41,20 @@ _COMPILED_WORKLOADS = ["tiny-infer-compiled", "tiny-train-compiled"]
 _COMPILED_OBSERVERS = ("control", "flopsx", "torch-profiler")
 _GPU_WORKLOADS = ["compute-bound", "launch-bound"]
 # benchmarks.memory has the peers that follow memory, and benchmarks.auto needs longer runs.
-_ELSEWHERE = ("torch-profiler-memory", "mem-tracker", "flopsx-auto")
+_ELSEWHERE = ("torch-profiler-memory", "mem-tracker", "flopsx-auto", "flopsx-lines")
 _CPU_OBSERVERS = [each for each in OBSERVERS if each not in _ELSEWHERE]
 _THE_REST = (
     "auto",
     "device",
     "memory",
     "steps",
-    "timeline",
+    "options",
     "scaling",
     "true_times",
     "harness.large_model",
     "html_page",
     "merge",
+    "start",
     "prediction",
     "instructions",
 )

@@ -39,6 +39,9 @@ class Options:
     memory: bool = field(
         default=False, metadata={"help": "follow allocations: the peak, and which modules hold it"}
     )
+    lines: bool = field(
+        default=False, metadata={"help": "give the time outside ops to lines of source"}
+    )
     hang_after: float | None = field(
         default=None,
         metadata={"help": "how long no progress is a hang (default: by the usual step, 30 to 300)"},
@@ -65,8 +68,9 @@ class Options:
                 check_count(name, getattr(self, name), option.metadata["least"])
         if self.timeline > MOST_TIMELINE_STEPS:
             raise ValueError(f"timeline must be at most {MOST_TIMELINE_STEPS}, not {self.timeline}")
-        if not isinstance(self.memory, bool):
-            raise TypeError(f"memory must be True or False, not {self.memory!r}")
+        for name in ("memory", "lines"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}")
         if (seconds := self.hang_after) is not None:
             if isinstance(seconds, bool) or not isinstance(seconds, int | float):
                 raise TypeError(f"hang_after must be a number of seconds, not {seconds!r}")

@@ -168,6 +168,7 @@ def profile(model: nn.Module | None = None, **options: Any) -> Profiler:
     follows allocations, for the peak and for what each module holds. Every `log_every` steps, `log`
     gets a dict of live figures and the steps so far.
     `timeline` keeps so many of the last steps, and the slowest, for a file named *.trace.json.
+    `lines` gives the time outside ops, and reads of tensors' values, to lines of source.
     With `hang_after`, so many seconds without progress are reported as a hang.
     """
     return Profiler(model, **options)

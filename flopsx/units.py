@@ -105,7 +105,21 @@ def block_pattern(module: str | None) -> str | None:
 
 
 def where(module: str | None) -> str:
-    return "outside any module" if module is None else f"in {module or 'the top module'}"
+    """Words a module's place. A name that begins with a number would mean nothing by itself."""
+    if not module:
+        return "outside any module" if module is None else "in the top module"
+    first = module.partition(".")[0]
+    if first == "*":
+        return "in the numbered layers" if module == "*" else f"in the layers {module}"
+    return f"in layer {module}" if first.isdecimal() else f"in {module}"
+
+
+def source_line(file: str, line: int | None) -> str:
+    """Shortens a library's file to its path in its package, and the user's own to its name."""
+    _, is_library, inner = file.rpartition("-packages/")
+    if is_library or not file.startswith("/"):
+        return f"{inner}:{line}"
+    return f"{'/'.join(file.split('/')[-1 - file.endswith('/__init__.py') :])}:{line}"
 
 
 def excerpt(items: Sequence[_Item], describe: Callable[[_Item], str], attribute: str) -> list[str]:

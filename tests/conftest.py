@@ -36,3 +36,16 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ops_stay_alive():
+    """TorchScript knows ops by id(), so it would take another object for one that a test freed."""
+    kept, register = [], torch.jit._builtins._register_builtin
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            torch.jit._builtins,
+            "_register_builtin",
+            lambda op, name: kept.append(op) or register(op, name),
+        )
+        yield

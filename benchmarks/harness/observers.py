@@ -113,6 +113,7 @@ OBSERVERS: dict[str, Callable[[nn.Module], AbstractContextManager[Observing]]] =
     "flopsx": running,
     "flopsx-modules": partial(running, detail="module"),
     "flopsx-timeline": partial(running, timeline=10),
+    "flopsx-lines": partial(running, lines=True),
     "flopsx-memory": partial(running, memory=True),
     "flopsx-every-20": partial(running, every=PERIODS["flopsx-every-20"]),
     "flopsx-auto": partial(running, every="auto"),

@@ -65,6 +65,9 @@ struct Row : Totals {
   std::atomic<std::uint64_t> brief_bytes{0};
   std::atomic<std::uint32_t> brief_calls{0};
   std::atomic<std::uint32_t> launch_checks{0};
+  // For an op, with source lines: the line of a large call, and that call's size plus one.
+  std::atomic<std::uint32_t> line{0};
+  std::atomic<std::uint64_t> line_size{0};
 };
 
 class Table {

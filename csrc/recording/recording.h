@@ -13,6 +13,7 @@
 #include "device/time_source.h"
 #include "recording/backward_threads.h"
 #include "recording/collective_log.h"
+#include "recording/lines/line_log.h"
 #include "recording/range_names.h"
 #include "recording/repeats.h"
 #include "recording/thread_recording.h"
@@ -78,6 +79,7 @@ class Recording {
 
   BackwardThreads backward;
   CollectiveLog collectives;
+  std::unique_ptr<LineLog> lines;  // only for source lines, and set before any thread has joined
   std::atomic<bool> may_have_forks{false};
 
  private:

@@ -16,6 +16,7 @@ void ScopeStack::clear() {
   last_token_ = std::uint64_t{1} << 63 | ++stacks << 40;
   frames_.assign(1, Frame{});
   frames_[0].task = kNoTask - 1;
+  standing_.store({}, std::memory_order_relaxed);
   pause();
 }
 
@@ -161,7 +162,7 @@ void ScopeStack::switch_spans(Tick now) {
 void ScopeStack::push(const Frame& frame, std::uint64_t sequence, Tick now) {
   charge(top().account, now);
   frames_.push_back(frame);
-  log_.enter(frame.place.scope, sequence);
+  note_top(sequence);
   if (affects_device()) switch_spans(now);
 }
 
@@ -175,7 +176,7 @@ void ScopeStack::pop(std::uint64_t token, std::uint64_t sequence, Tick now) {
                           frame.place.phase == Phase::forward;
   if (frame.account && !is_outside) note_work(now);
   while (frames_.size() > depth) frames_.pop_back();
-  log_.enter(top().place.scope, sequence);
+  note_top(sequence);
   if (affects_device()) switch_spans(now);
 }
 
@@ -183,7 +184,7 @@ void ScopeStack::move_top(ScopeId scope, Row& account, std::uint64_t sequence, T
   charge(top().account, now);
   frames_.back().place.scope = scope;
   frames_.back().account = &account;
-  log_.enter(scope, sequence);
+  note_top(sequence);
   if (affects_device()) switch_spans(now);
 }
 

@@ -90,11 +90,20 @@ class ScopeStack {
     }
     charge(top().account, now);
     frames_.back() = frame;
-    log_.enter(frame.place.scope, sequence);
+    note_top(sequence);
     if (affects_device()) switch_spans(now);
   }
   // Moves the top frame to another scope, after charging its time so far.
   void move_top(ScopeId scope, Row& account, std::uint64_t sequence, Tick now);
+
+  // What the top frame is. Any thread may ask.
+  struct Standing {
+    ScopeId scope : kScopeBits;
+    std::uint32_t is_in_op : 1;
+    std::uint32_t is_muted : 1;
+    std::uint32_t unused : 6;
+  };
+  Standing standing() const { return standing_.load(std::memory_order_relaxed); }
 
   // When a frame last ended that was neither a region nor muted. Any thread may ask.
   Tick last_work() const { return last_work_.load(std::memory_order_relaxed); }
@@ -160,7 +169,7 @@ class ScopeStack {
   void relocate(std::uint64_t sequence, Tick now, Move move) {
     charge(top().account, now);
     for (Frame& frame : frames_) move(frame);
-    log_.enter(top().place.scope, sequence);
+    note_top(sequence);
     switch_spans(now);
   }
 
@@ -172,7 +181,7 @@ class ScopeStack {
     charge(top().account, now);
     for (auto above = found + 1; above != frames_.end(); ++above) move(*above);
     frames_.erase(found);
-    log_.enter(top().place.scope, sequence);
+    note_top(sequence);
     switch_spans(now);
   }
   const Frame* find(std::uint64_t token) const {
@@ -184,6 +193,12 @@ class ScopeStack {
   void clear();
 
  private:
+  void note_top(std::uint64_t sequence) {
+    const Frame& frame = top();
+    log_.enter(frame.place.scope, sequence);
+    standing_.store({frame.place.scope, frame.opaque_op != nullptr, !frame.account && !empty()},
+                    std::memory_order_relaxed);
+  }
   void charge(Row* account, Tick now);
   [[gnu::noinline]] void charge_others(Row* account, Tick now);
   void charge_host(Row* account, Tick now);
@@ -201,6 +216,7 @@ class ScopeStack {
   Tick op_ticks_ = 0;
   Tick last_seen_ = 0;
   std::atomic<Tick> last_work_{0};
+  std::atomic<Standing> standing_{Standing{0, 0, 0, 0}};
   const ScopeStack* caller_ = nullptr;
   mutable std::atomic<Tick> waited_ticks_{0};  // what other threads have spent for this one
   ThreadTrace* trace_ = nullptr;               // only for a timeline

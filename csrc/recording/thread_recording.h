@@ -24,7 +24,7 @@ struct ThreadRecording {
   ThreadTimer& timer() const { return stack.timer(); }
 
   Repeats::Cursor repeat_cursor;
-  // The packed key of the op that is running, or 0. Only the watch for hangs reads it.
+  // The packed key of the op that is running, or 0. Only other threads read it.
   std::atomic<std::uint64_t> running_op{0};
   UpdateWatch update;
   Table::Cursor account_cursor;

@@ -50,7 +50,7 @@ def like_ops(ops: Iterable[Op]) -> list[list[Op]]:
     return list(grouped(ops, kind).values())
 
 
-def describe_ops(ops: Sequence[Op]) -> str:
+def describe_ops(ops: Sequence[Op], where: Callable[[str | None], str] = where) -> str:
     """Names a group from `like_ops()` by its op, shapes, module and phase."""
     first = ops[0]
     shapes = f" on {describe_shapes(first.shapes)}" if first.shapes else ""

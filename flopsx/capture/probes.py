@@ -15,6 +15,7 @@ from flopsx.capture.distributed.rank import Ranks
 from flopsx.capture.distributed.waits import Waits
 from flopsx.capture.hangs.watch import HangWatch
 from flopsx.capture.libraries.functions import LibraryFunctions
+from flopsx.capture.lines import Lines
 from flopsx.capture.memory.allocations import Allocations
 from flopsx.capture.memory.slot import ProfilerSlot
 from flopsx.capture.modules.checkpoints import Checkpoints
@@ -65,5 +66,6 @@ PROBES: list[type[Probe]] = [
     TimelineRecorder,
     StepFigures,  # reads the module tree, so it follows the probes that add to the nodes
     WarmUps,  # corrects the step times, so it follows StepFigures
+    Lines,  # names the slow steps' lines, so it follows both
     Gradients,  # may raise at the end of a step, so it comes last
 ]

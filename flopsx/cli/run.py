@@ -20,7 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     for option in (each for each in fields(Options) if "help" in each.metadata):
         how: dict[str, Any] = {"action": "store_true"}
-        if option.type == Every:
+        if option.name == "lines":
+            how = {"action": argparse.BooleanOptionalAction, "default": True}
+        elif option.type == Every:
             how = {"type": _every, "metavar": "N|auto"}
         elif option.name == "hang_after":
             how = {"type": _seconds, "metavar": "SECONDS"}
@@ -29,7 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         elif "least" in option.metadata:
             how = {"type": at_least(option.metadata["least"]), "metavar": "N"}
         text = option.metadata["help"].replace("%", "%%")
-        add(f"--{option.name.replace('_', '-')}", default=option.default, help=text, **how)
+        how.setdefault("default", option.default)
+        add(f"--{option.name.replace('_', '-')}", help=text, **how)
     add("--steps", type=at_least(1), metavar="N", help="observe N steps, then let the program be")
     add(
         "--step-on",

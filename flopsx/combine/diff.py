@@ -107,8 +107,9 @@ def diff(a: _Profile, b: _Profile, by: str | None, per: str | None = None) -> Di
 
 
 def count_of(profile: ProfileData, unit: str) -> int | None:
+    """Padding is no work that anyone wanted, so its tokens do not count."""
     count: int | None = getattr(profile, f"{unit}s")
-    return count
+    return round(count * (1 - (profile.padding or 0))) if count and unit == "token" else count
 
 
 def is_empty(profile: ProfileData) -> bool:

@@ -20,6 +20,7 @@ from flopsx.combine.unused import Unused
 from flopsx.result.caveat import Kind
 from flopsx.result.environment import Trace
 from flopsx.result.metrics import add_up
+from flopsx.result.parts.lines import Line, OpLine, summed_lines
 from flopsx.result.profile import ProfileData
 from flopsx.result.ranks import Collective, Job
 from flopsx.result.tables import combiners_of, nodes_in, rows_in
@@ -93,6 +94,8 @@ class _Merger:
         first = dict.fromkeys(TABLES["regions"].keys() - {"name"}, itemgetter(0))
         self._regions = Sums(["name"], {**first, **dict.fromkeys(summed, add_up)})
         self._heads: dict[int, ProfileData] = {}
+        self._lines: tuple[Line, ...] | None = None
+        self._op_lines: dict[tuple[Any, ...], OpLine] = {}
         self._is_split = False
 
     @property
@@ -114,7 +117,12 @@ class _Merger:
         if names := self._names.get(rank.number):
             tables = renamed(tables, names)
         tables = scaled_like(next(iter(self._heads.values()), tables.head), tables)
-        self._heads[rank.number] = replace(tables.head, timelines=(), unused_parameters=())
+        head = tables.head
+        if head.lines is not None:
+            self._lines = summed_lines((*(self._lines or ()), *head.lines))
+        self._op_lines = {each[:3]: each for each in head.op_lines} | self._op_lines
+        parts: dict[str, Any] = dict.fromkeys(("timelines", "unused_parameters", "op_lines"), ())
+        self._heads[rank.number] = replace(head, lines=None, **parts)
         self._model.add(tables, rank.number, rank.stages)
         self._timing.add(tables, rank.number)
         self._unused.add(tables, rank.number)
@@ -170,6 +178,8 @@ class _Merger:
             memory=self._memories.highest(),
             trace=_joined_traces([head.trace for head in heads if head.trace]),
             timelines=self._timelines.joined(),
+            lines=self._lines,
+            op_lines=tuple(self._op_lines.values()),
             hang=hang_of(self._heads, self._validator.world_size),
             job=Job(
                 self._validator.world_size,

@@ -8,6 +8,7 @@ from typing import Any
 
 from flopsx.result.caveat import Kind
 from flopsx.result.metrics import METRICS
+from flopsx.result.parts.lines import summed_lines
 from flopsx.result.profile import ProfileData
 from flopsx.result.steps import Excess, Generation, RunTimes, SlowStep, StepTimes, WarmUp, quantiles
 from flopsx.result.tables import Columns, combine_rows
@@ -110,6 +111,7 @@ def _warm_up(heads: Mapping[int, ProfileData]) -> WarmUp | None:
         sum(each.data_seconds for each in known.values()) / len(heads),
         sum(each.garbage_seconds for each in known.values()),
         combine_rows(Excess, (row for each in known.values() for row in each.excesses)),
+        summed_lines(row for each in known.values() for row in each.lines),
     )
 
 
@@ -140,6 +142,9 @@ def scaled_like(first: ProfileData, tables: ProfileTables) -> ProfileTables:
         return {**table, **{name: tuple(map(scale, table[name])) for name in summed}}
 
     sums = {name: scale(getattr(head, name)) for name in _SUMS_OF_THE_HEAD}
+    sums["lines"] = head.lines and tuple(
+        each._replace(seconds=scale(each.seconds), syncs=scale(each.syncs)) for each in head.lines
+    )
     caveats = (*head.caveats, _SCALED(count=first.steps))
     return ProfileTables(
         replace(head, steps=first.steps, caveats=caveats, **sums), *map(scaled, tables[1:])

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from flopsx.result.cost import PHASES
 from flopsx.result.environment import BACKLOG
 from flopsx.result.metrics import METRICS, device_seconds_of
+from flopsx.result.parts.lines import summed_lines
 from flopsx.result.steps import Excess, StepTimes, WarmUp
 from flopsx.result.tables import node_table, tree_of
 
@@ -59,7 +60,13 @@ def excesses_of(in_first: Times, in_all: Times, share: float) -> tuple[Excess, .
 
 def steady_part_of(profile: _Profile) -> _Profile:
     """Return the profile that rates, findings and comparisons are based on."""
-    return _without_backlog(_without_warm_up(profile))
+    if profile.warm_up and profile.wall_seconds is not None:
+        # The lines of a warm-up are all of that step's, so a usual step's are put in their place.
+        steps, profile = profile.steps, without(profile, profile.warm_up)
+        if profile.lines and steps > 1:
+            lines = (x._replace(seconds=x.seconds * steps / (steps - 1)) for x in profile.lines)
+            profile = replace(profile, lines=tuple(lines))
+    return _without_backlog(profile)
 
 
 def _without_backlog(profile: _Profile) -> _Profile:
@@ -82,11 +89,8 @@ def _without_backlog(profile: _Profile) -> _Profile:
     return shorter
 
 
-def _without_warm_up(profile: _Profile) -> _Profile:
-    """Return a profile whose warm-up step took a usual step's time. Its counts are the same."""
-    warm_up: WarmUp | None = profile.warm_up
-    if warm_up is None or profile.wall_seconds is None:
-        return profile
+def without(profile: _Profile, warm_up: WarmUp) -> _Profile:
+    """Return a profile without the extra time of a warm-up or of stalls. Its counts stay."""
     listed = {each[:3]: each[3:] for each in warm_up.excesses}
     table: dict[str, Sequence[Any]] = node_table(profile.total)
     names = [None, *table["name"][1:]]
@@ -127,9 +131,11 @@ def _without_warm_up(profile: _Profile) -> _Profile:
         max(0.0, outside - max(0.0, lost - explained)),
         *inside,
     ]
+    taken = (each._replace(seconds=-each.seconds, syncs=0) for each in warm_up.lines)
     even: _Profile = replace(
         profile,
         warm_up=None,
+        lines=profile.lines and summed_lines((*profile.lines, *taken)),
         total=tree_of(table),
         ops=tuple(map(shortened, profile.ops)),
         collectives=tuple(map(shortened, profile.collectives)),

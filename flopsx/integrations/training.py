@@ -36,11 +36,12 @@ class ProfilingCallback:
         *,
         skip: int = 1,
         every: Every = "auto",
+        lines: bool = True,
         peaks: str | Mapping[str, float] | None = None,
         ranks: Iterable[int] | Literal["all"] | None = None,
         **options: Any,
     ) -> None:
-        self._options = Options(skip=skip, every=every, **options)
+        self._options = Options(skip=skip, every=every, lines=lines, **options)
         self._ranks = None if ranks is None else _chosen(ranks)
         self._is_default = ranks is None  # all ranks are profiled, and the first one reports
         if peaks is not None and peaks != "measure":

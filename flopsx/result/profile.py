@@ -14,6 +14,7 @@ from flopsx.result.hardware import Hardware
 from flopsx.result.node import SIZES, Node
 from flopsx.result.op import Op, UncountedOp
 from flopsx.result.parts.hang import Hang, RankState
+from flopsx.result.parts.lines import Line, OpLine
 from flopsx.result.parts.memory import Memory
 from flopsx.result.parts.plan import Plan
 from flopsx.result.parts.timeline import Timeline
@@ -69,6 +70,8 @@ class ProfileData:
     trace: Trace | None = None
     hang: Hang | None = None
     state: RankState | None = None
+    lines: tuple[Line, ...] | None = None
+    op_lines: tuple[OpLine, ...] = ()
 
     @property
     def notes(self) -> tuple[str, ...]:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
+from flopsx.result.parts.lines import Line, describe_line
 from flopsx.units import where
 
 # Bucket n holds the times from BUCKET_RATIO**n nanoseconds on. Its middle is within 1% of each.
@@ -19,6 +20,8 @@ CAUSES = {
     "collective": "in a collective {where}",
     "outside": "outside any module",
 }
+
+_NOTABLE_RATIO = 1.1  # steps differ by less than this for no reason worth naming
 
 
 class Stretch(NamedTuple):
@@ -100,6 +103,18 @@ class SlowStep:
     observed: bool = True
     rank: int | None = None
     tokens: float | None = None
+    file: str | None = None
+    line: int | None = None
+    caller_file: str | None = None
+    caller_line: int | None = None
+
+    def stands_out(self, usual_seconds: float) -> bool:
+        return self.seconds > _NOTABLE_RATIO * usual_seconds
+
+    def at(self, line: Line) -> "SlowStep":
+        """Returns this step with the line that lost its time."""
+        caller: dict[str, Any] = {"caller_file": line.caller_file, "caller_line": line.caller_line}
+        return replace(self, file=line.file, line=line.line, **caller)
 
 
 class Excess(NamedTuple):
@@ -129,6 +144,7 @@ class WarmUp:
     data_seconds: float = 0.0
     garbage_seconds: float = 0.0
     excesses: tuple[Excess, ...] = field(default=(), repr=False)
+    lines: tuple[Line, ...] = field(default=(), repr=False)  # all the time that they had in it
 
 
 class RunTimes(NamedTuple):
@@ -176,7 +192,7 @@ class Generation:
 def describe_cause(step: SlowStep) -> str | None:
     """Words the cause of a slow step, such as "in h.3.mlp (backward)" or "waiting for data"."""
     if step.cause not in CAUSES:
-        return None
+        return describe_line(step).strip() or None
     text = CAUSES[step.cause].format(where=where(step.module))
     if step.cause == "outside" and step.region:
         text = f"in the region {step.region}"
@@ -184,6 +200,7 @@ def describe_cause(step: SlowStep) -> str | None:
         text = "in the optimizer"
     elif step.phase and (step.module is not None or step.phase != "forward"):
         text += f" ({step.phase})"
+    text += describe_line(step)
     return text if step.rank is None else f"{text} on rank {step.rank}"
 
 

@@ -89,6 +89,9 @@ class Ledger:
             (caller or self.top).children.append(by_caller[caller])
         return by_caller[caller]
 
+    def knows(self, name: str) -> bool:
+        return name in self._modules
+
     def account(self, module: Module | None, phase: str, regions: Regions) -> Account:
         if (found := self.accounts.get((module, phase, regions))) is None:
             found = Account(module, phase, regions, number=len(self.totals))

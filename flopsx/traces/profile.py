@@ -10,6 +10,7 @@ from typing import Any
 from flopsx.reports.formats.progress import progress
 from flopsx.result.caveat import HIDDEN_WORK, Caveat, Kind
 from flopsx.result.environment import Environment, Trace
+from flopsx.result.parts.lines import summed_lines
 from flopsx.result.profile import ProfileData
 from flopsx.result.ranks import Lifetime, Rank
 from flopsx.result.steps import RunTimes
@@ -18,6 +19,7 @@ from flopsx.traces import device as devices
 from flopsx.traces.counts.counting import Counting
 from flopsx.traces.host.nesting import nest
 from flopsx.traces.host.sweep import Host, Sweep
+from flopsx.traces.lines import lines_of
 from flopsx.traces.reading.document import Distributed, Document, Header
 from flopsx.traces.reading.events import Collector, Events
 from flopsx.traces.reading.labels import Role, is_compiled_call
@@ -86,13 +88,15 @@ def _read(source: Source, advance: Callable[[float], None]) -> ProfileData:
     counting = Counting(events)
     host = Sweep(events, counting).run(nested, lambda share: advance(0.7 + 0.25 * share))
     start, end = _span(events, host)
-    del nested, events.host[:]  # their memory is needed for the device's work
+    lines = lines_of(events, host.ledger)
+    del nested, events.host[:], events.python[:]  # their memory is needed for the device's work
     device = devices.charge(events, host, start, end)
     tables = Tables(host.ledger, counting, events.device_type if events.work else None)
     total, job = tables.total(), header.distributed or Distributed()
     data, compiling = (sum(b - a for a, b in each) / 1e9 for each in (host.loading, host.compiling))
     wall = max(0.0, seconds(end - start) - compiling)
     run = RunTimes(max(0.0, wall - data), data, 0.0, 0.0, compiling, 0.0)
+    named = (line._replace(module=tables.name_of_module(module)) for module, line in lines)
     ops = tables.ops()
     trains = not ops or any(op.phase != "forward" for op in ops)
     return ProfileData(
@@ -106,6 +110,7 @@ def _read(source: Source, advance: Callable[[float], None]) -> ProfileData:
         environment=_environment(events, header, host, tables),
         collectives=tables.collectives(job.world_size if job.pg_count == 1 else None),
         caveats=tuple(_caveats(events, header, host, counting)),
+        lines=summed_lines(named) if events.has_stacks else None,
         run=run if trains else run.as_inference(),
         trace=Trace(
             *(

@@ -86,7 +86,7 @@ def _times_of(every: Sequence[float], first: int, follows_device: bool) -> StepT
 def _slow_step(index: int, seconds: Sequence[float], loading: Sequence[float]) -> SlowStep:
     lost = seconds[index] - statistics.median(seconds)
     for_data = loading[index] - statistics.median(loading)
-    if 0 < lost < 2 * for_data:
+    if SlowStep(index, seconds[index]).stands_out(seconds[index] - lost) and lost < 2 * for_data:
         return SlowStep(index, seconds[index], cause="loading", lost_seconds=min(lost, for_data))
     return SlowStep(index, seconds[index])
 

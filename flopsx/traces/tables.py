@@ -46,7 +46,10 @@ class Tables:
         self._costs = {each: self._costs_of(each) for each in ledger.accounts.values()}
 
     def name_of(self, account: Account) -> str | None:
-        return self._named[at].name if (at := self._numbers[account.module]) else None
+        return self.name_of_module(account.module)
+
+    def name_of_module(self, module: Module | None) -> str | None:
+        return self._named[at].name if (at := self._numbers[module]) else None
 
     def used_tf32(self, is_convolution: bool) -> bool:
         """Whether most of the time of float32 products or convolutions was in TF32 kernels."""

@@ -166,6 +166,36 @@ def slow_python_in_a_class():
     return infer(nn.Sequential(mlp(), named(Sleeper)), rows())
 
 
+def reading_one_by_one():
+    return infer(after_mlp(lambda self, x: [each.item() for each in x.flatten()]), rows())
+
+
+def building_a_mask():
+    def forward(self, x):
+        mask = torch.full((2048, 2048), -torch.inf).triu(1)
+        return F.scaled_dot_product_attention(*[x[None, None, :, :4]] * 3, mask)
+
+    return infer(after_mlp(forward), rows(2048))
+
+
+def one_long_wait(is_inside=False):
+    steps = iter(range(21))
+
+    def wait():
+        time.sleep(1.0 * (next(steps) == 9))
+
+    model, x = after_mlp(lambda self, x: is_inside and wait()), rows()
+    return run(model, lambda: (model(x), is_inside or wait()), steps=20)
+
+
+def sampling_from_many_tokens():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=100_000, num_hidden_layers=1, **sizes)
+    model, prompt = transformers.LlamaForCausalLM(config).eval(), torch.ones(4, 2, dtype=torch.long)
+    return run(model, lambda: model.generate(prompt, do_sample=True, max_new_tokens=3))
+
+
 def slow_custom_op():
     return infer(after_mlp(lambda self, x: slow_op(x)), rows())
 

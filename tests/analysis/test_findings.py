@@ -50,7 +50,7 @@ def test_lost_time_is_traced_to_module_op_and_shape_and_ranked(blocks):
     assert (lost.kind, lost.module, lost.op) == ("roofline", "*.b", "aten::mm")
     assert lost.shapes == ((32, 96), (96, 64))
     assert (lost.share, outside.share) == pytest.approx((3 * 8.9 / 50, 17 / 50))
-    assert "1. aten::mm on [32×96] [96×64] in *.b" in str(profile)
+    assert "1. aten::mm on [32×96] [96×64] in the layers *.b" in str(profile)
 
 
 def test_a_kernel_that_really_stalls_is_found():
@@ -174,7 +174,7 @@ def test_a_value_read_back_from_a_waiting_device_is_named(planted):
     profile = on_a_card(nn.Sequential(linear(), gate), batch(), lambda op: 1e-5, waiting=0.9)
     (finding,) = about_time(profile)
     assert finding.kind == "host"
-    assert ("_local_scalar_dense in 1 reads a value back" in finding.text) == planted
+    assert ("_local_scalar_dense in layer 1 (" in finding.text) == planted
 
 
 def many_named(make):
@@ -207,7 +207,7 @@ def test_without_ops_a_class_is_still_found():
 def test_a_region_within_the_model_does_not_explain_the_time_outside():
     model = Calls(flopsx.region("inner")(lambda self, x: time.sleep(0.2)))
     (finding,) = of_kind(observe(lambda: (time.sleep(0.2), model(batch())), model), "outside")
-    assert (finding.region, "unknown" in finding.text) == (None, True)
+    assert (finding.region, "lines=True" in finding.text) == (None, True)
 
 
 @pytest.mark.parametrize(("outside", "first"), [(9.0, "outside"), (0.28, "unused")])

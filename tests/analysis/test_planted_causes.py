@@ -6,23 +6,28 @@ import gc
 import pytest
 import torch
 
+import flopsx
 from tests.analysis import jobs
+from tests.steps.conftest import elapse  # noqa: F401
 
 # The job, the first finding's kind, what its text must say, and the module that it links to.
 ANY = object()
 PLANTED = [
     (jobs.slow_loader, "loading", ["workers"], None),
     (jobs.slow_logging, "outside", ["region logging"], None),
-    (jobs.idle_server, "outside", ["unknown", "flopsx.region()"], None),
+    (jobs.idle_server, "outside", ["outside the model", "lines=True"], None),
     (jobs.slow_logits_processor, "outside", ["generate() itself", "logits processors"], None),
     (jobs.garbage_collection, "garbage collection", ["gc.freeze()"], None),
     (jobs.sorting_for_a_metric, "slowest", ["aten::sort", "outside any module"], None),
     (jobs.recompiling, "recompile", ["dynamic=True"], None),
-    (jobs.dropout_everywhere, "spread", ["20 Dropout modules", "bernoulli", "p=0"], ANY),
+    (jobs.dropout_everywhere, "spread", ["20 Dropout modules", "bernoulli", "eval()"], ANY),
     (jobs.norm_written_out, "spread", ["20 Norm modules", "torch.compile"], ANY),
     (jobs.copies_everywhere, "spread", ["aten::clone", "contiguous()"], ANY),
     (jobs.growing_by_cat, "slowest", ["aten::cat", "allocated beforehand"], "part"),
     (jobs.slow_python_in_a_class, "host", ["Sleeper's own code", "20 modules"], ANY),
+    (jobs.reading_one_by_one, "host", ["4,096 values a step", "tolist()"], "part"),
+    (jobs.building_a_mask, "slowest", ["is_causal=True"], "part"),
+    (jobs.one_long_wait, "stall", ["1 of 20 steps"], None),
     (jobs.slow_custom_op, "slowest", ["flopsx_jobs::slow"], "part"),
     (jobs.tiny_calls, "host", ["200 op calls a step", "larger batches"], ANY),
     (jobs.unfused_attention, "attention", ["Use scaled_dot_product_attention"], "part"),
@@ -75,3 +80,23 @@ def test_the_first_finding_names_the_planted_cause(job, kind, words, module):
 @pytest.mark.parametrize("job", HEALTHY)
 def test_a_healthy_job_gets_no_advice(job):
     assert [each.text for each in job().analysis.findings] == []
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_one_stall_is_no_cost_of_every_step(is_inside):
+    findings = jobs.one_long_wait(is_inside).analysis.findings
+    assert [each.kind for each in findings if each.share > 0.2] == ["stall"]
+
+
+def test_sampling_is_one_finding_that_asks_for_no_fewer_draws():
+    texts = [each.text for each in jobs.sampling_from_many_tokens().analysis.findings]
+    assert texts[0].startswith("Sampling in generate()")
+    assert sum("multinomial" in text or "generate()" in text for text in texts) == 1
+
+
+def test_steps_that_differ_by_noise_have_no_cause(elapse):  # noqa: F811
+    with flopsx.profile() as profiler:
+        for step in range(4):
+            elapse(0.3 + 0.002 * step)
+            profiler.step()
+    assert {step.cause for step in profiler.result().slowest_steps} == {None}

@@ -21,8 +21,8 @@ def rows(count):
     return torch.ones(count, 8)
 
 
-def found(program, skip=0, every=1, steps=None, step_on="auto"):
-    finder = StepFinder(Options(skip=skip, every=every), steps, step_on, after_step=lambda: None)
+def found(program, steps=None, step_on="auto", **options):
+    finder = StepFinder(Options(**options), steps, step_on, after_step=lambda: None)
     finder.start()
     try:
         program()

@@ -33,7 +33,7 @@ def test_the_module_that_launched_a_kernel_has_its_time(sim, position, host_take
     wanted = [steps * (0.7 if at == position else 0.1) for at in range(3)]
     assert times == pytest.approx(wanted, abs=30e-6)  # the first event's latency is not known
     assert profile.analysis.is_lower_bound
-    assert f"most of all in {position}" in profile.notes[0]
+    assert f"most of all in layer {position}" in profile.notes[0]
 
 
 def test_a_parents_kernel_goes_to_no_child_and_to_no_op(sim):

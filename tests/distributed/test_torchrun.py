@@ -47,7 +47,7 @@ def test_the_example_finds_its_straggler(example, capsys):
     assert main(["merge", *map(str, example[0])]) == 0
     report = " ".join(capsys.readouterr().out.split())
     assert "Rank 1 is a straggler" in report
-    assert "most of it in 2.1" in report
+    assert "most of it in layer 2.1" in report
 
 
 def test_a_rank_that_dies_hangs_nothing_and_the_other_keeps_its_profile(example, tmp_path):
@@ -56,7 +56,7 @@ def test_a_rank_that_dies_hangs_nothing_and_the_other_keeps_its_profile(example,
         "-m", "flopsx", "run", "-o", tmp_path / "p.json", tmp_path / "dying.py"
     )
     assert status != 0
-    assert [path.name for path in tmp_path.glob("*.json")] == ["p.rank0.json"], output
+    assert "Rank 1 ended abruptly" in output
     survivor = flopsx.merge([tmp_path / "p.rank0.json"], partial=True)
     assert survivor[""].calls >= 2
     with pytest.raises(ValueError, match="different jobs"):

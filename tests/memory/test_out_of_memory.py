@@ -33,8 +33,9 @@ def test_the_report_says_who_asked_and_who_held_the_rest(tmp_path):
     assert (failure.module, failure.phase, failure.requested_bytes) == ("2", "forward", TOO_MUCH)
     assert (failure.by_kind["activations"], failure.holders) == (512, (("*", 1024), (None, 128)))
     assert profile.analysis.findings[0].text == (
-        "Out of memory on cpu: 1.13 PB was asked for in 2 (forward). 1.15 kB was held: "
-        "512 B parameters, 512 B activations, 128 B there before. The most: 1.02 kB in *, "
+        "Out of memory on cpu: 1.13 PB was asked for in layer 2 (forward). 1.15 kB was held: "
+        "512 B parameters, 512 B activations, 128 B there before. "
+        "The most: 1.02 kB in the numbered layers, "
         "128 B outside any module."
     )
     profile.save(tmp_path / "p.json")
@@ -104,7 +105,7 @@ def test_flopsx_run_still_writes_its_files(tmp_path):
     run = python(tmp_path, "-m", "flopsx", "run", "--memory", "--skip=1", "-o", "p.json", "job.py")
     assert run.returncode == 1
     assert "can't allocate memory" in run.stderr
-    assert "563 TB was asked for in 1 (forward)." in run.stdout
+    assert "563 TB was asked for in layer 1 (forward)." in run.stdout
     assert flopsx.load(tmp_path / "p.json").memory.by_kind["parameters"] == 80
 
 

@@ -186,7 +186,7 @@ def test_the_controls_lead_to_the_rows_of_the_text(show, decoder, name):
         {"search": "*[]m]"},
     ]
     usual = {"phase": "all phases", "all": False, "search": "", "sort": None, "depth": None}
-    for by, change in itertools.product(GROUPINGS, changes):
+    for by, change in itertools.product(GROUPINGS[:-1], changes):
         state = usual | change | {"by": by}
         page.evaluate("(state) => changeView(state)", state)
         phases = (state["phase"],) if "phase" in change else None

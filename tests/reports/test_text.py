@@ -118,3 +118,9 @@ def test_lines_break_at_spaces_and_count_wide_characters_twice():
     ]
     assert list(terminal.row_lines(["層層層", "1"], [4, 3])) == ["層層層", "      1"]
     assert list(terminal.row_lines(["e\u0301", "22"], [4, 3])) == ["e\u0301    22"]
+
+
+def test_layers_that_map_to_other_widths_are_not_folded():
+    sides = [(8, 16), (16, 8), (8, 16)]
+    model = torch.nn.Sequential(*(torch.nn.Linear(*each, bias=False) for each in sides))
+    assert "×3" not in flopsx.measure(model, torch.ones(4, 8)).report(min_share=0)

@@ -55,3 +55,12 @@ def test_what_cannot_be_compared_is_refused():
         flopsx.diff(profile, observe(lambda: None, skip=1))
     with pytest.raises(ValueError, match="not by 'flops'"):
         flopsx.diff(profile, observe(lambda: None, detail="module"), by="flops")
+
+
+def test_padding_is_no_work_so_removing_it_is_a_gain():
+    one = flopsx.measure(linear(), batch())
+    padded = replace(one, tokens=256, padding=0.75, wall_seconds=2.0)
+    compared = flopsx.diff(
+        padded, replace(one, tokens=64, padding=0.0, wall_seconds=1.0), per="token"
+    )
+    assert (compared.total.before.time, compared.total.after.time) == (2 / 64, 1 / 64)

@@ -42,7 +42,10 @@ def test_memory_and_timelines(tmp_path):
     assert profile.memory.by_kind["parameters"] > 0
     profile.save(tmp_path / "p.trace.json")
     assert "aten::mm" in (tmp_path / "p.trace.json").read_text()
-    assert "563 TB was asked for in 1 (forward)" in old("out-of-memory").analysis.findings[0].text
+    assert (
+        "563 TB was asked for in layer 1 (forward)"
+        in old("out-of-memory").analysis.findings[0].text
+    )
 
 
 def test_an_early_file_that_names_a_card_gets_the_rest_of_its_figures():

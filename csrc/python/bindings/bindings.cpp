@@ -6,13 +6,7 @@
 
 #include "device/events/event_source.h"
 #include "device/kernels/kernel_source.h"
-#include "python/bindings/compiled_bindings.h"
-#include "python/bindings/device_bindings.h"
-#include "python/bindings/job_bindings.h"
-#include "python/bindings/library_bindings.h"
-#include "python/bindings/memory_bindings.h"
-#include "python/bindings/step_bindings.h"
-#include "python/bindings/timeline_bindings.h"
+#include "python/bindings/parts.h"
 #include "python/function_calls.h"
 #include "python/module_calls.h"
 #include "python/user_formulas.h"
@@ -199,6 +193,7 @@ PYBIND11_MODULE(_native, module) {
   bind_compiled(module);
   bind_libraries(module);
   bind_jobs(module);
+  bind_lines(module);
   bind_memory(module);
   bind_timeline(module);
   bind_steps(module);

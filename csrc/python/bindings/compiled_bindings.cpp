@@ -1,5 +1,3 @@
-#include "python/bindings/compiled_bindings.h"
-
 #include <c10/core/ScalarType.h>
 #include <pybind11/stl.h>
 
@@ -7,6 +5,7 @@
 #include <string>
 #include <tuple>
 
+#include "python/bindings/parts.h"
 #include "python/values.h"
 #include "torch/compiled/generated_code.h"
 #include "torch/device/guard_events.h"

@@ -1,9 +1,8 @@
-#include "python/bindings/device_bindings.h"
-
 #include <pybind11/stl.h>
 
 #include "device/device_wait.h"
 #include "device/kernels/cupti.h"
+#include "python/bindings/parts.h"
 #include "torch/collectives/collectives.h"
 #include "torch/control/observe.h"
 #include "torch/device/graphs.h"

@@ -1,7 +1,6 @@
-#include "python/bindings/job_bindings.h"
-
 #include <pybind11/stl.h>
 
+#include "python/bindings/parts.h"
 #include "python/fatal_signals.h"
 #include "recording/recording.h"
 #include "torch/backward/engine.h"

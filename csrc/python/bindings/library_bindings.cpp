@@ -1,9 +1,8 @@
-#include "python/bindings/library_bindings.h"
-
 #include <pybind11/stl.h>
 
 #include <vector>
 
+#include "python/bindings/parts.h"
 #include "python/output_shapes.h"
 #include "torch/taps/op_call.h"
 #include "torch/taps/operands/lengths.h"

@@ -1,8 +1,7 @@
-#include "python/bindings/memory_bindings.h"
-
 #include <pybind11/stl.h>
 
 #include "core/vtable_override.h"
+#include "python/bindings/parts.h"
 #include "torch/memory/accelerators.h"
 #include "torch/memory/following.h"
 #include "torch/memory/holdings.h"

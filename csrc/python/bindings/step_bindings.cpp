@@ -1,9 +1,8 @@
-#include "python/bindings/step_bindings.h"
-
 #include <pybind11/stl.h>
 
 #include <cmath>
 
+#include "python/bindings/parts.h"
 #include "python/values.h"
 #include "recording/snapshot.h"
 #include "recording/steps/step_log.h"
@@ -130,6 +129,7 @@ void bind_steps(py::module_& module) {
       .def("restart", &StepLog::restart)
       .def("on_collection",
            [](StepLog& self, py::handle phase, py::handle) {
+             if (ThreadState::current().muted) return;  // compiling is part of no step's time
              self.note_collection(PyUnicode_CompareWithASCIIString(py::str(phase).ptr(), "start") ==
                                   0);
            })
@@ -146,6 +146,7 @@ void bind_steps(py::module_& module) {
       .def("add", &StepLog::add)
       .def("extend", &StepLog::extend)
       .def("drop_device_time", &StepLog::drop_device_time)
+      .def("drop_lines", &StepLog::drop_lines)
       .def("usual_seconds", &StepLog::usual_seconds)
       .def("fixed_share", [](const StepLog& self) { return self.cost().fixed_share(); })
       .def("observation_cost",

@@ -1,11 +1,10 @@
-#include "python/bindings/timeline_bindings.h"
-
 #include <pybind11/stl.h>
 
 #include <chrono>
 #include <cmath>
 #include <unordered_set>
 
+#include "python/bindings/parts.h"
 #include "python/user_formulas.h"
 #include "python/values.h"
 #include "torch/scopes/ranges.h"

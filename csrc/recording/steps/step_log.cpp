@@ -20,15 +20,18 @@ void StepLog::mark(Lap lap) {
 }
 
 void StepLog::resume() {
+  if (recording_->lines) recording_->lines->set_running(true);
   if (!std::exchange(is_running_, true)) mark(Lap::paused);
 }
 
 void StepLog::pause() {
+  if (recording_->lines) recording_->lines->set_running(false);
   if (std::exchange(is_running_, false)) mark(Lap::part);
 }
 
 void StepLog::restart() {
   collecting_ = idle_ = 0;
+  drop_lines(std::nullopt);
   mark(Lap::dropped);
 }
 
@@ -42,6 +45,7 @@ void StepLog::note_collection(bool begins) {
 }
 
 void StepLog::end_step(const StepFacts& facts) {
+  if (recording_->lines) recording_->lines->end_step(facts.index, facts.seconds, facts.observed);
   static_cast<StepFacts&>(latest_) = facts;
   latest_.collecting = std::exchange(collecting_, 0);
   const double idle = std::exchange(idle_, 0);

@@ -48,6 +48,10 @@ class StepLog {
   void restart();
   // Takes an idle time out of the device's time for the open step.
   void drop_device_time(double seconds) { idle_ += seconds; }
+  // Takes the last `seconds` of the open step, or all of it, out of the source lines.
+  void drop_lines(std::optional<double> seconds) {
+    if (recording_->lines) recording_->lines->drop(seconds);
+  }
   void note_collection(bool begins);
   // The time spent on garbage collection in observed steps.
   double garbage_seconds(bool open_step_counts) const {

@@ -304,6 +304,7 @@ class CollectiveTap final : public c10::OperatorKernel {
     if (functional_) bytes = std::max(bytes, largest_buffer(results, state.arena));
     launch.row->calls.add(1);
     launch.row->bytes.add(bytes);
+    if (const auto& lines = state.recording()->lines) lines->name_row(*launch.row, bytes);
     if (is_numbered_)
       launch.row->sequence.store(sequence_number_of(group.object), std::memory_order_relaxed);
     if (const void* work = results.empty() ? nullptr : object_in(results.back())) {

@@ -1,5 +1,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "torch/scopes/reads.h"
 #include "torch/taps/op_call.h"
 #include "torch/taps/operands/describe.h"
 #include "torch/taps/operands/lengths.h"
@@ -32,6 +33,10 @@ class BoxedTap final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
     const auto run = [&] { op.redispatchBoxed(keys_below_tap(keys), stack); };
     if (!is_armed()) return run();
+    if (tap_.reads_values && !keys.has_backend(c10::BackendComponent::MetaBit)) {
+      const ThreadState& state = ThreadState::current();
+      if (counts_reads(state)) note_read(state, !is_on_cpu(keys));
+    }
     OpCall call(tap_);
     if (!call.is_wanted() || leaves_it_to_inner_ops(keys)) return run();
 

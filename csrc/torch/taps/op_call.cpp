@@ -182,7 +182,9 @@ bool OpCall::begin(c10::DispatchKeySet keys, const Survey& survey) {
 }
 
 void OpCall::list() {
-  if (stop()) uncounted_->calls.add(1);
+  if (!stop()) return;
+  uncounted_->calls.add(1);
+  if (const auto& lines = state_.recording()->lines) lines->name_row(*uncounted_, 0);
 }
 
 void OpCall::use(const LengthTensors& lengths) {
@@ -299,6 +301,9 @@ void OpCall::use(const LengthTensors& lengths) {
   row.calls.add(1);
   row.host_ticks.add(clock::between(start_, end_));
   add_cost(row, cost);
+  if (const auto& lines = state_.recording()->lines) {
+    lines->name_row(row, static_cast<std::uint64_t>(cost.bytes + cost.macs));
+  }
   state_.thread_recording->stack.note_op(start_, end_);
   state_.thread_recording->stack.trace_op(row, start_, end_);
   const bool is_empty = ticket_ && launches_nothing(arguments, results);

@@ -19,6 +19,11 @@ std::optional<std::size_t> position_of(const c10::FunctionSchema& schema, std::s
   return std::nullopt;
 }
 
+// Tensor methods such as item() are watched in Python, since several of them dispatch no op.
+constexpr std::string_view kReadingValues[] = {
+    "aten::nonzero",    "aten::masked_select",      "aten::equal",    "aten::_unique2",
+    "aten::unique_dim", "aten::unique_consecutive", "aten::bincount", "aten::repeat_interleave"};
+
 std::uint64_t bit(std::size_t position) { return position < 64 ? std::uint64_t{1} << position : 0; }
 
 bool is_written(const c10::Argument& argument) {
@@ -67,6 +72,7 @@ void Tap::bind(const c10::FunctionSchema& schema, const cost::Rule* wanted) {
   reads_lengths = may_use_weights = false;
   in_place = !arguments.empty() && is_written(arguments[0]) && !arguments[0].is_out();
   runs_on_source_device = name.name == "aten::copy_";
+  reads_values = std::ranges::count(kReadingValues, name.name) > 0;
   unread = written_not_returned = 0;
   for (std::size_t position = 0; position < arguments.size(); ++position) {
     const c10::Argument& argument = arguments[position];

@@ -38,6 +38,7 @@ struct alignas(64) Tap {
   bool in_place = false;
   bool runs_on_source_device = false;
   bool may_use_weights = false;  // a product, a convolution, or the copy that casts a weight
+  bool reads_values = false;     // the host needs a tensor's values, as for the result's shape
   cost::Binding binding{};
 
   // One bit for each argument. Those past the 64th count as read only.

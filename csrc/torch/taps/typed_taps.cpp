@@ -158,7 +158,7 @@ constexpr auto& kTypedOps = kTable<
     ops::lt_Scalar, ops::le_Tensor, ops::bitwise_and_Tensor, ops::floor_divide, ops::where_self,
     ops::masked_fill_Scalar, ops::masked_fill__Scalar, ops::native_dropout,
     ops::native_dropout_backward, ops::bernoulli__float, ops::sum, ops::sum_dim_IntList, ops::mean,
-    ops::mean_dim, ops::cumsum, ops::argmax, ops::topk, ops::sort, ops::all, ops::any, ops::nonzero,
+    ops::mean_dim, ops::cumsum, ops::argmax, ops::topk, ops::sort, ops::all, ops::any,
     ops::linalg_vector_norm, ops::histc, ops::max_pool2d_with_indices,
     ops::max_pool2d_with_indices_backward, ops::embedding, ops::embedding_dense_backward,
     ops::index_select, ops::gather, ops::scatter_src, ops::scatter_add_, ops::index_add_,

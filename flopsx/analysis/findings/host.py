@@ -9,6 +9,7 @@ from flopsx.analysis.findings.remedies import NOT_COMPILED, for_small_calls
 from flopsx.analysis.op_groups import grouped, has_ops, module_of, seconds_of, sum_by_key
 from flopsx.result.cost import PHASES, by_phase
 from flopsx.result.node import Node
+from flopsx.result.parts.lines import describe_line
 from flopsx.units import block_pattern, describe_seconds, where
 
 _LEAST_OVERHEAD = 0.4
@@ -19,6 +20,11 @@ _SLOW_CALL_SECONDS = 300e-6
 _LONG_KERNEL_SECONDS = 100e-6  # the host launches kernels of this length faster than they run
 _AROUND_COMPILING = 0.05
 _READS = ("aten::_local_scalar_dense", "aten::nonzero", "aten::masked_select", "aten::equal")
+_AT_A_LINE = "Write that line with tensor ops, do its work once beforehand, or move it to a loader."
+_IN_A_CLASS = (
+    "Look there and in its hooks for Python loops, NumPy, I/O and waits, or for a kernel that "
+    "bypasses the dispatcher."
+)
 
 
 class _Code(NamedTuple):
@@ -50,12 +56,13 @@ def slow_python(evidence: Evidence) -> Iterator[Finding]:
             module = _worst(nodes, lost)
             is_spread = len({block_pattern(node.name) for node in nodes}) > 1
             place = f"in {len(nodes):,} modules, most of all " * is_spread + where(module)
+            line = evidence.main_line(lost, seconds)
+            remedy = _AT_A_LINE if line else _IN_A_CLASS
             text = (
-                f"{kind}'s own code takes {evidence.time(seconds)} outside any op, {place}. "
-                "Look there and in its hooks for Python loops, NumPy, I/O and waits, or for a "
-                "kernel that bypasses the dispatcher."
+                f"{kind}'s own code takes {evidence.time(seconds)} outside any op, {place}"
+                f"{describe_line(line)}. {remedy}"
             )
-            yield Finding("host", evidence.share(seconds), text, module, type=kind)
+            yield Finding("host", evidence.share(seconds), text, module, type=kind).at(line)
 
 
 def is_from_compiling(evidence: Evidence, finding: Finding) -> bool:
@@ -92,7 +99,9 @@ def small_calls(evidence: Evidence, slow: Iterable[Finding]) -> Iterator[Finding
     module = _worst(nodes, lost)
     ops = [op for node in nodes for op in evidence.ops_in.get(node.name, ())]
     subject = "Waiting for the host takes" if evidence.on_device else "Python and dispatch take"
-    text = f"{subject} {evidence.time(seconds)} within the model, most of all {where(module)}."
+    line = evidence.main_line(lost, seconds)
+    place = evidence.where(module) + describe_line(line)
+    text = f"{subject} {evidence.time(seconds)} within the model, most of all {place}."
     timed = ops if evidence.idle is None else [op for op in ops if op.kernel_seconds]
     if calls := sum(op.calls for op in timed):
         each = describe_seconds(seconds_of(timed) / calls)
@@ -102,14 +111,15 @@ def small_calls(evidence: Evidence, slow: Iterable[Finding]) -> Iterator[Finding
     if evidence.on_device and reads:
         most = max(reads.values(), key=lambda group: sum(op.calls for op in group))
         text += (
-            f" {most[0].name} {where(module_of(most))} reads a value back, as item() does, which "
+            f" {most[0].name} {evidence.where(module_of(most))}"
+            f"{describe_line(evidence.line_of(most))} reads a value back, as item() does, which "
             "empties the device's queue: keep the value on the device."
         )
     if max(nodes, key=lambda node: lost[node.name]).type in NOT_COMPILED:
         text += " A recurrent layer makes these calls for each position: use larger batches."
     else:
         text += f" {for_small_calls(evidence)}"
-    yield Finding("host", evidence.share(seconds), text, module)
+    yield Finding("host", evidence.share(seconds), text, module).at(line)
 
 
 def idle_device(evidence: Evidence, found: Iterable[Finding]) -> Iterator[Finding]:

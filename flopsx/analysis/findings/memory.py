@@ -133,10 +133,11 @@ def _checkpoints(profile: ProfileData, memory: Memory, wall: float | None) -> It
         macs = sum(block.forward.macs or 0 for block in blocks)
         price = f"{macs / (profile.total.all_phases.macs or 1):.0%} more MACs"
     share, kept = saved / memory.peak_bytes, describe_bytes(sum(map(_kept, blocks)))
+    named = f"{blocks[0].type} blocks" if pattern == "*" else f"blocks {pattern}"
     yield Finding(
         "checkpoint",
         share,
-        f"The {len(blocks)} blocks {pattern} keep {kept} of activations. Checkpointing them would "
+        f"The {len(blocks)} {named} keep {kept} of activations. Checkpointing them would "
         f"save up to {describe_bytes(saved)}, {share:.0%} of the peak, for about {price}.",
         pattern,
     )

@@ -4,12 +4,15 @@ import math
 import re
 from collections.abc import Iterator
 
-from flopsx.analysis.findings import attention, host, other_ops, outside, products, ranks, training
+from flopsx.analysis.findings import host, outside, ranks, training
 from flopsx.analysis.findings.compiling import recompiling
 from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.findings.memory import memory_findings
-from flopsx.analysis.findings.precision import precision
+from flopsx.analysis.findings.ops import attention, other_ops, products
+from flopsx.analysis.findings.ops.precision import precision
+from flopsx.analysis.findings.reads import value_reads
+from flopsx.analysis.findings.stalls import stall_finding, stalls_in, without_stalls
 from flopsx.analysis.findings.steps import step_findings
 from flopsx.analysis.roofline import Roofline
 from flopsx.result.environment import Trace
@@ -22,12 +25,14 @@ _SAVES_MEMORY = ("checkpoint", "logits", "optimizer state")
 
 
 def findings(profile: ProfileData, roofline: Roofline, wall: float | None) -> tuple[Finding, ...]:
-    evidence = Evidence(profile, roofline, wall)
+    stalls = stalls_in(profile)
+    usual, stalled = without_stalls(profile, stalls)
+    evidence = Evidence(usual, roofline if usual is profile else Roofline(usual), wall, stalled)
     found = [*training.recompute(evidence), *precision(evidence), *recompiling(evidence)]
     if evidence.wall:
         found += _about_time(evidence)
         found += products.dominant(evidence, tuple(found))
-    found += step_findings(evidence)
+    found += [*stall_finding(profile, stalls), *step_findings(evidence)]
     if evidence.wall:
         found += host.idle_device(evidence, tuple(found))
     found += [*training.unused(evidence), *memory_findings(profile, evidence.wall)]
@@ -63,14 +68,17 @@ def _for_a_trace(finding: Finding, trace: Trace) -> Finding:
 
 
 def _about_time(evidence: Evidence) -> Iterator[Finding]:
-    slow_code = list(host.slow_python(evidence))
-    small_calls = list(host.small_calls(evidence, slow_code))
+    reads = list(value_reads(evidence))
+    slow_code = [x for x in host.slow_python(evidence) if x.type not in {y.type for y in reads}]
+    small_calls = list(host.small_calls(evidence, [*reads, *slow_code]))
+    yield from reads
     yield from (each for each in slow_code if not host.is_from_compiling(evidence, each))
     yield from small_calls
     ops = [op for op in evidence.ops if op.seconds]
     # On a device, the ops around slow code look host-bound for that reason alone.
     if small_calls or (slow_code and evidence.on_device):
         ops = [op for op in ops if op.module is None or evidence.roofline.op_bound(op) != "host"]
+    ops = [op for op in ops if not outside.is_of_generate(evidence, op)]
     on_scores = attention.unfused_ops(evidence, ops)
     yield from attention.unfused(evidence, on_scores)
     named = set(map(id, on_scores))
@@ -78,5 +86,5 @@ def _about_time(evidence: Evidence) -> Iterator[Finding]:
     yield from (*products.products(evidence, ops), *other_ops.other_ops(evidence, ops))
     yield from other_ops.classes_without_weights(evidence)
     yield from training.optimizer(evidence)
-    yield from (*outside.garbage(evidence), *outside.outside(evidence))
+    yield from (*outside.garbage(evidence), *outside.outside(evidence, reads))
     yield from (*ranks.stragglers(evidence), *ranks.communication(evidence))

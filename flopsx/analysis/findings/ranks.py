@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.op_groups import sum_by_key
+from flopsx.result.parts.lines import describe_line
 from flopsx.result.ranks import Collective
-from flopsx.units import block_pattern, describe_bytes, describe_seconds, where
+from flopsx.units import block_pattern, describe_bytes, describe_seconds
 
 _LEAST_WAITING = 0.1
+# A call of fewer bytes takes as long as its latency, on any link.
+_MANY_CALLS, _SMALL_BYTES = 8, 64_000
 _OF_PROCESS_GROUPS = ("kernel::nccl", "kernel::rccl")  # the collectives have these kernels too
 
 
@@ -24,11 +27,13 @@ def communication(evidence: Evidence) -> Iterator[Finding]:
     if seconds >= _LEAST_WAITING * evidence.wall:
         name, module = max(waits, key=waits.__getitem__)
         rows = [row for row in profile.collectives if _kind_of(row) == (name, module)]
+        line = evidence.line_of_call(name, module, rows[0].phase) if rows else None
         text = (
             f"{evidence.time(seconds)} is spent waiting for communication, most of all for {name} "
-            f"{where(module)}. {_rate(evidence, rows)}{_remedy(evidence, name)}"
+            f"{evidence.where(module)}{describe_line(line)}. "
+            f"{_rate(evidence, rows)}{_remedy(evidence, name, rows)}"
         )
-        yield Finding("communication", evidence.share(seconds), text, module, name)
+        yield Finding("communication", evidence.share(seconds), text, module, name).at(line)
 
 
 def _kind_of(row: Collective) -> tuple[str, str | None]:
@@ -52,7 +57,7 @@ def _rate(evidence: Evidence, rows: list[Collective]) -> str:
     return f"Its kernels get through {describe_bytes(rate)}/s of buffers{beside}. "
 
 
-def _remedy(evidence: Evidence, name: str) -> str:
+def _remedy(evidence: Evidence, name: str, rows: list[Collective]) -> str:
     job = evidence.profile.job
     if job and job.stragglers:
         return f"The time includes waiting for rank {job.stragglers[0].rank}: begin there."
@@ -60,6 +65,13 @@ def _remedy(evidence: Evidence, name: str) -> str:
         return (
             f"Gradients are reduced {times} times a step: accumulate all but the last micro-batch "
             "under no_sync()."
+        )
+    calls, sent = sum(row.calls for row in rows), sum(row.bytes or 0 for row in rows)
+    is_in_one_place = calls >= _MANY_CALLS * evidence.steps * len({row.module for row in rows})
+    if is_in_one_place and 0 < sent < _SMALL_BYTES * calls:
+        return (
+            f"These are {calls / evidence.steps:,.0f} calls a step of only "
+            f"{describe_bytes(sent / calls)} each: join the tensors, and make one call."
         )
     if job is None:
         return "The time includes waiting for slower ranks: merge the ranks' profiles to find them."
@@ -95,7 +107,7 @@ def stragglers(evidence: Evidence) -> Iterator[Finding]:
         else:
             is_most = 2 * each.module_seconds > each.lost_seconds
             part = "most" if is_most else describe_seconds(each.module_seconds)
-            cause = f", {part} of it {where(module)}. "
+            cause = f", {part} of it {evidence.where(module)}. "
             cause += (
                 "Look at its input, and at what only this rank does, such as logging or saving."
                 if module is None

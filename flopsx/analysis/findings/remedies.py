@@ -17,6 +17,11 @@ _JOINING = (
     "Each call copies all its inputs: join once, or write into a tensor that is allocated "
     "beforehand, as a static cache does."
 )
+_SLICES = (
+    "The backward of each slice fills a whole tensor: use split() or unbind() in place of many "
+    "slices."
+)
+_MASK = "This builds an attention mask in every call: pass is_causal=True, or build the mask once."
 # The keys are op names and op families. A name takes precedence.
 _REMEDIES = {
     "aten::embedding_dense_backward": "{it} writes a gradient for the whole table: use "
@@ -27,13 +32,13 @@ _REMEDIES = {
     "declared": "{it} is the cost that this region declares: tune that kernel, or call it less.",
     "fused": "{it} is a fused kernel already: give it less data, or a narrower dtype.",
     "custom": "{it} is a custom op: tune its kernel, or call it less often.",
-    "dropout": "Dropout draws a mask for each call: use less of it, or set p=0. "
-    "For inference, call eval().",
+    "dropout": "Dropout draws a mask for each call: use it in fewer places, or set p=0.",
     "random": "Draw fewer random numbers, or reuse them.",
     "copy": "These are copies: look for contiguous(), repeat(), reshape() after a transpose, and "
     "changes of dtype or device.",
-    "fill": "{it} fills whole tensors, as the backward of each slice does: use split() or "
-    "unbind() in place of many slices, and reuse buffers.",
+    "fill": "{it} fills whole tensors: allocate them once, and reuse them.",
+    "aten::topk": "Take the top elements of fewer candidates, or less often.",
+    **dict.fromkeys(("aten::slice_backward", "aten::select_backward"), _SLICES),
     "sort": "Sort less: fewer elements, or topk() with a small k.",
     "linalg": "Factorize less often or smaller matrices, or reuse the result.",
     "indexing": "{it} reads or writes scattered places: move whole rows, and use slices where the "
@@ -45,6 +50,7 @@ _LEAST_MAIN = 0.3
 # Matrix units take operands whose rows are multiples of 16 bytes.
 _ALIGNMENT = {"tf32": 4, "float16": 8, "bfloat16": 8, "float8": 16, "int8": 16}
 _TILE = 64
+_TRIANGLES = ("aten::triu", "aten::tril")
 
 
 def for_small_calls(evidence: Evidence) -> str:
@@ -62,6 +68,8 @@ def for_other_ops(evidence: Evidence, ops: Sequence[Op]) -> str:
         return "A recurrent layer runs these for each position: use shorter sequences."
     if evidence.roofline.ops_bound(ops) == "host":
         return f"The calls are too small. {for_small_calls(evidence)}"
+    if _builds_a_mask(evidence, ops):
+        return _MASK
     by_name = slowest_first(ops, lambda op: op.name)
     for main in by_name:
         name = main[0].name
@@ -72,13 +80,26 @@ def for_other_ops(evidence: Evidence, ops: Sequence[Op]) -> str:
         is_usual = 2 * seconds_of(op for op in ops if op.family == main[0].family) >= seconds_of(
             ops
         )
+        if family == "dropout" and not evidence.trains:
+            return "Dropout runs though nothing is trained: call eval()."
+        if family == "fill" and main[0].phase == "backward":
+            return _SLICES
         if remedy := _REMEDIES.get(name) or (_REMEDIES.get(family) if is_usual else None):
             return remedy.format(it="It" if len(by_name) == 1 else name)
-        if benchmark_of(main[0]) == "batch_norm" and not evidence.profile.total.backward.flops:
+        if benchmark_of(main[0]) == "batch_norm" and not evidence.trains:
             return "For inference, call eval() and fold the norm into the layer before it."
     if evidence.is_compiled:
         return "torch.compile did not fuse it: look for graph breaks, or code outside its reach."
     return "Each such op is a pass over its data: torch.compile fuses neighbouring ones."
+
+
+def _builds_a_mask(evidence: Evidence, ops: Sequence[Op]) -> bool:
+    """Whether the ops mostly make a triangle, in a job that has attention."""
+    parts = [op for op in ops if op.family == "fill" or op.name.startswith(_TRIANGLES)]
+    beside = (op for name in {op.module for op in parts} for op in evidence.ops_in[name])
+    has_triangle = any(op.name.startswith(_TRIANGLES) for op in beside)
+    has_attention = any(op.family in ("attention", "softmax") for op in evidence.ops)
+    return has_triangle and has_attention and 2 * seconds_of(parts) > seconds_of(ops)
 
 
 def for_product(evidence: Evidence, op: Op) -> str:

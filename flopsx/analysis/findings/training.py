@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from flopsx.analysis.findings.evidence import Evidence
+from flopsx.analysis.findings.evidence import COMPILED, Evidence
 from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.op_groups import (
+    has_ops,
     heaviest,
     is_backward_op,
     macs_of,
@@ -12,7 +13,8 @@ from flopsx.analysis.op_groups import (
     seconds_of,
     slowest,
 )
-from flopsx.units import percent, where
+from flopsx.result.parts.lines import describe_line
+from flopsx.units import percent
 
 _LEAST_RECOMPUTED = 0.02
 _LEAST_OPTIMIZER = 0.25
@@ -25,6 +27,8 @@ def recompute(evidence: Evidence) -> Iterator[Finding]:
     macs = macs_of(ops) / (profile.total.all_phases.macs or 1)
     # The same holds for cheap ops that the compiler recomputes instead of saving their results.
     cheap = seconds_of(op for op in ops if op.family == "fused")
+    if has_ops(profile) and all(op.name.startswith(COMPILED) and not op.macs for op in ops):
+        return
     seconds = (profile.total.recompute.seconds or 0.0) - cheap
     share = seconds / wall if wall else macs
     if max(macs, share) >= _LEAST_RECOMPUTED:
@@ -35,7 +39,7 @@ def recompute(evidence: Evidence) -> Iterator[Finding]:
         stakes += [evidence.time(seconds)] if wall else []
         text = (
             f"Recomputation takes {' and '.join(stakes)}"
-            f"{f', most of all {where(module)}' if ops else ''}. "
+            f"{f', most of all {evidence.where(module)}' if ops else ''}. "
             "If memory allows, checkpoint fewer blocks."
         )
         yield Finding("recompute", share, text, module, phase="recompute")
@@ -56,9 +60,11 @@ def optimizer(evidence: Evidence) -> Iterator[Finding]:
     is_elementwise = not any(op.macs or op.family == "linalg" for op in ops)
     if ops and is_elementwise and not any(op.family in ("optimizer", "fused") for op in ops):
         remedy += ", or pass fused=True if it has that option"
-    text = f"The optimizer takes {evidence.time(seconds)}. {remedy}."
+    line = evidence.line_of(ops)
+    text = f"The optimizer takes {evidence.time(seconds)}{describe_line(line)}. {remedy}."
     module, name = (main.module, main.name) if main else (None, None)
-    yield Finding("optimizer", evidence.share(seconds), text, module, name, phase="optimizer")
+    found = Finding("optimizer", evidence.share(seconds), text, module, name, phase="optimizer")
+    yield found.at(line)
 
 
 def unused(evidence: Evidence) -> Iterator[Finding]:

@@ -113,7 +113,8 @@ class Compiler(Probe):
             self._pausing.discard(thread)
             seconds = time.perf_counter() - started
             self._seconds[work] += seconds
-            self.context.run.add_compiling(seconds)
+            run = self.context.run
+            run.add_own_work(seconds) if work == "mapping" else run.add_compiling(seconds)
 
     def _newest_failure(self) -> str | None:
         """Describe the latest guard failure. Dynamo lists that of the last used version first."""

@@ -1,14 +1,13 @@
 """Reads from another thread's Python stack what that thread is doing."""
 
-import os
 import re
-import sysconfig
 import traceback
 from types import FrameType
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
+
+from flopsx.capture.lines import RUNTIME_FOLDERS
 
 # The first pattern that matches a frame's "file:function" gives the activity.
 _ACTIVITIES = {
@@ -21,8 +20,6 @@ _ACTIVITIES = {
     r"|flopsx/capture/distributed/waits\.py",
 }
 _PHASES = {"optimizer": r"torch/optim/", "backward": r":_engine_run_backward$"}
-_FLOPSX = __file__.rpartition(f"{os.sep}capture{os.sep}")[0]
-_NOT_THE_USERS = (os.path.dirname(torch.__file__), _FLOPSX + os.sep, sysconfig.get_path("stdlib"))
 
 
 class Position(NamedTuple):
@@ -55,6 +52,6 @@ def position_of(innermost: FrameType) -> Position:
 
 
 def _is_runtime(file: str) -> bool:
-    torch_folder, flopsx_folder, standard = _NOT_THE_USERS
+    torch_folder, flopsx_folder, standard = RUNTIME_FOLDERS
     is_standard = file.startswith(standard) and "-packages" not in file
     return is_standard or file.startswith((torch_folder, flopsx_folder, "<frozen"))

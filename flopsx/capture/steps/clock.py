@@ -163,6 +163,7 @@ class StepClock:
     def drop_seconds(self, seconds: float = math.inf) -> None:
         """Take the last `seconds` out of the open step's host time. No device event is recorded."""
         self._lap()
+        self.log.drop_lines(min(seconds, self._open_seconds))
         self._open_seconds = max(
             min(self._mark[0], self._open_seconds), self._open_seconds - seconds
         )
@@ -184,6 +185,7 @@ class StepClock:
         if (tail := min(self._idle_seconds, self._open_seconds)) < _LONGEST_TAIL_SECONDS:
             return
         self._open_seconds -= tail
+        self.log.drop_lines(tail)
         # No device event marks that end, so a long tail leaves the device's time unknown.
         on_device = accelerator_type() and tail > self._open_seconds / 10
         self._has_time = not (on_device and self.index > self.skip)

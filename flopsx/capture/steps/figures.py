@@ -159,8 +159,9 @@ def explained(step: Mapping[str, Any], median: float, places: Mapping[int, Place
     plain = SlowStep(
         step["index"], step["seconds"], observed=step["observed"], tokens=step["tokens"]
     )
-    if (lost := step["seconds"] - median) <= 0:
+    if not plain.stands_out(median):
         return plain
+    lost = step["seconds"] - median
     owners: defaultdict[_Suspect, float] = defaultdict(float)
     # Causes lie within some module's time, so they are preferred if they explain enough of it.
     causes: defaultdict[_Suspect, float] = defaultdict(float)

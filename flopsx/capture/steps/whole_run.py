@@ -37,6 +37,12 @@ class WholeRun:
         self._clock.leave_out(seconds)
         self._excluded.leave_out(seconds)
 
+    def add_own_work(self, seconds: float) -> None:
+        """Take the last `seconds`, which were flopsx's, out of the step and any excluded period."""
+        if self._clock.is_running:
+            self._clock.drop_wait(seconds)
+        self._excluded.leave_out(seconds)
+
     def add_idle(self, seconds: float) -> None:
         self._idle += seconds
         self._clock.drop_wait(seconds)

@@ -1,6 +1,7 @@
 """Snapshots of a session's running totals. A window is the difference between two of them."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from operator import sub
 from typing import Any, NamedTuple
 
 from flopsx.capture.native import native
@@ -84,6 +85,8 @@ def _changed(before: Columns, after: Columns) -> Columns:
 
 def _increase(name: str, now: Any, before: Any) -> Any:
     """Every number is a running total, apart from a collective's latest sequence number."""
+    if name == "lines":
+        return {key: tuple(map(sub, now[key], before.get(key, (0, 0, 0)))) for key in now}
     if name == "sequence" or not isinstance(now, int | float):
         return now
     return max(0 * now, now - (before or 0))

@@ -37,8 +37,9 @@ def renamed(tables: ProfileTables, blocks: Mapping[str, str]) -> ProfileTables:
         )
     unused = tuple(each._replace(name=rename(each.name)) for each in head.unused_parameters)
     slowest = tuple(replace(each, module=rename(each.module)) for each in head.slowest_steps)
+    lines = head.lines and tuple(each._replace(module=rename(each.module)) for each in head.lines)
     return ProfileTables(
-        replace(head, memory=memory, unused_parameters=unused, slowest_steps=slowest),
+        replace(head, memory=memory, unused_parameters=unused, slowest_steps=slowest, lines=lines),
         {**tables.nodes, "name": tuple(map(rename, tables.nodes["name"]))},
         tables.regions,
         {**tables.ops, "module": tuple(map(rename, tables.ops["module"]))},

@@ -22,7 +22,9 @@ _KEYS = (
 
 def render(profile: Analyzed, view: View) -> str:
     columns = asked_for(view.columns) if view.columns else layout(profile, *_KEYS)
-    if not view.columns and profile.total.all_phases.launch_seconds is not None:
+    if view.by == "line" and not view.columns:
+        columns = asked_for(["detail", "host_seconds", "syncs"])
+    elif not view.columns and profile.total.all_phases.launch_seconds is not None:
         columns.append(COLUMNS["launch_seconds"])
     table = [[each.value(row) for each in columns] for row in select(profile, view)[0]]
     notes = [f"{headline(profile)}.", f"Phases: {', '.join(view.summed_phases)}."]
@@ -30,7 +32,7 @@ def render(profile: Analyzed, view: View) -> str:
     if view.columns and not (profile.analysis.is_lower_bound or profile.dropped_timings):
         notes = []  # write only the requested columns, unless figures are too low
     # The notes column has a fixed position, before any optional columns.
-    place = len(columns if view.columns else _KEYS)
+    place = len(columns if view.columns or view.by == "line" else _KEYS)
     return _write([each.key for each in columns], table, notes, place)
 
 

@@ -126,5 +126,6 @@ def _steps(profile: Analyzed) -> dict[str, Any] | None:
             "target": None if step.module is None else module_target(profile, step.module),
         }
         for step in profile.slowest_steps
+        if step.stands_out(times.usual_for(step.tokens))
     ]
     return {"series": times.series, "median": times.median, "slowest": slowest}

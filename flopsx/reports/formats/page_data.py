@@ -58,7 +58,7 @@ def pack(profile: Analyzed, view: View) -> dict[str, Any]:
     peaks = profile.analysis.peaks
     return {
         "start": {
-            "by": view.by,
+            "by": "tree" if view.by == "line" else view.by,
             "phase": _phase_choice(view),
             "depth": view.depth,
             "search": view.name or "",

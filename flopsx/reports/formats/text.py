@@ -12,6 +12,7 @@ from flopsx.reports.summary.ranks import listings
 from flopsx.reports.summary.remarks import remarks
 from flopsx.reports.table.columns import MEMORY, device_clock, has_work
 from flopsx.reports.table.grid import Grid, missing
+from flopsx.reports.table.lines import line_remarks
 from flopsx.reports.table.selection import select
 from flopsx.reports.table.side_by_side import Comparison
 from flopsx.reports.table.view import View
@@ -56,6 +57,8 @@ def _legend(profile: Analyzed, view: View, grid: Grid, hidden: int) -> Iterator[
     is_tree = view.by == "tree"
     if view.by in ("module", "class") and grid.rows:
         yield "Rows do not overlap: a module's figures leave out those of its children's rows."
+    if view.by == "line":
+        yield from line_remarks(profile)
     if view.phases and not is_tree:
         yield f"The table sums {', '.join(view.summed_phases)}."
     for phase in view.phases or ():

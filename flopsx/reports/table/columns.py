@@ -121,6 +121,7 @@ COLUMNS = {
             "params", "params", "count", attrgetter("params"), per_phase=False, graph="parameters"
         ),
         Column("calls", "calls", "count", attrgetter("calls"), per_phase=False),
+        Column("syncs", "syncs", "count", attrgetter("syncs"), per_phase=False),
         Column("rate", "FLOP/s", "count", attrgetter("cost.flops_per_second")),
         Column("byte_rate", "B/s", "count", _bytes_per_second),
         Column("bound", "bound", "text", attrgetter("bound")),
@@ -136,7 +137,7 @@ _WORK = (
     *(metric.name for metric in COST_METRICS if metric.listed),
 )
 SORT_KEYS = (
-    *("time", "flops", "macs", "bytes", "params", "calls", "name"),
+    *("time", "flops", "macs", "bytes", "params", "calls", "syncs", "name"),
     *(column.key for column in COLUMNS.values() if column.listed),
 )
 

@@ -17,15 +17,19 @@ _FEWEST_TO_FOLD = (3, 12)
 def number_builds(total: Node) -> Builds:
     numbers: dict[Hashable, int] = {}
     builds: Builds = {}
+    inner: Builds = {}  # without the widths, which a module that was never called lacks
     for node in reversed(list(total.descendants())):
         names = tuple(short_name(child, node) for child in node.children)
-        below = tuple(builds[id(child)] for child in node.children)
+        below = tuple(inner[id(child)] for child in node.children)
         sized = (node.type, names, below, node.forward.macs if node.params is None else node.params)
         unsized = (node.type, names, tuple(build[1] for build in below))
-        builds[id(node)] = (
-            numbers.setdefault(sized, len(numbers)),
-            numbers.setdefault(unsized, len(numbers)),
+        # Layers of as many parameters may still map to different widths.
+        is_layer = node.params and not node.children
+        width = node.output_shapes[0][-1:] if is_layer and node.output_shapes else None
+        of_size, of_form, of_width = (
+            numbers.setdefault(each, len(numbers)) for each in (sized, unsized, (sized, width))
         )
+        inner[id(node)], builds[id(node)] = (of_size, of_form), (of_width, of_form)
     return builds
 
 

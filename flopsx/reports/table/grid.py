@@ -1,6 +1,7 @@
 """A table's cells, before a format has laid them out."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from flopsx import units
@@ -42,6 +43,8 @@ class Grid(NamedTuple):
 
 def columns_for(profile: Analyzed, view: View, *usual: str) -> list[Column]:
     """Returns the columns beside the name: the view's, or else the usual and listed ones."""
+    if view.by == "line" and not view.columns:
+        return [replace(COLUMNS["host_seconds"], title="time"), COLUMNS["syncs"]]
     columns = asked_for(view.columns)[1:] if view.columns else layout(profile, *usual)
     return [on_one_clock(column, profile.total) for column in columns]
 
@@ -86,6 +89,6 @@ def _text(column: Column, row: Row) -> str:
         return ""  # another row has the time, as for fused attention's recomputation
     if value is None:
         return "n/a" if column.key in ("macs", "flops", "bytes") else ""
-    if column.key == "calls" and value % 1 and value < 100:
+    if column.key in ("calls", "syncs") and value % 1 and value < 100:
         return f"{value:.2g}"  # calls per step can be a fraction
     return units.printable(column.show(value))

@@ -34,6 +34,7 @@ class Row(NamedTuple):
     is_region: bool = False
     label: str = ""
     last_at_level: tuple[bool, ...] = ()
+    syncs: float | None = None
 
     @property
     def depth(self) -> int:

@@ -9,12 +9,15 @@ from flopsx.analysis.op_groups import grouped
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.table.columns import COLUMNS, has_work, on_one_clock
 from flopsx.reports.table.folding import child_groups, number_builds
+from flopsx.reports.table.lines import name_of
 from flopsx.reports.table.rows import OUTSIDE, Row, cost_of, inputs_of, row_of
 from flopsx.reports.table.view import View
-from flopsx.result.cost import PHASES, total_cost
+from flopsx.result.cost import PHASES, Cost, total_cost
 from flopsx.result.metrics import is_unresolved
 from flopsx.result.node import Node
 from flopsx.result.op import Op
+from flopsx.result.parts.lines import by_line
+from flopsx.units import where
 
 _FEW_REGIONS = 12  # so many are all shown, however small
 
@@ -35,6 +38,11 @@ def select(profile: Analyzed, view: View, *, compact: bool = False) -> tuple[lis
             large = list(filter(_branch_test(total, view), regions))
             hidden, regions = hidden + len(regions) - len(large), large
         shown += [*_busy_outside(total, view), *regions]
+    elif view.by == "line":
+        found = _lines(profile, view)
+        least = view.least_share * sum(row.cost.host_seconds or 0.0 for row in found) * compact
+        shown = [row for row in found if row.syncs or (row.cost.host_seconds or 0.0) >= least]
+        hidden = len(found) - len(shown)
     else:
         found = sorted(_flat(profile, view, compact), key=sort_key(view, total))
         shown = list(filter(size_test(total, view, phases), found)) if compact else found
@@ -158,3 +166,17 @@ def _ops(profile: Analyzed, view: View) -> Iterator[Row]:
     for (name, detail), ops in grouped(matching, heading).items():
         cost, bound = total_cost(map(cost_of, ops)), profile.analysis.roofline.ops_bound(ops)
         yield Row(name, detail, None, sum(op.calls for op in ops), cost, bound)
+
+
+def _lines(profile: Analyzed, view: View) -> list[Row]:
+    lines = (x for x in profile.lines or () if view.matches(x.file, x.function, x.module))
+    rows = [
+        Row(
+            *(name_of(each), f"{each.function}() {where(each.module)}", None, None),
+            *(Cost(None, None, None, host_seconds=each.seconds), None),
+            syncs=each.syncs,
+        )
+        for each in by_line(lines)
+    ]
+    is_by_time = view.sort in (None, "time")
+    return rows if is_by_time else sorted(rows, key=sort_key(view, profile.total))

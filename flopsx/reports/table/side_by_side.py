@@ -37,7 +37,8 @@ def compare(profiles: Mapping[str, Analyzed], view: View, whole: bool = False) -
     """
     of_ops = view.by in ("op", "shape")
     usual = ("calls", "macs", "time") if of_ops else ("params", "macs", "time", "memory")
-    columns = asked_for(view.columns or usual)[1:]
+    of_lines = ("host_seconds", "syncs") if view.by == "line" else None
+    columns = asked_for(view.columns or of_lines or usual)[1:]
     totals = {label: _total(profile, view) for label, profile in profiles.items()}
     hidden = 0
     if view.by == "tree" and view.depth == 0:
@@ -102,7 +103,7 @@ def _per_step(row: Row | None, steps: int) -> Row | None:
     if row is None or steps <= 1:
         return row
     cost = Cost(*(share(getattr(row.cost, each.name)) for each in COST_METRICS))
-    return row._replace(cost=cost, calls=share(row.calls))
+    return row._replace(cost=cost, calls=share(row.calls), syncs=share(row.syncs))
 
 
 def _joined(

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from flopsx.reports.table.columns import SORT_KEYS, keys_of
 from flopsx.result.cost import PHASES
 
-GROUPINGS = ("tree", "module", "class", "op", "shape")
+GROUPINGS = ("tree", "module", "class", "op", "shape", "line")
 
 
 @dataclass(frozen=True)

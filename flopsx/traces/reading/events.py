@@ -35,6 +35,10 @@ _NAMES = {_COPY: "memcpy", _FILL: "memset"}
 # These calls of the runtime start no work, and are most of all its calls.
 _QUERY = re.compile(r"Query|Get|Attribute|Peek|Occupancy|Capturing|EventRecord|WaitEvent")
 _LAUNCH = re.compile(r"Launch(?!Host)")
+# The other Python calls are torch's own, or built in, and their time is their caller's.
+_MAY_NAME_A_LINE = re.compile(
+    r"(?!torch/|<)|torch/(optim|utils/data)/|<built-in method (item|tolist|numpy|cpu|run_backward) "
+).match
 _UNSIGNED = 1 << 63
 _NO_ARGUMENTS = Arguments()
 _UNDESCRIBED = Message()
@@ -56,12 +60,15 @@ class Events:
     sequence number and forward thread, or a launch's correlation and whether it names a kernel.
     `work` has five for each kernel, copy and fill: its start, end, device, kernel and correlation.
     `flows` has the thread and time of both ends of each arrow from a forward op to its node.
+    `python` has the start, end and thread of Python calls, and the number of the function's name.
     """
 
     origin: float | None = None
     host: "array[int]" = field(default_factory=lambda: array("q"))
     work: "array[int]" = field(default_factory=lambda: array("q"))
     flows: "array[int]" = field(default_factory=lambda: array("q"))
+    python: "array[int]" = field(default_factory=lambda: array("q"))
+    python_names: dict[str, int] = field(default_factory=dict)
     labels: list[Label] = field(default_factory=lambda: [Label(Role.LAUNCH, "")])
     kernels: list[Kernel] = field(default_factory=list)
     devices: dict[Any, int] = field(default_factory=dict)
@@ -91,7 +98,8 @@ class Collector:
             name, time = event.name or "", event.ts
             if category == _PYTHON:
                 events.has_stacks = True
-                if not (name.startswith(MODULE_PREFIX) or name.endswith(CHECKPOINT_SUFFIX)):
+                is_call = not (name.startswith(MODULE_PREFIX) or name.endswith(CHECKPOINT_SUFFIX))
+                if is_call and not _MAY_NAME_A_LINE(name):
                     continue
             elif category == _RUNTIME:
                 if name not in runtime_calls:
@@ -112,6 +120,11 @@ class Collector:
                 thread = self._new_thread(event)
             if category == _RUNTIME:
                 add_host((start, end, thread, 0, arguments.correlation, runtime_calls[name]))
+            elif category == _PYTHON and is_call:
+                # The name of a built-in method has its object's address.
+                name = name.partition("object at 0x")[0]
+                number = events.python_names.setdefault(name, len(events.python_names))
+                events.python.extend((start, end, thread, number))
             elif category == _FLOW:
                 self._add_flow(event, thread, start)
             else:

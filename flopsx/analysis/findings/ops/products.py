@@ -7,7 +7,6 @@ from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.findings.remedies import for_product
 from flopsx.analysis.op_groups import (
     BATCHED_PRODUCTS,
-    describe_ops,
     grouped,
     like_ops,
     macs_of,
@@ -19,7 +18,7 @@ from flopsx.analysis.op_groups import (
 )
 from flopsx.result.metrics import is_unresolved
 from flopsx.result.op import Op
-from flopsx.units import block_pattern, percent, where
+from flopsx.units import block_pattern, percent
 
 _MOST = 3
 _LEAST_LOSS = 0.05
@@ -61,7 +60,8 @@ def _few_rows(evidence: Evidence, ops: Sequence[Op]) -> Finding:
     )
     name = slowest(ops, lambda op: op.name)[0].name
     share = evidence.share(seconds_of(ops))
-    return Finding("batch", share, text, module, name, type=evidence.type_of(ops))
+    found = Finding("batch", share, text, module, name, type=evidence.type_of(ops))
+    return found.at(evidence.line_of(ops))
 
 
 def _slow(evidence: Evidence, ops: Sequence[Op]) -> Iterator[Finding]:
@@ -112,7 +112,7 @@ def _judge(
     if share < least_share or max(slower * least, _SLOWER_THAN_BEST * best) >= seconds:
         return None
     worst, *others = sorted(like_ops(ops), key=seconds_of, reverse=True)
-    subject = describe_ops(worst)
+    subject = evidence.describe(worst)
     if others:
         subject = f"{ops[0].name} in {len(others) + 1:,} places, most of all {subject},"
     text = (
@@ -122,7 +122,7 @@ def _judge(
     about = (module_of(worst), ops[0].name, worst[0].shapes)
     return Finding(
         kind, min(1.0, share), text, *about, type=evidence.type_of(ops), phase=worst[0].phase
-    )
+    ).at(evidence.line_of(worst))
 
 
 def dominant(evidence: Evidence, found: Sequence[Finding]) -> Iterator[Finding]:
@@ -148,8 +148,10 @@ def dominant(evidence: Evidence, found: Sequence[Finding]) -> Iterator[Finding]:
                 )
             else:
                 text = (
-                    f"The products {where(module)} alone take {text}. Make that layer smaller, "
-                    "or give it only the rows whose results are needed."
+                    f"The products {places} alone take {text}. Make that layer "
+                    "smaller, or give it only the rows whose results are needed."
                 )
-            yield Finding("slowest", evidence.share(seconds), text, module, main.name, main.shapes)
+            about = (module, main.name, main.shapes)
+            line = evidence.line_of(group)
+            yield Finding("slowest", evidence.share(seconds), text, *about).at(line)
         return

@@ -52,12 +52,15 @@ def unfused(evidence: Evidence, ops: Sequence[Op]) -> Iterator[Finding]:
             "shapes rule them out."
         )
     module, places = evidence.places(ops)
-    main = slowest(ops, lambda op: op.name)[0].name
+    # A fused kernel still has to multiply the matrices.
+    passes = [op for op in ops if op.name not in BATCHED_PRODUCTS]
+    main, seconds = slowest(passes or ops, lambda op: op.name)[0].name, seconds_of(passes)
     text = (
-        f"Unfused attention takes {evidence.time(seconds_of(ops))}, {places}, and {main} "
-        f"has the largest part. {remedy}"
+        f"Unfused attention spends {evidence.time(seconds)} on passes over its scores, such as "
+        f"{main}, {places}. {remedy}"
     )
-    yield Finding("attention", evidence.share(seconds_of(ops)), text, module, main, type=kind)
+    found = Finding("attention", evidence.share(seconds), text, module, main, type=kind)
+    yield found.at(evidence.line_of(passes))
 
 
 def _works_on_scores(op: Op) -> bool:

@@ -74,7 +74,8 @@ def _finding(evidence: Evidence, ops: Sequence[Op]) -> Finding | None:
             if is_single and reach < 0.5:
                 kind, share = "roofline", share * (1 - reach)
     text += f" {for_other_ops(evidence, ops)}"
-    return Finding(kind, min(1.0, share), text, module, name, type=evidence.type_of(ops))
+    found = Finding(kind, min(1.0, share), text, module, name, type=evidence.type_of(ops))
+    return found.at(evidence.line_of(slowest(ops, lambda op: block_pattern(op.module))))
 
 
 def classes_without_weights(evidence: Evidence) -> Iterator[Finding]:

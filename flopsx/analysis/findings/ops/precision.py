@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.op_groups import (
-    describe_ops,
     heaviest,
     macs_of,
     module_of,
@@ -31,7 +30,7 @@ def precision(evidence: Evidence) -> Iterator[Finding]:
         if wide and (part >= _LEAST_MACS or share >= _LEAST_TIME):
             time = f" and {evidence.time(seconds_of(wide))}" if evidence.wall else ""
             text = f"{dtype} products take {part:.0%} of the MACs{time}{setting}"
-            yield _about(dtype, share, text, wide, remedy)
+            yield _about(evidence, dtype, share, text, wide, remedy)
 
     yield from report(
         "float64", "", "Unless that precision is needed, look for .double(), or arrays from NumPy."
@@ -61,7 +60,7 @@ def _no_mixed_precision(evidence: Evidence) -> Iterator[Finding]:
         if "tf32" in peaks and not evidence.profile.environment.tf32_matmul:
             remedy += ', or TF32: torch.set_float32_matmul_precision("high")'
         text = f"{dtype} in place of float32 products could save {evidence.time(gain)}"
-        yield _about("precision", gain / evidence.wall, text, wide, f"{remedy}.")
+        yield _about(evidence, "precision", gain / evidence.wall, text, wide, f"{remedy}.")
 
 
 def _slow_in_16_bits(evidence: Evidence) -> Iterator[Finding]:
@@ -75,11 +74,14 @@ def _slow_in_16_bits(evidence: Evidence) -> Iterator[Finding]:
     if gain >= _LEAST_GAIN * evidence.wall:
         text = f"float32 in place of 16-bit products could save {evidence.time(gain)}"
         remedy = "This device's 16-bit peak is the lower one: turn autocast off, or call float()."
-        yield _about("precision", gain / evidence.wall, text, narrow, remedy)
+        yield _about(evidence, "precision", gain / evidence.wall, text, narrow, remedy)
 
 
-def _about(kind: str, share: float, start: str, ops: list[Op], remedy: str) -> Finding:
+def _about(
+    evidence: Evidence, kind: str, share: float, start: str, ops: list[Op], remedy: str
+) -> Finding:
     worst = heaviest(ops)
-    text = f"{start}, most of all {describe_ops(worst)}. {remedy}"
+    text = f"{start}, most of all {evidence.describe(worst)}. {remedy}"
     about = (module_of(worst), worst[0].name, worst[0].shapes)
-    return Finding(kind, min(1.0, share), text, *about, phase=worst[0].phase)
+    found = Finding(kind, min(1.0, share), text, *about, phase=worst[0].phase)
+    return found.at(evidence.line_of(worst))
