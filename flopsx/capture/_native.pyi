@@ -146,6 +146,7 @@ class memory:
         def summary(self) -> tuple[Any, Any, Any, bool]: ...
 
     listen_on_this_thread: Callable[[], None]
+    resize_on_meta: Callable[[Any, int], None]
     leave_slot: Callable[[], None]
     is_in_any_slot: Callable[[], bool]
     overrides_failed: Callable[[], bool]

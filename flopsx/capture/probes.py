@@ -18,6 +18,7 @@ from flopsx.capture.libraries.functions import LibraryFunctions
 from flopsx.capture.lines import Lines
 from flopsx.capture.memory.allocations import Allocations
 from flopsx.capture.memory.slot import ProfilerSlot
+from flopsx.capture.meta.emulation import DeviceEmulation
 from flopsx.capture.modules.checkpoints import Checkpoints
 from flopsx.capture.modules.child_weights import ChildWeights
 from flopsx.capture.modules.gradients import Gradients
@@ -50,6 +51,7 @@ PROBES: list[type[Probe]] = [
     KernelRecords,
     DirectLaunches,
     Checkpoints,
+    DeviceEmulation,
     Updates,
     Waits,
     StreamWaits,

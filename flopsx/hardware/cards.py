@@ -87,6 +87,12 @@ def name_of(peaks: Hardware) -> str:
     return found[1] if found else "the given device"
 
 
+def listing_of(hardware: Hardware) -> Any:
+    """The entry of the table of cards that the hardware's figures come from, or None."""
+    name = name_of(hardware)
+    return next((each for each in _table()["cards"] if each["name"] == name), _reported(name))
+
+
 @cache
 def _table() -> Any:
     return json.loads(files("flopsx.hardware").joinpath("cards.json").read_text("utf-8"))

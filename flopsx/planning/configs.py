@@ -4,7 +4,9 @@ import contextlib
 import copy
 import importlib
 import inspect
+import itertools
 import json
+import math
 import os
 import tempfile
 from abc import ABC, abstractmethod
@@ -17,6 +19,8 @@ import torch
 from torch import nn
 
 from flopsx.planning.request import Request
+from flopsx.planning.strategies.blocks import text_config
+from flopsx.planning.techniques.quantization import SCHEMES, Scheme, scheme_in
 
 _TIMM = "timm/"
 _DEFAULT_TOKENS = 128
@@ -29,6 +33,10 @@ _Inputs = dict[str, Any]
 class Source(ABC):
     """Builds a model anew for each run, since a run changes the model."""
 
+    token = last_token = 0  # the ids of an ordinary token, and of the one that ends a text
+    names_kernel = False  # whether the config asks for a library's fused attention
+    is_flash = False  # whether that is FlashAttention-2
+
     @abstractmethod
     def build(self, request: Request) -> nn.Module: ...
 
@@ -37,6 +45,18 @@ class Source(ABC):
 
     def running(self, request: Request) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
+
+    def token_ids(self, shape: torch.Size) -> torch.Tensor:
+        ids = torch.full(shape, self.token)
+        ids[..., -1:] = self.last_token
+        return ids
+
+    def quantization(self, request: Request) -> Scheme | None:
+        return SCHEMES.get(request.quantize or "")
+
+    def describe_weights(self, request: Request) -> str | None:
+        scheme = self.quantization(request)
+        return scheme and f"weights quantized to {scheme.name}"
 
     def notes(self, request: Request, inputs: Collection[str]) -> Iterator[str]:
         if request.seq and not {"input_ids", "input_values", "decoder_input_ids"} & set(inputs):
@@ -83,16 +103,41 @@ class _Transformers(Source):
     def __init__(self, request: Request, stage: Stage) -> None:
         with stage(f"reading the config of {request.name}"):
             self._library = _library("transformers")
-            self._config = _read_config(self._library, request)
+            self._config = config = _read_config(self._library, request)
+            self._quantization = vars(config).pop("quantization_config", None) or {}
+            self._scheme = scheme_in(self._quantization)
+            kernel = str(config._attn_implementation)
+            if (
+                "flash" in kernel or "flex" in kernel
+            ):  # a plan runs no kernel, so it needs no package
+                self.names_kernel, self.is_flash = True, kernel == "flash_attention_2"
+                config._attn_implementation = None
+            settings = vars(config) | vars(text_config(config))
+            special = [each for key, each in settings.items() if "token_i" in key]
+            self.token = next(each for each in itertools.count(3) if each not in special)
+            end = settings.get("eos_token_id")
+            self.last_token = end if isinstance(end, int) else self.token
         with stage("building the model"):
-            self._unused = [self._build(request)]
+            try:
+                self.build(request)
+            except (TypeError, AttributeError, KeyError) as error:
+                reason = f"Transformers cannot use this config, which may lack a setting: {error!r}"
+                raise ValueError(reason) from error
+
+    def quantization(self, request: Request) -> Scheme | None:
+        is_trained = request.train and not request.lora
+        return super().quantization(request) or (None if is_trained else self._scheme)
+
+    def describe_weights(self, request: Request) -> str | None:
+        if self._quantization and not self.quantization(request):
+            why = "cannot be trained" if self._scheme else "is of an unknown kind"
+            return f"without the config's quantization, which {why}"
+        return super().describe_weights(request)
 
     def build(self, request: Request) -> nn.Module:
-        return self._unused.pop() if self._unused else self._build(request)
-
-    def _build(self, request: Request) -> nn.Module:
         with torch.device("meta"):
             model: nn.Module = _from_config(self._library, copy.deepcopy(self._config), request)
+        model.to("meta")  # some models make a few weights on the CPU
         has_experts = any(name.endswith("experts") for name, _ in model.named_modules())
         if request.dtype is None and has_experts:
             model.to(torch.bfloat16)  # the meta device has grouped matmuls in no other dtype
@@ -105,8 +150,7 @@ class _Transformers(Source):
     def running(self, request: Request) -> Iterator[None]:
         """Patches Transformers' checks for packing and padding, which read tensors' values."""
         answers: dict[str, Any] = {"find_packed_sequence_indices": lambda *_, **__: None}
-        if request.optimizer or request.checkpoint or request.new_tokens:
-            answers["fast_all"] = lambda mask: True
+        answers["fast_all"] = lambda mask: True
         with mock.patch.multiple("transformers.masking_utils", create=True, **answers):
             yield
 
@@ -114,9 +158,7 @@ class _Transformers(Source):
         yield from super().notes(request, inputs)
         if request.image_size and "pixel_values" not in inputs:
             yield "--image-size has no effect, since the model was given no image."
-        if getattr(self._config, "quantization_config", None):
-            yield "The config's quantization was left out, so the weights are planned too large."
-        most = getattr(self._config.get_text_config(), "max_position_embeddings", None)
+        most = getattr(text_config(self._config), "max_position_embeddings", None)
         length = (request.seq or _DEFAULT_TOKENS) + (request.new_tokens or 0)
         if "input_ids" in inputs and isinstance(most, int) and 0 < most < length:
             yield f"The config allows {most:,} positions, and this job has {length:,}."
@@ -176,7 +218,10 @@ def _from_config(transformers: Any, config: Any, request: Request) -> Any:
         kind = getattr(transformers, name, None)
         if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
             model_class: Any = kind
-            return model_class._from_config(config, dtype=dtype)
+            # The class may be that of the language model alone, which takes its part of the config.
+            text = text_config(config)
+            own = text if type(text) is model_class.config_class else config
+            return model_class._from_config(own, dtype=dtype)
     # The config names no architecture. Prefer a class with a head for generation, if there is one.
     auto_class = transformers.AutoModel
     if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
@@ -185,6 +230,10 @@ def _from_config(transformers: Any, config: Any, request: Request) -> Any:
         type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
     ):
         auto_class = transformers.AutoModelForCausalLM
+    elif type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        auto_class = transformers.AutoModelForImageTextToText
+    elif request.new_tokens and type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
+        auto_class = transformers.AutoModelForSpeechSeq2Seq
     return auto_class.from_config(config, dtype=dtype, trust_remote_code=False)
 
 
@@ -192,7 +241,13 @@ def _inputs(model: Any, config: Any, request: Request) -> _Inputs:
     takes = inspect.signature(model.forward).parameters
     main = model.main_input_name
     main = main if isinstance(main, str) else main[0]
-    tokens = torch.zeros(request.batch, request.seq or _DEFAULT_TOKENS, dtype=torch.long)
+    main = "audio codes" if hasattr(text_config(config), "num_codebooks") else main
+    length = request.seq or _DEFAULT_TOKENS
+    parts = {"--cp": request.cp, "--tp": request.tp if request.splits_sequence else 1}
+    if length % math.prod(parts.values()):
+        options = " and ".join(f"{name} {size}" for name, size in parts.items() if size > 1)
+        raise ValueError(f"{options} cannot split a sequence of {length:,} tokens evenly")
+    tokens = torch.zeros(request.batch, length // request.cp, dtype=torch.long)
     inputs: _Inputs = {}
     if main == "input_ids":
         inputs[main] = tokens
@@ -217,5 +272,6 @@ def _inputs(model: Any, config: Any, request: Request) -> _Inputs:
     if request.train and "labels" in takes and model.can_generate():
         inputs["labels"] = tokens
     if "use_cache" in takes and model.can_generate():
-        inputs["use_cache"] = not (request.optimizer or request.checkpoint)  # as Trainer does
+        is_job = request.optimizer or request.checkpoint or (request.train and request.gpus > 1)
+        inputs["use_cache"] = not is_job  # as Trainer does
     return inputs

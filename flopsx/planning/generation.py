@@ -15,23 +15,18 @@ from torch import Tensor
 from flopsx.analysis.op_groups import grouped, sum_by_key
 from flopsx.capture.modules.regions import region
 from flopsx.facade import Profile
-from flopsx.planning.device_emulation import emulate_device
-from flopsx.planning.request import Request
+from flopsx.planning.editing import repeated
+from flopsx.planning.job import Job
 from flopsx.profiler import Profiler
 from flopsx.result.node import Node
 from flopsx.result.op import Op
 from flopsx.result.parts.memory import Memory
+from flopsx.result.parts.plan import Plan
+from flopsx.result.ranks import Collective
 from flopsx.result.tables import Columns, combine_rows, node_table, nodes_in
 
-_CACHES = ("cache", "past_key_values", "cache_params")  # the output's key varies by release
+_CACHES = ("cache", "past_key_values", "cache_params", "state", "mems")  # it varies by model
 _COUNTS = ("calls", "macs", "flops", "bytes", "masked_macs")
-
-
-class Generated(NamedTuple):
-    profile: Profile
-    prefill_ops: tuple[Op, ...]
-    decode_ops: tuple[Op, ...]
-    cache_bytes: int
 
 
 class _Stage(NamedTuple):
@@ -41,53 +36,59 @@ class _Stage(NamedTuple):
 
 
 @torch.no_grad()
-def generate(
-    model: Any, make_inputs: Callable[[], Mapping[str, Any]], request: Request, counted: bool
-) -> Generated:
+def generate(job: Job, plan: Plan, counted: bool) -> Profile:
     """Profiles generation. If `counted` is false, fewer tokens run and only the memory is right."""
+    model, request = job.model, job.request
     if not (hasattr(model, "can_generate") and model.can_generate()):
         raise ValueError(f"--new-tokens does not apply: {type(model).__name__} generates no text")
-    model.eval()
     takes = inspect.signature(model.forward).parameters
     is_decoder = getattr(model.config, "is_encoder_decoder", False)
     token = torch.zeros(request.batch, 1, dtype=torch.long, device="meta")
-    always: dict[str, Any] = {
-        "use_cache": True,
-        "decoder_input_ids" if is_decoder else "input_ids": token,
-    }
+    name = "decoder_input_ids" if is_decoder else "input_ids"
+    always: dict[str, Any] = {"use_cache": True, name: token}
     always |= {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
 
-    def run(name: str, make: Callable[[], Mapping[str, Any]]) -> tuple[Profile, Any]:
+    def run(part: str, make: Callable[[], Mapping[str, Any]]) -> tuple[Profile, Any]:
         with Profiler(model, skip=1, memory=True) as profiler:
-            inputs = {**always, **make()}
+            inputs = job.with_tokens({**always, **make()})
             profiler.step()
-            with region(name), emulate_device(request):
-                output = model(**inputs)
+            with region(part), job.running():
+                output = job.forward(inputs)
             profiler.step()
-        return profiler.result(), output
+        return job.finished(profiler.result()), {**inputs, **output}
 
     start = {"decoder_input_ids": token} if is_decoder else {}  # a decoder begins with one token
-    first, output = run("prefill", lambda: {**make_inputs(), **start})
-    key = next((key for key in output if key in _CACHES), None)
-    if key is None:
-        raise ValueError(f"--new-tokens does not apply: {type(model).__name__} returns no cache")
-    carried = {key: output[key]}
+    first, output = run("prefill", lambda: {**job.inputs(), **start, **_empty_cache(model)})
+    key = next((key for key in _CACHES if output.get(key) is not None), "")
+    carried = {key: output[key]} if key else {}
     if is_decoder:
         carried["encoder_outputs"] = (output["encoder_last_hidden_state"],)
 
     def decode(index: int, times: int) -> _Stage:
         grown = copy.deepcopy(carried)
-        _lengthen(grown[key], index)
+        _lengthen(grown.get(key), index)
+        if not key:  # every token then needs a pass over all those before it
+            longer = token.new_zeros(request.batch, output[name].shape[1] + index + 1)
+            grown[name] = longer
         # The cache is copied again under the profiler, so that its memory is tracked.
         profile, after = run("decode", lambda: copy.deepcopy(grown))
-        return _Stage(profile, _cache_bytes(after[key]), times)
+        return _Stage(profile, _cache_bytes(after.get(key)), times)
 
     count = (request.new_tokens or 1) - 1  # the prompt gives the first token
     samples = {count // 2: count} if count % 2 else {0: count // 2, count - 1: count // 2}
     samples = {count - 1: 0} | (samples if counted else {})  # the last token has the peak
-    stages = [_Stage(first, _cache_bytes(output[key]), 1)]
+    stages = [_Stage(first, _cache_bytes(output.get(key)), 1)]
     stages += [decode(index, times) for index, times in samples.items() if count]
-    return _joined(stages)
+    return _joined(stages, plan)
+
+
+def _empty_cache(model: Any) -> dict[str, Any]:
+    """RecurrentGemma fills the cache that it is given, and returns none."""
+    if getattr(model.config, "model_type", None) != "recurrent_gemma":
+        return {}
+    import transformers
+
+    return {"past_key_values": transformers.DynamicCache(config=model.config)}
 
 
 def _layers(cache: Any) -> Sequence[Any]:
@@ -110,25 +111,35 @@ def _cache_bytes(cache: Any) -> int:
     return sum(t.untyped_storage().nbytes() for t in held if isinstance(t, Tensor) and t.dim())
 
 
-def _joined(stages: Sequence[_Stage]) -> Generated:
+def _joined(stages: Sequence[_Stage], plan: Plan) -> Profile:
     """Adds up the stages' counts, and takes the memory of the stage with the highest peak."""
     prefill, decodes = stages[0].profile, [each for each in stages[1:] if each.times]
     fullest = max(stages, key=lambda each: getattr(each.profile.memory, "peak_bytes", 0))
     trees = [(prefill.total, 1), *((each.profile.total, each.times) for each in decodes)]
     regions = [(each.profile["decode"], each.times) for each in decodes]
-    decode_ops = [
-        op._replace(**{name: getattr(op, name) * each.times for name in _COUNTS})
+    decode_ops = [repeated(op, each.times) for each in decodes for op in each.profile.ops]
+    decode_rows = [
+        row._replace(calls=row.calls * each.times, bytes=(row.bytes or 0) * each.times)
         for each in decodes
-        for op in each.profile.ops
+        for row in each.profile.collectives
     ]
-    profile = replace(
+    plan = replace(
+        plan,
+        prefill_ops=_few(prefill.ops),
+        decode_ops=_few(decode_ops),
+        cache_bytes=fullest.cache_bytes,
+        prefill_collectives=prefill.collectives,
+        decode_collectives=combine_rows(Collective, decode_rows),
+    )
+    return replace(
         prefill,
+        plan=plan,
+        collectives=combine_rows(Collective, [*prefill.collectives, *decode_rows]),
         total=_summed(trees, fullest.profile.total),
         regions=(*prefill.regions, *([_summed(regions, regions[0][0])] if regions else [])),
         ops=combine_rows(Op, [*prefill.ops, *decode_ops]),
         memory=_as_activations(fullest.profile.memory),
     )
-    return Generated(profile, _few(prefill.ops), _few(decode_ops), fullest.cache_bytes)
 
 
 def _summed(trees: Sequence[tuple[Node, int]], fullest: Node) -> Node:

@@ -1,42 +1,45 @@
 """A fused optimizer for the meta device, on which torch's own optimizers refuse `fused=True`."""
 
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from flopsx.analysis.op_groups import grouped
 from flopsx.calibrate.efficiencies import adamw_step
+from flopsx.capture.meta.tensors import store_in
+from flopsx.planning.request import Request
+from flopsx.planning.strategies.data_parallel import Replicated
 
 
 class Fused(torch.optim.Optimizer):
-    """AdamW or SGD whose state exists from the start, as it does after a real first step.
+    """AdamW or SGD whose state exists from the start, as it does after a real first step."""
 
-    `stored` returns what this device stores of a parameter: the parameter itself, or a shard.
-    """
-
-    def __init__(
-        self, parameters: Iterable[nn.Parameter], kind: str, stored: Callable[[Tensor], Tensor]
-    ) -> None:
-        super().__init__([each for each in parameters if each.requires_grad], {})
-        self._kind, self._stored = kind, stored
-        for parameter in self.param_groups[0]["params"] if kind == "adamw" else ():
-            piece = stored(parameter)
-            self.state[parameter] = {
-                "exp_avg": piece.new_empty(piece.shape),
-                "exp_avg_sq": piece.new_empty(piece.shape),
-                "step": piece.new_empty((), dtype=torch.float32),
-            }
+    def __init__(self, model: nn.Module, request: Request, parallel: Replicated) -> None:
+        super().__init__([each for each in model.parameters() if each.requires_grad], {})
+        self._is_adam, self._parallel = request.optimizer == "adamw", parallel
+        self._pieces: dict[Tensor, Tensor] = {}
+        for parameter in self.param_groups[0]["params"]:
+            self._pieces[parameter] = piece = parallel.updated(parameter)
+            state = self.state[parameter]
+            if self._is_adam:
+                state["exp_avg"], state["exp_avg_sq"] = (torch.empty_like(piece) for _ in "12")
+                state["step"] = piece.new_empty((), dtype=torch.float32)
+            if request.has_master and not request.is_sharded:
+                state["master"] = piece
+            else:
+                store_in(piece, 0)  # it stands for a part of the parameter itself
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        used = [each for each in self.param_groups[0]["params"] if each.grad is not None]
-        for dtype in dict.fromkeys(self._stored(each).dtype for each in used):
-            group = [each for each in used if self._stored(each).dtype == dtype]
-            pieces = list(map(self._stored, group))
+        used = filter(self._parallel.has_gradient, self._pieces)
+        for group in grouped(used, lambda each: self._pieces[each].dtype).values():
+            pieces = [self._pieces[each] for each in group]
             gradients = [each.detach() for each in pieces]  # only the sizes matter
-            if self._kind == "sgd":
+            if not self._is_adam:
                 torch._foreach_add_(pieces, gradients, alpha=-1e-3)  # without momentum
                 continue
-            states = (self.state[each].values() for each in group)
-            adamw_step(pieces, gradients, *zip(*states, strict=True))
+            states = (
+                [self.state[p][key] for p in group] for key in ("exp_avg", "exp_avg_sq", "step")
+            )
+            adamw_step(pieces, gradients, *states)

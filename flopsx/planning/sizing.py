@@ -5,11 +5,11 @@ import sys
 from bisect import bisect
 from collections.abc import Callable, Iterator
 from functools import cache
-from itertools import pairwise
+from itertools import islice, pairwise, takewhile
 
 from flopsx.analysis.prediction.capacity import needed_bytes
 from flopsx.facade import Profile
-from flopsx.planning.request import USUAL_RANK, Request
+from flopsx.planning.request import USUAL_RANK, Request, options_between
 from flopsx.result.parts.plan import Sizing
 
 _MOST_GPUS = 4096
@@ -26,7 +26,7 @@ class Sizer:
     def size(self, request: Request, seq: int | None) -> Sizing:
         largest = self._largest_batch(request)
         remedies = [] if largest >= request.batch else self._remedies(request, largest, seq)
-        return Sizing(self._capacity, largest, tuple(_options(request, each) for each in remedies))
+        return Sizing(self._capacity, largest, tuple(options_between(request, n) for n in remedies))
 
     def _room(self, request: Request) -> int:
         """Returns the highest peak that fits, or -1 if none does."""
@@ -49,7 +49,7 @@ class Sizer:
     def _lasting(self, request: Request) -> int:
         """Returns the bytes that no batch size changes: weights, gradients and optimizer state."""
         memory = self._run(request).total.memory
-        gradients = memory.gradient_bytes if memory and not request.is_sharded else 0
+        gradients = memory.gradient_bytes if memory else 0
         gradients = max(gradients, self._held(request, "gradients"))
         return self._held(request, "parameters", "optimizer") + gradients
 
@@ -118,19 +118,30 @@ class Sizer:
             tried.append(job._replace(dtype="bfloat16"))
         if job.train and not job.lora and self._held(job, "parameters") + kept <= room:
             tried.append(job._replace(lora=USUAL_RANK))
+        if job.train and not job.fused_loss and lasting <= room:
+            tried.append(job._replace(fused_loss=True))
+        if job.train and not job.compile and lasting <= room:
+            tried.append(job._replace(compile=True))
         yield from filter(self._fits, tried)
+        if job.lora or not job.train:
+            schemes = () if job.quantize else ("nf4",) if job.train else ("int8", "int4")
+            yield from islice(filter(self._fits, (job._replace(quantize=n) for n in schemes)), 1)
+        if not job.train:
+            split = (job._replace(tp=job.tp * n, gpus=job.gpus * n) for n in (2, 4, 8, 16))
+            yield from islice(filter(self._fits, takewhile(self._can_run, split)), 1)
         if job.optimizer == "adamw" and self._peak(job) - self._held(job, "optimizer") <= room:
             yield job._replace(optimizer="sgd")
-        if job.train:
+        if job.train and job.layout.dp == job.gpus and job.ep == 1:
             yield from self._more_gpus(job)
+        elif job.train and job.layout.replicas > 1 and not job.is_sharded:
+            sharded = (job._replace(shard=n) for n in ("zero1", "fsdp") if n != job.shard)
+            yield from islice(filter(self._fits, sharded), 1)
 
     def _more_gpus(self, job: Request) -> Iterator[Request]:
         """Yields the job with FSDP on the fewest GPUs that make it fit, found by doubling."""
-        shards = job.gpus if job.is_sharded else 1
-        whole = self._lasting(job) * shards
-        if job.gpus > 1 and not job.is_sharded:
-            whole -= self._run(job).collectives[0].bytes or 0  # DDP's buckets
-        gradients = whole - self._held(job, "parameters", "optimizer") * shards
+        alone = job._replace(gpus=1, shard=None)
+        whole = self._lasting(alone)
+        gradients = whole - self._held(alone, "parameters", "optimizer")
         kept, known = self._kept(job), job if job.is_sharded else None
         gpus = 2 * job.gpus if job.is_sharded else max(2, job.gpus)
         while gpus <= _MOST_GPUS:
@@ -168,10 +179,3 @@ class Sizer:
 
     def _fits(self, job: Request) -> bool:
         return self._can_run(job) and self._peak(job) <= self._room(job)
-
-
-def _options(request: Request, changed: Request) -> str:
-    pairs = zip(Request._fields, request, changed, strict=True)
-    return " ".join(
-        f"--{name}" if new is True else f"--{name} {new}" for name, old, new in pairs if old != new
-    )

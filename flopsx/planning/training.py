@@ -1,74 +1,78 @@
 """Runs one pass or one training step on the meta device, and tracks its memory."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from flopsx.capture.memory.allocations import Allocations
 from flopsx.capture.modules.contents import tensors_in
 from flopsx.facade import Profile
-from flopsx.planning.adapters import add_adapters
-from flopsx.planning.device_emulation import emulate_device
+from flopsx.planning.editing import accumulated
+from flopsx.planning.job import Job
 from flopsx.planning.optimizer import Fused
-from flopsx.planning.request import Request
-from flopsx.planning.strategies.data_parallel import parallel_for
+from flopsx.planning.strategies.data_parallel import Unit, parallel_for
+from flopsx.planning.strategies.pipeline import StageEnd
 from flopsx.profiler import Profiler
 
 
-def run_step(
-    model: nn.Module, make_inputs: Callable[[], Mapping[str, Any]], request: Request
-) -> Profile:
+class Step(NamedTuple):
+    profile: Profile
+    units: list[Unit]
+
+
+def run_step(job: Job) -> Step:
     """Profiles one step. This changes the model, which cannot be used for another run."""
-    model.train(request.train)
-    if request.lora:
-        is_cast = request.is_sharded and request.is_mixed
-        dtype = next(model.parameters()).dtype if is_cast else torch.float32
-        add_adapters(model, request.lora, dtype)
-    if request.checkpoint:
-        _checkpoint(model)
-    parallel, optimizer = parallel_for(model, request), None
+    model, request, optimizer = job.model, job.request, None
+    parallel = parallel_for(model, request)
     with torch.set_grad_enabled(request.train), Profiler(model, skip=1, memory=True) as profiler:
         # These are made in the skipped step, so that they add memory but no ops.
-        inputs = make_inputs()
-        if request.optimizer:
-            optimizer = Fused(model.parameters(), request.optimizer, parallel.stored)
+        inputs = job.inputs()
+        parallel.allocate(profiler._source.context.probe(Allocations).hold)
+        if request.optimizer and any(each.requires_grad for each in model.parameters()):
+            optimizer = Fused(model, request, parallel)
         profiler.step()
 
-        with emulate_device(request) as device:
-            parallel.before_forward()
-            roots = _roots(model(**inputs), request.train)
-            if device:
-                device.end_forward()
+        with job.running():
+            passes = [_forward(job, inputs) for _ in range(job.cut.in_flight if job.cut else 1)]
             if request.train:
                 parallel.before_backward()
-                # Given tensors, backward() would turn off the emulation, which checkpoints need.
-                edges = [torch.autograd.graph.get_gradient_edge(root) for root in roots]
-                torch.autograd.backward(edges, [torch.ones_like(root) for root in roots])
-                del edges
-        del roots
+                job.traffic.is_backward = True
+                _backward(passes.pop())
+        del passes
         parallel.after_backward()
         if optimizer:
             optimizer.step()
         profiler.step()
-    return parallel.finish(profiler.result())
+    profile, times = job.finished(profiler.result()), request.accumulate
+    rows = [
+        row._replace(calls=row.calls * times, bytes=(row.bytes or 0) * times)
+        for row in profile.collectives
+    ]
+    profile = replace(accumulated(profile, times), collectives=(*rows, *parallel.collectives()))
+    return Step(profile, parallel.units)
 
 
-def _roots(output: Any, train: bool) -> list[Tensor]:
+def _forward(job: Job, inputs: Mapping[str, Any]) -> list[Tensor]:
     """Returns the tensors to run backward from: only the loss if there is one, as in training."""
+    try:
+        output = job.forward(inputs)
+    except StageEnd as end:
+        output = end.args
+    else:
+        if job.cut and not job.cut.is_last:
+            raise ValueError("the model does not run its blocks in turn, so it has no stages")
     if isinstance(output, Mapping):
         output = list(output.values()) if output.get("loss") is None else output["loss"]
     roots = [each for each in tensors_in(output) if each.requires_grad]
-    if train and not roots:
+    if job.request.train and not roots:
         raise ValueError("nothing that the model returned needs a gradient")
     return roots
 
 
-def _checkpoint(model: Any) -> None:
-    if hasattr(model, "set_grad_checkpointing"):
-        model.set_grad_checkpointing()
-    elif getattr(model, "supports_gradient_checkpointing", False):
-        enable = getattr(model, "activation_checkpointing_enable", None)  # its newer name
-        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
-    else:
-        raise ValueError(f"--checkpoint does not apply: {type(model).__name__} does not support it")
+def _backward(roots: list[Tensor]) -> None:
+    # Given tensors, backward() would turn off the job's modes, which checkpoints need.
+    edges = [torch.autograd.graph.get_gradient_edge(root) for root in roots]
+    torch.autograd.backward(edges, [torch.ones_like(root) for root in roots])

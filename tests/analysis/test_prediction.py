@@ -8,6 +8,7 @@ from torch import nn
 
 import flopsx
 from flopsx.calibrate import calibration
+from flopsx.hardware.traits import fitted
 from flopsx.result.hardware import MeasuredRates
 from flopsx.result.ranks import Collective
 from tests.helpers import ROOT, Calls
@@ -16,6 +17,7 @@ from tests.result.samples import retimed, small
 
 META = {"device": "meta", "dtype": torch.bfloat16}
 CARD = "bf16=100T,bandwidth=1T,link=100G"
+USUAL, A100 = fitted("average"), fitted("A100 SXM 80GB")
 
 
 def product(rows, side=8192, layers=1, **options):
@@ -28,13 +30,33 @@ def seconds(profile, peaks=CARD):
 
 
 def test_a_large_product_takes_its_arithmetic_and_a_thin_one_its_traffic():
-    assert seconds(product(8192)) == pytest.approx(2 * 8192**3 / (0.72 * 100e12), rel=0.002)
-    assert seconds(product(1)) == pytest.approx(2 * 8192**2 / 0.8e12 + 3e-6, rel=0.001)
+    arithmetic = 2 * 8192**3 / (USUAL.product_share * 100e12)
+    assert seconds(product(8192)) == pytest.approx(arithmetic, rel=0.02)
+    traffic = 2 * 8192**2 / (USUAL.product_bandwidth * 1e12)
+    assert seconds(product(1)) == pytest.approx(traffic + USUAL.latency, rel=0.05)
+
+
+def test_a_thin_product_is_limited_by_memory_on_a_card_with_a_low_peak():
+    reading = 2 * 16384**2 / (A100.product_bandwidth * 4e12)
+    assert seconds(product(1, side=16384), "H20") == pytest.approx(reading, rel=0.1)
+
+
+def test_a_partly_filled_wave_of_tiles_costs_more_than_its_share():
+    def each_row(rows):  # 108 processors, and 12 tiles for each 128 rows
+        return seconds(product(rows, side=3072), "A100 SXM 80GB") / rows
+
+    assert each_row(10 * 128) > 1.15 * each_row(9 * 128)
 
 
 def test_small_ops_wait_for_the_host_except_at_the_low_end():
     step = product(1, side=8, layers=10).with_peaks(CARD).analysis.prediction.step
-    assert step == pytest.approx((10 * 15e-6, 0.85 * 10 * 3e-6, 20 * 15e-6), rel=0.001)
+    assert (step.seconds, step.high) == pytest.approx((10 * 15e-6, 20 * 15e-6))
+    assert 0.85 * 10 * USUAL.latency < step.low < 10 * 5e-6
+
+
+def test_a_kernel_in_a_model_is_a_quarter_slower_than_one_alone():
+    ratio = seconds(product(4096, layers=500)) / 500 / seconds(product(4096))
+    assert ratio == pytest.approx(1.25, abs=0.02)
 
 
 def test_the_time_is_that_of_one_step_and_modules_add_up_to_all():
@@ -44,19 +66,33 @@ def test_the_time_is_that_of_one_step_and_modules_add_up_to_all():
     assert profile.total.all_phases.predicted_seconds == pytest.approx(3 * step)
     assert sum(op.predicted_seconds for op in profile.ops) == pytest.approx(3 * step)
     first, second = profile["0"], profile["1"]
-    assert second.backward.predicted_seconds == pytest.approx(2 * first.forward.predicted_seconds)
+    twice = pytest.approx(2 * first.forward.predicted_seconds, rel=0.1)
+    assert second.backward.predicted_seconds == twice
     assert first.forward.seconds is None
     assert "predicted" in profile.report().split("module")[1].splitlines()[0]
 
 
-def test_a_causal_mask_halves_attention():
-    def attention(causal):
-        attend = nn.functional.scaled_dot_product_attention
-        model = Calls(lambda self, x: attend(x, x, x, is_causal=causal))
-        return seconds(flopsx.measure(model, torch.ones(1, 32, 8192, 128, **META)))
+def attention(queries, keys, causal=False, card="A100 SXM 80GB", key_heads=32):
+    attend = nn.functional.scaled_dot_product_attention
+    cache = torch.ones(8, key_heads, keys, 128, **META)
+    model = Calls(lambda self, x: attend(x, cache, cache, is_causal=causal, enable_gqa=True))
+    return seconds(flopsx.measure(model, torch.ones(8, 32, queries, 128, **META)), card)
 
-    assert attention(False) == pytest.approx(4 * 32 * 8192**2 * 128 / (0.6 * 100e12), rel=0.002)
-    assert attention(True) == pytest.approx(attention(False) / 2, rel=0.002)
+
+def test_a_causal_mask_halves_long_attention():
+    arithmetic = 4 * 8 * 32 * 32768**2 * 128 / (A100.attention_share * 312e12)
+    assert attention(32768, 32768) == pytest.approx(arithmetic, rel=0.01)
+    assert attention(32768, 32768, causal=True) == pytest.approx(arithmetic / 2, rel=0.02)
+
+
+def test_short_attention_is_less_efficient():
+    assert attention(256, 256) / 256**2 > 1.5 * attention(8192, 8192) / 8192**2
+
+
+@pytest.mark.parametrize("key_heads", [8, 32])
+def test_decoding_takes_the_time_to_read_the_cache(key_heads):
+    reading = 2 * 2 * 8 * key_heads * 65536 * 128 / (A100.attention_bandwidth * 2039e9)
+    assert attention(1, 65536, key_heads=key_heads) == pytest.approx(reading, rel=0.02)
 
 
 @pytest.mark.parametrize(("rows", "read"), [(1, 1), (2, 2 - 1 / 64), (4096, 64)])
@@ -66,32 +102,47 @@ def test_only_chosen_experts_are_read(rows, read):
     model = Calls(lambda self, x: torch._grouped_mm(x, weights, ends))
     profile = flopsx.measure(model, torch.ones(rows, 4096, **META))
     moved = 2 * 4096 * (read * 4096 + 2 * rows)
-    assert seconds(profile, "bf16=1e18,bandwidth=1G") == pytest.approx(moved / 0.8e9, rel=0.001)
+    assert seconds(profile, "bf16=1e18,bandwidth=1G") == pytest.approx(
+        moved / (USUAL.expert_bandwidth * 1e9), rel=0.001
+    )
+
+
+def sending(name, size, sent, card, phase="forward", calls=1):
+    row = Collective(name, None, phase, size, calls, sent, None, None, group="tensor")
+    return seconds(replace(product(1, side=8), collectives=(row,)), card)
 
 
 @pytest.mark.parametrize(
-    ("name", "phase", "size", "card", "rate"),
+    ("name", "size", "card", "rate"),
     [
-        ("all_reduce", "backward", 8, "H100 SXM", 450e9 / 2),
-        ("all_gather", "forward", 8, "H100 SXM", 450e9),
-        ("all_gather", "forward", 64, "H100 SXM,network=25G", 25e9),
-        ("all_gather", "forward", 2, "MI300X", 64e9),
+        ("all_reduce", 2, "A100 SXM 80GB", 300e9 * A100.link_share / 2),
+        ("all_gather", 2, "A100 SXM 80GB", 300e9 * A100.link_share),
+        ("all_gather", 64, "H100 SXM,network=25G", 25e9 * 0.6),
+        ("all_to_all", 64, "H100 SXM,network=80G", 10e9 * 0.6 * 63 / 56),
+        ("all_gather", 2, "MI300X", 64e9 * USUAL.link_share),
+        ("all_gather", 8, "RTX 4090", 31e9 * fitted("L40S").link_share),
     ],
 )
-def test_communication_goes_by_the_slowest_link(name, phase, size, card, rate):
-    row = Collective(name, None, phase, size, 10, 10**12, None, None)
-    profile = replace(product(1, side=8), collectives=(row,))
-    expected = 10**12 * (size - 1) / size / (0.7 * rate)
-    assert seconds(profile, card) == pytest.approx(expected, rel=0.001)
+def test_a_large_message_goes_by_the_slowest_link(name, size, card, rate):
+    expected = 10**13 * (size - 1) / size / rate
+    assert sending(name, size, 10**13, card) == pytest.approx(expected, rel=0.002)
 
 
-def test_work_hides_all_but_one_gather():
+def test_a_small_message_takes_the_latency_of_its_hops():
+    # Between 16 nodes, an all-reduce goes up and down a tree, and an all-gather around a ring.
+    within = A100.link_latency + 127 * A100.hop_latency
+    found = sending("all_gather", 128, 1000, "A100 SXM 80GB", calls=1000)
+    assert found == pytest.approx(1000 * (within + 15 * 60e-6), rel=0.01)
+    found = sending("all_reduce", 128, 1000, "A100 SXM 80GB", calls=1000)
+    assert found == pytest.approx(1000 * (within + 127 * A100.hop_latency + 8 * 60e-6), rel=0.01)
+
+
+def test_work_hides_half_of_all_but_one_gather():
     profile = product(8192, layers=10)
-    row = Collective("all_gather", None, "forward", 2, 10, 10 * 14 * 10**8, None, None)
-    gathering = replace(profile, collectives=(row,))
-    summing = replace(profile, collectives=(row._replace(name="all_reduce"),))
-    assert seconds(gathering) - seconds(profile) == pytest.approx(0.01, rel=0.001)
-    assert seconds(summing) - seconds(profile) == pytest.approx(0.2, rel=0.001)
+    row = Collective("all_gather", None, "forward", 2, 10, 10**10, None, None)
+    gathering = seconds(replace(profile, collectives=(row,))) - seconds(profile)
+    blocking = replace(profile, collectives=(row._replace(group="tensor"),))
+    assert gathering == pytest.approx((0.1 + 0.9 / 2) * (seconds(blocking) - seconds(profile)))
 
 
 def test_measured_rates_are_interpolated():

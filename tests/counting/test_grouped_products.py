@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from flopsx.hardware.traits import fitted
 from tests.counting.kernels import stand_in
 from tests.helpers import observe
 
@@ -68,10 +69,12 @@ def test_on_the_meta_device_the_rows_bound_the_experts(rows, experts):
     assert found == [("forward", rows * WEIGHT, moved, "upper bound")]
 
 
-@pytest.mark.parametrize(("rows", "padded"), [(4 * 128, 4 * 128), (4 * 80, 4 * 128), (128, 128)])
-def test_a_prediction_pads_the_rows_of_each_expert(rows, padded):
+@pytest.mark.parametrize("rows", [128, 4096])
+def test_a_prediction_pads_the_rows_of_each_expert(rows):
     x, weights = ones(rows, 4096, device="meta"), ones(4, 4096, 4096, device="meta")
     offsets = ends(device="meta")
     profile = observe(lambda: torch._grouped_mm(x, weights, offsets))
     predicted = profile.with_peaks("bf16=1G,bandwidth=1e18").analysis.predicted_seconds
-    assert predicted == pytest.approx(2 * padded * 4096**2 / 0.72e9, rel=1e-3)
+    traits = fitted("average")
+    padded = rows + 4 * traits.expert_tile / 2
+    assert predicted == pytest.approx(2 * padded * 4096**2 / (traits.expert_share * 1e9), rel=1e-3)

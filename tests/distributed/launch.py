@@ -4,6 +4,7 @@ A job is a module whose `__main__` block calls `serve(function)`. A test calls `
 gets what the function returned on each rank.
 """
 
+import gc
 import json
 import os
 import signal
@@ -55,3 +56,5 @@ def launch(module, *, ranks=2, timeout=300, folder=None):
 
 def serve(function):
     Path(sys.argv[1], f"{os.environ['RANK']}.json").write_text(json.dumps(function()))
+    # A model in a cycle would keep gloo's threads, which abort if they need Python as it exits.
+    gc.collect()

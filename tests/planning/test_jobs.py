@@ -9,8 +9,8 @@ import transformers
 import flopsx
 from flopsx.cli.main import main
 from flopsx.planning import configs
-from flopsx.planning.planner import Runner
 from flopsx.planning.request import Request
+from flopsx.planning.runner import Runner
 from tests.planning.jobs import CONFIGS, LLAMA_8B, planned, words
 
 LLAMA = CONFIGS["llama"]
@@ -47,7 +47,10 @@ def test_a_token_takes_longer_than_reading_the_weights(tmp_path):
         (f"{TRAIN} --dtype bfloat16", 2, 2, 4),
         (f"{TRAIN} --dtype mixed", 4, 4, 8),
         ("--train --optimizer sgd", 4, 4, 0),
-        (f"{TRAIN} --gpus 4 --shard fsdp --dtype mixed", 1, None, 2),
+        (f"{TRAIN} --dtype bfloat16-master", 2, None, 12),
+        (f"{TRAIN} --gpus 4 --shard zero1 --dtype bfloat16-master", 2, None, 3),
+        (f"{TRAIN} --gpus 4 --shard zero1", 4, 4, 2),
+        (f"{TRAIN} --gpus 4 --shard zero2 --dtype mixed", 2, None, 3),
     ],
 )
 def test_bytes_for_each_parameter(options, weights, gradients, state, tmp_path):
@@ -184,9 +187,8 @@ def test_attention_stays_fused_where_a_model_makes_its_own_padding_mask(tmp_path
     assert any("scaled_dot_product" in name for name in names)
 
 
-def test_a_model_that_reads_values_is_refused(tmp_path, capsys):
-    config = {"model_type": "bart", "architectures": ["BartForSequenceClassification"]}
-    assert planned(tmp_path, config | {"encoder_layers": 1, "decoder_layers": 1}) == 2
+def test_a_model_that_reads_computed_values_is_refused(tmp_path, capsys):
+    assert planned(tmp_path, {"model_type": "blt"}, TRAIN) == 2
     assert "on the meta device: the model cannot run there" in capsys.readouterr().err
 
 

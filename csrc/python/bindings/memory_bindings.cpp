@@ -3,6 +3,7 @@
 #include "core/vtable_override.h"
 #include "python/bindings/parts.h"
 #include "torch/memory/accelerators.h"
+#include "torch/memory/allocators.h"
 #include "torch/memory/following.h"
 #include "torch/memory/holdings.h"
 
@@ -105,6 +106,9 @@ void bind_memory(py::module_& module) {
         self.locked([&](Ledger& ledger) { ledger.end_step(index); });
       });
   memory.def("listen_on_this_thread", listen_on_this_thread);
+  memory.def("resize_on_meta", [](py::handle tensor, std::size_t size) {
+    resize_on_meta(*tensor_of(tensor)->storage().unsafeGetStorageImpl(), size);
+  });
   memory.def("leave_slot", leave_slot);
   memory.def("is_in_any_slot", is_in_any_slot);
   memory.def("overrides_failed", [] { return any_override_failed.load(); });

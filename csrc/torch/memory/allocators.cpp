@@ -110,6 +110,13 @@ void follow_allocators(bool on) {
                                 [](Allocator&) { return meta->sees_trial_allocation(); });
 }
 
+void resize_on_meta(c10::StorageImpl& storage, std::size_t size) {
+  TORCH_CHECK(storage.device_type() == c10::kMeta, "the tensor is not on the meta device");
+  storage.set_data_ptr_noswap({nullptr, c10::kMeta});
+  storage.set_data_ptr_noswap(c10::GetAllocator(c10::kMeta)->allocate(size));
+  storage.set_nbytes(size);
+}
+
 std::pair<const void*, bool> block_of(c10::StorageImpl& storage) {
   // The checked accessor would materialize a copy-on-write storage.
   c10::DataPtr& data = storage._mutable_data_ptr_no_checks();

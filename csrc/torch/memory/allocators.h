@@ -14,4 +14,7 @@ void follow_allocators(bool on);
 // possible.
 std::pair<const void*, bool> block_of(c10::StorageImpl& storage);
 
+// Gives a meta storage a new block of this size. torch's own resizing bypasses the allocator there.
+void resize_on_meta(c10::StorageImpl& storage, std::size_t size);
+
 }  // namespace flopsx::memory

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import cycle
 from typing import TypeVar
 
 from flopsx.analysis.op_groups import sum_by_key
@@ -27,16 +28,14 @@ def with_predicted_times(profile: _Profile) -> _Profile:
     ops = tuple(_timed_ops(profile.ops, prediction))
     own = sum_by_key(((op.module, op.phase), op.predicted_seconds or 0.0) for op in ops)
     # Waits for other devices lie outside any module.
-    for phase, each in zip(
-        ("forward", "backward", "optimizer"), prediction.stretches, strict=False
-    ):
+    for phase, each in zip(cycle(("forward", "backward", "optimizer")), prediction.stretches):
         own[None, phase] += max(0.0, each.estimate.seconds - each.working)
     return replace(profile, ops=ops, total=_timed(profile.total, own))
 
 
 def _timed_ops(ops: Sequence[Op], prediction: Prediction) -> Iterator[Op]:
     """Gives each op its device time, plus an equal part per call of any wait for the host."""
-    times = [(STRETCH_OF[op.phase], prediction.op_times.seconds(op)) for op in ops]
+    times = [(STRETCH_OF[op.phase], prediction.model.seconds(op)) for op in ops]
     device, calls = sum_by_key(times), sum_by_key((STRETCH_OF[op.phase], op.calls) for op in ops)
     count = len(set(STRETCH_OF.values()))
     working = sum_by_key((n % count, each.working) for n, each in enumerate(prediction.stretches))

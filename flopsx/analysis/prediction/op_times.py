@@ -1,25 +1,22 @@
 """Predicts how long the device takes for the calls of one op."""
 
 import math
+import re
 from bisect import bisect
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from flopsx.analysis.op_groups import MATRIX_PRODUCTS
+from flopsx.analysis.op_groups import is_backward_op, matrix_sizes
+from flopsx.analysis.prediction import kernels
 from flopsx.analysis.prediction.benchmarks import POINTWISE, PRODUCT, benchmark_of
 from flopsx.analysis.roofline import Roofline
+from flopsx.hardware.traits import Card, Traits
 from flopsx.result.hardware import Hardware
 from flopsx.result.op import Op
+from flopsx.result.parts.plan import Layout
 
-# These apply to a card that was not measured. docs/planning.md gives their sources.
-BANDWIDTH_SHARE = 0.8
-LATENCY_SECONDS = 3e-6
-_PRODUCT_SHARE = 0.8
-_ATTENTION_SHARE = 0.6
-_USUAL_SHAPE = 0.9  # the rate of a model's matmuls, relative to the card's best shape
 _GROUPED = ("aten::_grouped_mm", "aten::_scaled_grouped_mm", "aten::_scaled_grouped_mm_v2")
-_TILED = (*MATRIX_PRODUCTS, *_GROUPED, "aten::addbmm", "aten::_int_mm")
-_TILE = 64  # matrix units work on whole tiles of the result
+_OLDER_ATTENTION = re.compile(r"flash_attention|efficient_attention|flash_attn(?!_[34])")
 
 
 class UnknownPeakError(Exception):
@@ -27,16 +24,26 @@ class UnknownPeakError(Exception):
 
 
 class OpTimeModel:
-    def __init__(self, roofline: Roofline, hardware: Hardware, is_meta: bool) -> None:
-        if not hardware.bandwidth:
+    """`layout` is that of a plan, and `is_flash` says that it names FlashAttention-2."""
+
+    def __init__(
+        self,
+        roofline: Roofline,
+        card: Card,
+        is_meta: bool,
+        layout: Layout | None = None,
+        is_flash: bool = False,
+    ) -> None:
+        hardware: Hardware | None = roofline.peaks
+        if not (hardware and hardware.bandwidth):
             raise UnknownPeakError("bandwidth")
-        self._roofline, self._is_meta = roofline, is_meta
+        self._roofline, self._card = roofline, card
+        self._is_meta, self._is_flash = is_meta, is_flash
         self._flops, self._bandwidth = roofline.peak_flops, hardware.bandwidth
         self._curves = {(each.benchmark, each.dtype): each.points for each in hardware.curves}
-        self._latency = LATENCY_SECONDS if hardware.has_queue else 0.0
-        self._tile = _TILE if hardware.has_queue else 1
-        self.product_share = (hardware.product_share or _PRODUCT_SHARE) * _USUAL_SHAPE
-        self.attention_share = hardware.attention_share or _ATTENTION_SHARE
+        self._has_queue = hardware.has_queue
+        self._latency = card.traits.latency if hardware.has_queue else 0.0
+        self.imbalance: float = (layout.ep if layout else 1) ** card.traits.skew
 
     def seconds(self, op: Op) -> float:
         if not self._roofline.is_on_device(op):
@@ -47,30 +54,62 @@ class OpTimeModel:
 
     def peak_seconds(self, op: Op) -> float:
         """Returns how long the op's MACs take at the peak."""
-        if not op.macs:
-            return 0.0
+        return 2 * op.macs / self._peak(op) if op.macs else 0.0
+
+    def _peak(self, op: Op) -> float:
         if not (peak := self._flops.get(precision := self._precision(op))):
             raise UnknownPeakError(precision)
-        return 2 * op.macs / peak
+        return peak
 
     def _precision(self, op: Op) -> str:
         # cuDNN uses TF32 by default, which the meta device cannot show.
         is_convolution = op.dtype == "float32" and op.family == "convolution"
         if self._is_meta and is_convolution and "tf32" in self._flops:
             return "tf32"
-        return self._roofline.precision(op)
+        precision = self._roofline.precision(op)
+        # A card without 8-bit products computes with such weights in 16 bits.
+        if self._is_meta and precision == "float8" and precision not in self._flops:
+            return "bfloat16" if "bfloat16" in self._flops else "float16"
+        return precision
 
     def _listed(self, op: Op, moved: float) -> float:
-        if op.family == "attention" and op.macs:
-            done = 1 - (op.masked_macs or 0) / op.macs
-            arithmetic = self.peak_seconds(op) * done / self.attention_share
-        elif op.macs:
-            arithmetic = self.peak_seconds(op) * _padding(op, self._tile) / self.product_share
-        else:
+        traits = self._traits(op)
+        if not op.macs:
+            traffic = moved / (self._bandwidth * kernels.BANDWIDTH_SHARE)
             arithmetic = self._roofline.plain_seconds(op, op.flops or 0)
-        traffic = moved / (self._bandwidth * BANDWIDTH_SHARE)
-        # Near the roofline's ridge, arithmetic and memory traffic overlap only in part.
-        return op.calls * self._latency + math.hypot(arithmetic, traffic)
+            return op.calls * self._latency + math.hypot(arithmetic, traffic)
+        if op.family == "attention" and not op.calls:
+            return 0.0  # fused attention's recomputation is timed with its backward op
+        chip = kernels.Chip(self._peak(op), self._bandwidth, self._card.processors, traits)
+        calls = max(1, op.calls)
+        macs, moved = (op.macs - (op.masked_macs or 0)) / calls, moved / calls
+        if not self._has_queue:
+            return calls * (kernels.dense_seconds(chip, macs, moved) - traits.latency)
+        if heads := _heads(op):
+            return calls * kernels.attention_seconds(chip, heads, moved, is_backward_op(op))
+        if routed := _routing(op):
+            tokens, experts, inputs, outputs = routed
+            rows = tokens * self.imbalance
+            chosen = _chosen(experts, rows)
+            moved *= _elements(routed, chosen, rows) / _elements(routed, _chosen(experts, tokens))
+            return calls * kernels.experts_seconds(chip, chosen, rows, inputs * outputs, moved)
+        if sizes := matrix_sizes(op):
+            count = max(1, round(macs / math.prod(sizes)))
+            return calls * kernels.product_seconds(chip, count, *sizes, moved)
+        return calls * kernels.dense_seconds(chip, macs, moved)
+
+    def _traits(self, op: Op) -> Traits:
+        traits = self._card.traits
+        if op.family == "attention":
+            # On the meta device, the op stands for whichever kernel torch would choose.
+            is_older = self._is_flash if self._is_meta else _OLDER_ATTENTION.search(op.name)
+            traits = self._card.flash if is_older else traits
+            return traits._replace(product_share=traits.attention_share)
+        if op.name in _GROUPED:
+            return traits._replace(product_share=traits.expert_share)
+        if op.macs and self._precision(op) == "float8":
+            return traits._replace(product_share=traits.float8_share)
+        return traits
 
     def _measured(self, op: Op, moved: float) -> float | None:
         benchmark = benchmark_of(op)
@@ -98,16 +137,18 @@ def _rate_at(points: Sequence[tuple[float, float]], size: float) -> float:
     return float(low * (high / low) ** (math.log(size / left) / math.log(right / left)))
 
 
-def _padding(op: Op, tile: int) -> float:
-    """Returns the factor of extra work from padding to whole tiles. Small sides are not padded."""
-    if op.name not in _TILED or len(op.shapes or ()) < 2:
-        return 1.0
-    left, right = (op.shapes or ())[-2:]
-    sides: list[float] = [*left[-2:-1], *right[-1:]]
-    if routed := _routing(op):
-        # Each expert's matrix is padded by itself.
-        sides[0 if len(left) == 2 else 1] /= min(routed.experts, routed.tokens)
-    return math.prod(math.ceil(side / tile) * tile / side for side in sides if side > tile)
+def _heads(op: Op) -> kernels.Heads | None:
+    if op.family != "attention" or not op.macs:
+        return None
+    match op.shapes or ():
+        case [(batch, heads, queries, size), (_, key_heads, keys, _), (*_, value_size), *_]:
+            # Torch's own op has the heads first, and a library's kernel the positions.
+            if "scaled_dot_product" not in op.name:
+                heads, queries, key_heads, keys = queries, heads, keys, key_heads
+            visible = keys * (1 - (op.masked_macs or 0) / op.macs)
+            mean_size = (size + value_size) / 2
+            return kernels.Heads(batch, heads, min(heads, key_heads), queries, visible, mean_size)
+    return None
 
 
 class _Routing(NamedTuple):
@@ -131,9 +172,17 @@ def _bytes_moved(op: Op) -> float:
     routed = _routing(op)
     if not (routed and op.bytes) or (op.accuracy == "exact" and op.device != "meta"):
         return op.bytes or 0
-    tokens, experts, inputs, outputs = routed
     # An exact count from the meta device was saved by a release that counted every expert.
-    counted = experts if op.accuracy == "exact" else min(experts, tokens)
-    chosen = experts * (1 - (1 - 1 / experts) ** tokens)
-    weight, activations = inputs * outputs, tokens * (inputs + outputs)
-    return op.bytes * (chosen * weight + activations) / (counted * weight + activations or 1)
+    counted = routed.experts if op.accuracy == "exact" else min(routed.experts, routed.tokens)
+    chosen = _chosen(routed.experts, routed.tokens)
+    return op.bytes * _elements(routed, chosen) / _elements(routed, counted)
+
+
+def _chosen(experts: int, tokens: float) -> float:
+    """Returns how many experts get a token, if each token chooses one at random."""
+    return float(experts * (1 - (1 - 1 / experts) ** tokens))
+
+
+def _elements(routed: _Routing, experts: float, tokens: float | None = None) -> float:
+    weight, activations = routed.inputs * routed.outputs, routed.inputs + routed.outputs
+    return experts * weight + (tokens or routed.tokens) * activations or 1

@@ -124,6 +124,11 @@ class Allocations(Probe):
         peaks = [(each.name != "cpu", each.marks[STEPS].bytes) for each in devices]
         return max((each for each in peaks if each[1]), default=(False, 0))[1]
 
+    def hold(self, module: nn.Module, kind: str, tensor: torch.Tensor, is_brief: bool) -> None:
+        """Count a plan's stand-in for a framework's buffer as the module's memory of this kind."""
+        if site := self._sites.known(module):
+            self._carefully(lambda: self._holdings.hold(site, kind, tensor, is_brief))
+
     def _catch_up(self, error: BaseException | None) -> None:
         self._read_everything()
         if error is not None and is_out_of_memory(error):

@@ -96,6 +96,11 @@ class Holdings:
             for first, other in self._follower.hold(kind, held) if held else ():
                 self.holders[first].sites |= self.holders[other].sites
 
+    def hold(self, site: Site, kind: str, tensor: Tensor, is_gathered: bool) -> None:
+        self._follower.hold(
+            list(KINDS).index(kind), [(self._number(site, kind, is_gathered), tensor)]
+        )
+
     def note_inputs(self, inputs: Any) -> None:
         """Count the tensors in containers and objects, such as a cache, however old they are."""
         parts, met = [inputs], set()

@@ -14,8 +14,8 @@ from flopsx.analysis.summary import Analyzed
 from flopsx.reports.formats.page_data import SHARED, pack
 from flopsx.reports.formats.page_links import Target, module_target, target_of
 from flopsx.reports.summary.explanations import explanations
+from flopsx.reports.summary.listings import Listing, listings
 from flopsx.reports.summary.overview import titled
-from flopsx.reports.summary.ranks import Listing, listings
 from flopsx.reports.summary.remarks import remarks
 from flopsx.reports.summary.steps import describe_slow_step
 from flopsx.reports.table.columns import device_clock, is_predicted

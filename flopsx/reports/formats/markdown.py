@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from flopsx import units
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary.explanations import explanations
+from flopsx.reports.summary.listings import listings
 from flopsx.reports.summary.overview import titled
-from flopsx.reports.summary.ranks import listings
 from flopsx.reports.summary.remarks import remarks
 from flopsx.reports.table.grid import Grid, grid_of, missing
 from flopsx.reports.table.selection import select

@@ -7,8 +7,8 @@ from flopsx.analysis.summary import Analyzed
 from flopsx.reports.formats import terminal
 from flopsx.reports.formats.text_tables import SHARED, TAGS, WAITING, cost_grid, phase_table, tables
 from flopsx.reports.summary.explanations import explanations
+from flopsx.reports.summary.listings import Listing, layouts, listings
 from flopsx.reports.summary.overview import opening
-from flopsx.reports.summary.ranks import listings
 from flopsx.reports.summary.remarks import remarks
 from flopsx.reports.table.columns import MEMORY, device_clock, has_work
 from flopsx.reports.table.grid import Grid, missing
@@ -36,9 +36,12 @@ def render(profile: Analyzed, view: View) -> str:
     rows, hidden = select(profile, view, compact=True)
     grid = cost_grid(profile, rows, view)
     lines = [*terminal.prose(opening(profile)), ""]
+    listed = list(listings(profile))
+    if layouts(profile).rows:  # they are what a search was asked for
+        lines += _listings([listed.pop(0)], view)
     if findings := profile.analysis.findings:
         lines += ["Findings", *terminal.numbered(each.text for each in findings), ""]
-    lines += [*phase_table(profile), *tables(grid, view), *_listings(profile, view)]
+    lines += [*phase_table(profile), *tables(grid, view), *_listings(listed, view)]
     notes = [*explanations(profile), *_legend(profile, view, grid, hidden), *remarks(profile)]
     return "\n".join(lines + terminal.prose(notes))
 
@@ -86,8 +89,8 @@ def _legend(profile: Analyzed, view: View, grid: Grid, hidden: int) -> Iterator[
     yield from (f"{mark} marks {meaning}." for mark, meaning in _MARKS.items() if mark in times)
 
 
-def _listings(profile: Analyzed, view: View) -> Iterator[str]:
-    for heading, titles, rows in listings(profile):
+def _listings(listed: list[Listing], view: View) -> Iterator[str]:
+    for heading, titles, rows in listed:
         shown = rows if view.min_share == 0 else rows[:_MOST_LISTED]
         more = f" (the first {len(shown)} of {len(rows):,}: see --all)" * (len(shown) < len(rows))
         yield from (*terminal.prose([heading + more]), *terminal.table([titles, *shown]), "")

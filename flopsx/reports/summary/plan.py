@@ -1,11 +1,11 @@
 """The sentences on whether a job fits, its predicted speed, and how a real run compares."""
 
 from collections.abc import Iterator
+from itertools import groupby
 
 from flopsx import units
 from flopsx.analysis.prediction.capacity import capacity_of, needed_by
-from flopsx.analysis.prediction.links import LINK_SHARE, link_rate
-from flopsx.analysis.prediction.op_times import BANDWIDTH_SHARE, LATENCY_SECONDS
+from flopsx.analysis.prediction.links import network_rate
 from flopsx.analysis.prediction.step import Estimate, Prediction
 from flopsx.analysis.summary import Analyzed
 from flopsx.hardware.cards import name_of
@@ -21,7 +21,14 @@ def answer(profile: Analyzed) -> list[str]:
     if profile.wall_seconds is not None or not (profile.plan or profile.analysis.peaks):
         return []
     job = [f"Plan: {profile.plan.job}."] if profile.plan else []
-    return [*job, *_memory(profile), *_sizing(profile), *_speed(profile)]
+    return [
+        *_search(profile.plan),
+        *job,
+        *_stages(profile.plan),
+        *_memory(profile),
+        *_sizing(profile),
+        *_speed(profile),
+    ]
 
 
 def distance(profile: Analyzed) -> list[str]:
@@ -43,26 +50,53 @@ def assumptions(profile: Analyzed) -> list[str]:
     prediction = profile.analysis.prediction
     if prediction is None or profile.wall_seconds is not None:
         return []
-    hardware, op_times = prediction.hardware, prediction.op_times
+    model, hardware = prediction.model, prediction.model.hardware
     rates = "the rates that were measured for each kind and size of op"
     if not hardware.curves:
+        traits = model.card.traits
         rates = (
-            f"products at up to {op_times.product_share:.0%} of the peak, attention at "
-            f"{op_times.attention_share:.0%}, traffic at {BANDWIDTH_SHARE:.0%} of the bandwidth, "
-            f"{units.duration(LATENCY_SECONDS)} more for each kernel"
+            f"large products at up to {traits.product_share:.0%} of the peak, long attention at "
+            f"{traits.attention_share:.0%}"
         )
     text = (
-        f"Times are predicted, not measured. They assume eager mode, no wait for data, {rates}, "
-        f"and {units.duration(prediction.launch_seconds)} of the host's time an op."
+        f"Times are predicted, not measured. They assume no wait for data, {rates}, and "
+        f"{units.duration(model.launch_seconds)} of the host's time an op."
     )
-    if sizes := [row.group_size or 2 for row in profile.collectives if hardware.link]:
-        text += (
-            f" Devices exchange {LINK_SHARE:.0%} of "
-            f"{units.count(link_rate(hardware, max(sizes)))}B/s, while they compute."
-        )
+    largest = max((row.group_size or 2 for row in profile.collectives), default=0)
+    if largest and hardware.link:
+        text += f" A GPU can send {units.count(hardware.link)}B/s within its node"
+        if max(largest, model.layout.gpus) > hardware.node_size:
+            text += f", and a node {units.count(network_rate(hardware))}B/s to others"
+        text += "."
+    if model.layout.ep > 1:
+        text += f" The busiest GPU's experts get {model.op_times.imbalance:.1f} × the mean tokens."
     if hardware.has_queue:
         text += " The low end needs CUDA graphs, and the high end has a slow host and no overlap."
     return [text]
+
+
+def _search(plan: Plan | None) -> Iterator[str]:
+    if not (plan and (search := plan.search)):
+        return
+    job = f"{plan.gpus:,} × {search.card} with a global batch of {search.global_batch:,}"
+    if search.layouts:
+        yield (
+            f"{len(search.layouts):,} of {units.plural(search.tried, 'layout')} fit on {job}. "
+            f"The fastest is {search.layouts[0].options or 'the given one'}."
+        )
+    else:
+        yield f"None of {units.plural(search.tried, 'layout')} fits on {job}. This is the smallest."
+
+
+def _stages(plan: Plan | None) -> Iterator[str]:
+    if plan and plan.stages:
+        runs = [
+            (blocks, len(list(each))) for blocks, each in groupby(n.blocks for n in plan.stages)
+        ]
+        counts = ", ".join(
+            f"{blocks}" + f" ({times} times)" * (times > 1) for blocks, times in runs
+        )
+        yield f"Blocks in the stages: {counts}. The table has one GPU of each stage."
 
 
 def _memory(profile: Analyzed) -> Iterator[str]:
@@ -80,6 +114,8 @@ def _memory(profile: Analyzed) -> Iterator[str]:
             yield f"To see whether it fits on {card}, profile it with memory=True."
         return
     each = " on each GPU" if profile.plan and profile.plan.gpus > 1 else ""
+    if profile.plan and profile.plan.stages:
+        each += f" of stage {profile.plan.fullest_stage}, the fullest"
     verdict = f"Needs {describe_bytes(needed)}{each}"
     if capacity and fits is not None:
         verdict = (
@@ -110,7 +146,9 @@ def _sizing(profile: Analyzed) -> Iterator[str]:
     if sizing.remedies:
         text += f" It would fit with {', or with '.join(sizing.remedies)}."
     elif not profile.analysis.fits:
-        text += " No option makes it fit: it needs a card with more memory."
+        text += " No option makes it fit on such a card."
+        if profile.total.backward.flops:
+            text += " --search also tries layouts that split the model."
     yield text
 
 
@@ -136,6 +174,8 @@ def _speed(profile: Analyzed) -> Iterator[str]:
             )
             parts.append(f"{units.duration(step.seconds)} in all")
     elif (work := tokens or samples) and step.seconds:
+        layout = prediction.model.layout
+        work *= layout.accumulate * layout.dp / layout.gpus
         rate = (
             f"{units.full_rate(work / step.seconds)} {'tokens' if tokens else 'samples'} a second"
         )
@@ -156,8 +196,11 @@ def _waits(prediction: Prediction) -> Iterator[str]:
     whole = sum(each.estimate.seconds for each in stretches)
     working, device = sum(each.working for each in stretches), sum(s.device for s in stretches)
     for lost, cause in ((working - device, "the host"), (whole - working, "communication")):
-        if lost > _WORTH_SAYING * whole and prediction.hardware.has_queue:
-            yield f"The GPU waits for {cause} {lost / whole:.0%} of the time."
+        if lost > _WORTH_SAYING * whole and prediction.model.hardware.has_queue:
+            share = lost / whole * (1 - prediction.bubble)
+            yield f"The GPU waits for {cause} {share:.0%} of the time."
+    if prediction.bubble:
+        yield f"Pipeline bubbles take {prediction.bubble:.0%} of the time."
 
 
 def _a_step(work: int | None, profile: Analyzed) -> float | None:

@@ -1,34 +1,11 @@
-"""The tables and remarks about communication and ranks, for any kind of report."""
+"""The sentences of a report about a job's ranks."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from flopsx import units
-from flopsx.analysis.op_groups import grouped
 from flopsx.analysis.summary import Analyzed
-from flopsx.reports.table.rows import label_of
-from flopsx.result.metrics import add_up
-from flopsx.result.ranks import Collective, PartlyUsed, RankTime, Spread, describe_ranks
-from flopsx.result.tables import combine_rows
-from flopsx.units import block_pattern, excerpt
-
-
-class Listing(NamedTuple):
-    """A table with a column of names and columns of numbers, the most important row first."""
-
-    heading: str
-    titles: tuple[str, ...]
-    rows: list[tuple[str, ...]]
-
-
-def listings(profile: Analyzed) -> Iterator[Listing]:
-    """Yields the tables that have rows, without the columns in which nothing is known."""
-    for each in (_communication(profile), _transfers(profile), _spreads(profile)):
-        if each.rows:
-            columns = zip(each.titles, *each.rows, strict=True)
-            known = (cells for cells in columns if set(cells[1:]) != {"n/a"})
-            titles, *rows = zip(*known, strict=True)
-            yield Listing(each.heading, titles, rows)
+from flopsx.result.ranks import PartlyUsed, describe_ranks
+from flopsx.units import excerpt
 
 
 def whose(profile: Analyzed) -> str:
@@ -64,67 +41,3 @@ def _partly_used(each: PartlyUsed) -> str:
         f"{each.name} ({each.size:,} elements), used on {describe_ranks(each.used_on)} but "
         f"not on {describe_ranks(each.unused_on)}"
     )
-
-
-def _communication(profile: Analyzed) -> Listing:
-    groups = grouped(
-        profile.collectives,
-        lambda row: (row.name, block_pattern(row.module), row.phase, row.group_size),
-    )
-    ranked = []
-    for rows in groups.values():
-        first = rows[0]
-        module = first.module if len(rows) == 1 else block_pattern(first.module)
-        seconds = sum(row.wait_seconds or 0.0 for row in rows)
-        is_recorded = profile.trace is not None and first.busy_seconds is not None
-        moved = add_up([row.bytes for row in rows])
-        cells = (
-            f"{label_of(module)}: {first.name}",
-            first.phase,
-            "n/a" if first.group_size is None else f"{first.group_size:,}",
-            units.count(sum(row.calls for row in rows)),
-            units.count(moved),
-            # With kernel records, the table of transfers says how long the device was held up.
-            units.duration(None if first.wait_seconds is None or is_recorded else seconds),
-        )
-        ranked.append((-seconds, -(moved or 0), cells))
-    titles = ("module and call", "phase", "group", "calls", "bytes", "waited")
-    return Listing("Communication", titles, [cells for _, _, cells in sorted(ranked)])
-
-
-def _transfers(profile: Analyzed) -> Listing:
-    folded = (
-        row._replace(module=block_pattern(row.module), group=None) for row in profile.transfers
-    )
-    rows: list[tuple[str, ...]] = [
-        (
-            f"{label_of(row.module)}: {row.name}",
-            row.phase,
-            *map(units.duration, (row.kernel_seconds, row.busy_seconds)),
-            "n/a" if row.hidden_share is None else f"{row.hidden_share:.0%}",
-        )
-        for row in sorted(
-            combine_rows(Collective, folded), key=lambda row: -(row.busy_seconds or 0)
-        )
-    ]
-    titles = ("module and call", "phase", "ran", "exposed", "hidden")
-    return Listing("Transfers, and how much of them computation hid", titles, rows)
-
-
-def _spreads(profile: Analyzed) -> Listing:
-    def gap(spread: Spread) -> tuple[bool, float]:
-        return spread.module is None, spread.slowest.seconds - spread.median.seconds
-
-    def cell(time: RankTime) -> str:
-        return f"{units.duration(time.seconds)} ({time.rank})"
-
-    spreads = [each for each in profile.job.spreads if each.ranks > 1] if profile.job else []
-    rows: list[tuple[str, ...]] = [
-        (
-            "(whole step)" if each.module is None else label_of(each.module),
-            *map(cell, (each.fastest, each.median, each.slowest)),
-        )
-        for each in sorted(spreads, key=gap, reverse=True)
-    ]
-    heading = "Time a step without waits, and on which rank"
-    return Listing(heading, ("module", "fastest", "median", "slowest"), rows)

@@ -1,0 +1,1 @@
+"""Compares predictions with measurements from real GPUs, and fits the cards' traits."""

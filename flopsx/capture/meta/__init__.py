@@ -1,0 +1,1 @@
+"""Makes a model on the meta device run as it would on a GPU."""
