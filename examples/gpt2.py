@@ -1,4 +1,4 @@
-"""Profiles a training step of the pretrained GPT-2. The first run downloads it (550 MB)."""
+"""Profiles training steps of the pretrained GPT-2. The first run downloads it (550 MB)."""
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -15,11 +15,11 @@ tokens = (
 )
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
 
-with flopsx.profile(model, skip=1) as profiler:  # the first step warms up
-    for _ in range(2):
+with flopsx.profile(model, skip=1, lines=True) as profiler:  # the first step warms up
+    for _ in range(4):
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         profiler.step()
 
-print(profiler.result().report(min_share=0))
+print(profiler.result())

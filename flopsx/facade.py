@@ -57,6 +57,7 @@ class Profile(Analyzed):
         fold: bool = True,
         phases: Sequence[str] | None = None,
         columns: Sequence[str] | None = None,
+        per: str = "step",
     ) -> str:
         """Return the text that `print(profile)` shows.
 
@@ -68,12 +69,13 @@ class Profile(Analyzed):
         is given) of the time, of the FLOPs and of the parameters. With `fold`, numbered blocks that
         are built alike share a line. `phases` chooses up to two phases for the tree's columns, or
         those that a flat table sums. `columns` chooses those beside the name, such as
-        `["output_shapes", "params", "macs"]`.
+        `["output_shapes", "params", "macs"]`. Tables show one step of one rank, or with
+        `per="total"` the sum of all steps and ranks.
         """
         from flopsx.reports.formats import text
         from flopsx.reports.table.view import View
 
-        return text.render(self, View(by, depth, sort, name, min_share, fold, phases, columns))
+        return text.render(self, View(by, depth, sort, name, min_share, fold, phases, columns, per))
 
     def _repr_html_(self) -> str:
         from flopsx.reports.formats import html

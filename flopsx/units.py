@@ -32,6 +32,11 @@ def count(value: float | None) -> str:
     return f"{value * 1000 ** len(_PREFIXES):.0e}"
 
 
+def calls(value: float) -> str:
+    """Formats a number of calls, which in one step may be a fraction."""
+    return f"{value:.2g}" if value % 1 and value < 10 else count(value)
+
+
 def duration(seconds: float | None) -> str:
     """Formats a time for a table: 0.01234 is "12.3ms"."""
     if seconds is None:
@@ -110,7 +115,7 @@ def where(module: str | None) -> str:
         return "outside any module" if module is None else "in the top module"
     first = module.partition(".")[0]
     if first == "*":
-        return "in the numbered layers" if module == "*" else f"in the layers {module}"
+        return "in the numbered layers" if set(module) <= set("*.") else f"in the layers {module}"
     return f"in layer {module}" if first.isdecimal() else f"in {module}"
 
 

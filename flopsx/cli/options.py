@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from flopsx.hardware.cards import override
 from flopsx.reports.formats.files import REPORTS, renderer_for
+from flopsx.reports.table.basis import BASES
 from flopsx.reports.table.columns import COLUMNS, SORT_KEYS
 from flopsx.reports.table.view import GROUPINGS, View
 from flopsx.result.cost import PHASES
@@ -32,6 +33,7 @@ def add_report_options(parser: argparse.ArgumentParser) -> None:
         help=f"write the profile (.json) or a report ({', '.join(REPORTS)}); may be repeated",
     )
     add("--by", choices=GROUPINGS, default="tree", help="what a row stands for (default: tree)")
+    add("--per", choices=BASES, help="one step of one rank, or the sum of all (default: step)")
     add("--depth", type=at_least(0), metavar="N", help="levels of modules to show below the model")
     add("--sort", choices=SORT_KEYS, help="the order of rows")
     add(
@@ -65,4 +67,4 @@ def checked_view(options: argparse.Namespace, inputs: Sequence[str] = ()) -> Vie
         raise ValueError("the tree has room for two phases: give fewer, or use --by module")
     least = 0 if options.all else None
     order = (options.by, options.depth, options.sort, options.filter)
-    return View(*order, least, not options.all, phases, options.columns)
+    return View(*order, least, not options.all, phases, options.columns, options.per)

@@ -188,6 +188,7 @@ class _Merger:
                 tuple(self._timing.stragglers()),
                 partly_used,
                 tuple(self._timing.waits_for_data()),
+                self._timing.times(),
             ),
             **step_fields(self._heads, self._is_split),
         )

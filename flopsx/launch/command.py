@@ -57,6 +57,7 @@ class Command:
     def __init__(self, arguments: Sequence[str], variables: Mapping[str, str], folder: str) -> None:
         self._folder = folder
         self.status: int | None = None
+        self.is_terminated = False  # whether SIGTERM has come, for the launcher or for the group
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*FORWARDED, signal.SIGCHLD})
         self._input, self._lifeline = os.pipe()
@@ -82,6 +83,7 @@ class Command:
         """Wait for the program's end, at most so long. Yield the signals that it has not had."""
         arrival = signal.sigtimedwait({*FORWARDED, signal.SIGCHLD}, seconds)
         if arrival and arrival.si_signo != signal.SIGCHLD:
+            self.is_terminated |= arrival.si_signo == signal.SIGTERM
             time.sleep(_SENDER_SECONDS)
             if _has(self._witness, "ShdPnd", arrival.si_signo):
                 os.kill(self._witness, signal.SIGKILL)  # only a new one has no signal pending

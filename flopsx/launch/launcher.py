@@ -42,7 +42,7 @@ class Launcher:
         self._handover = Handover(tempfile.mkdtemp(prefix="flopsx-"))
         self._written = time.time()
         self._hang: Hang | None = None
-        self._has_final = False
+        self._has_final = self._is_ending = False
         self._complaints: set[str] = set()
 
     def run(self, arguments: Sequence[str]) -> int:
@@ -60,6 +60,7 @@ class Launcher:
             while command.status is None:
                 for number in command.wait(_TICK_SECONDS):
                     self._on_signal(command, number)
+                self._is_ending = command.is_terminated
                 if command.status is None:
                     with self._complaining():
                         self._look()
@@ -86,7 +87,7 @@ class Launcher:
 
     def _look(self) -> None:
         jobs = jobs_in(self._handover)
-        hang = next(filter(None, map(Job.hang, jobs)), None)
+        hang = self._explained(next(filter(None, map(Job.hang, jobs)), None))
         is_final = bool(jobs) and all(x.is_final for job in jobs for x in job.members)
         is_due = time.time() > self._written + (self._settings.save_every or float("inf"))
         has_changed = (hang is None) != (self._hang is None)
@@ -94,17 +95,17 @@ class Launcher:
             tell(describe_hang(hang) if hang else "the job has gone on, so that was no hang")
         # After --steps the program may go on for days, and then be killed with its launcher.
         has_finished = is_final and not self._has_final and self._settings.steps
-        self._hang, self._has_final = self._explained(hang), is_final
+        self._hang, self._has_final = hang, is_final
         if has_changed or has_finished or is_due:
             written = self._save()
             for path in written if has_changed and hang else ():
                 tell(f"wrote {path}; the job is left running")
 
     def _explained(self, hang: Hang | None) -> Hang | None:
-        """A culprit that is killed in the end held the job up for its earlier reason."""
+        """Ending a hung job disturbs its ranks, but it hung for the earlier reason."""
         known = self._hang
         is_same = hang and known and hang.cause in ("died", "exited") and hang.rank == known.rank
-        return known if is_same else hang
+        return known if is_same or (known and self._is_ending) else hang
 
     def _save(self) -> list[str]:
         self._written = time.time()

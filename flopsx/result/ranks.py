@@ -107,7 +107,7 @@ class Job(NamedTuple):
     """What `merge()` found about the `ranks` that it was given.
 
     `waits_for_data` has the stragglers that wait longer for their data loaders than the median
-    rank does, each with the extra seconds per step.
+    rank does, each with the extra seconds per step. `times` has every rank's time.
     """
 
     world_size: int
@@ -116,6 +116,7 @@ class Job(NamedTuple):
     stragglers: tuple[Straggler, ...]
     partly_used: tuple[PartlyUsed, ...]
     waits_for_data: tuple[RankTime, ...] = ()
+    times: tuple[RankTime, ...] = ()
 
 
 def describe_ranks(ranks: Iterable[int]) -> str:

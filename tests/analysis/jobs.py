@@ -237,6 +237,13 @@ def dense_embedding_gradient():
     return run(model, lambda: (model(torch.arange(8)).sum().backward(), model.zero_grad()))
 
 
+def tied_embedding_gradient():
+    parts = {"table": nn.Embedding(200_000, 64), "again": nn.Embedding(200_000, 64)}
+    model = Calls(lambda self, x: self.table(x) + self.again(x), **parts)
+    model.again.weight = model.table.weight
+    return run(model, lambda: (model(torch.arange(8)).sum().backward(), model.zero_grad()))
+
+
 def optimizer_for_a_tiny_batch():
     model = Calls(lambda self, x: self.scale * x, scale=nn.Parameter(torch.ones(1)))
     large = nn.Parameter(torch.ones(2_000_000))

@@ -177,4 +177,4 @@ def test_llama_3_70b_without_its_weights():
     assert profile.total.params == 70_553_706_496
     assert macs(profile.total) == (forward + rotary(profile), 2 * forward, scores_again)
     assert (profile.total.forward.host_seconds, profile.uncounted) == (None, ())
-    assert len(str(profile).splitlines()) < 35
+    assert len(str(profile).splitlines()) < 38  # with the tables' caption and the terms

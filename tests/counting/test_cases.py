@@ -46,7 +46,7 @@ def test_causal_attention_counts_as_dense_and_the_masked_share_is_stated(queries
     profile = observe(lambda: attention(q, kv, kv, is_causal=True))
     masked = int(torch.ones(queries, keys).triu(1).sum())
     assert [(op.macs, op.masked_macs) for op in profile.ops] == [(64 * queries * keys, 64 * masked)]
-    assert f"remove {masked / (queries * keys):.1%}" in str(profile)
+    assert f"skip {masked / (queries * keys):.1%}" in " ".join(str(profile).split())
 
 
 @pytest.mark.parametrize("training", [True, False])

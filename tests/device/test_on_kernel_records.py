@@ -128,8 +128,8 @@ def test_idle_time_goes_to_the_module_whose_code_kept_the_host(sim):
     assert [profile[name].forward.device_wait_seconds for name in "012"] == [0, ms(6000), 0]
     assert profile.total.forward.device_wait_seconds == ms(6000)
     profile = replace(profile, wall_seconds=16.0)
-    said = "busy for 10.0s (62%) and idle for 6.00s. It waited 6.00s for the host, most of all for"
-    assert f"{said} the code of 1: 6.00s." in " ".join(str(profile).split())
+    said = "busy for 5.00s a step (62%) and idle for 3.00s. It waited 3.00s for the host, most of"
+    assert f"{said} all for code in layer 1: 3.00s." in " ".join(str(profile).split())
 
 
 def test_a_collective_has_its_true_duration_and_the_share_that_is_hidden(sim, all_reduce, tmp_path):

@@ -63,7 +63,7 @@ def test_kernels_that_are_too_short_for_events_have_bounds_and_no_rate(mixed):
 
 
 def test_no_report_ranks_or_shows_a_launch_as_a_kernel(mixed, tmp_path):
-    lines = mixed.report(by="op", min_share=0).splitlines()
+    lines = mixed.report(by="op", min_share=0, per="total").splitlines()
     product, tanh = [line.strip() for line in lines if line.strip().startswith("aten::")][:2]
     assert re.fullmatch(r"aten::mm .* 4\.0.ms .*", product)
     assert re.fullmatch(r"aten::tanh .* >\S+ +host.*", tanh)

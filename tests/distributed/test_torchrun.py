@@ -32,7 +32,7 @@ def example(tmp_path_factory):
 def test_each_rank_writes_its_own_file_and_only_the_first_prints(example):
     paths, output = example
     assert [path.name for path in paths] == ["p.rank0.json", "p.rank1.json"]
-    assert output.count("flopsx: totals of") == output.count("on rank 0 of 2") == 1
+    assert output.count("The tables show") == output.count("on rank 0 of 2") == 1
 
 
 def test_the_example_finds_its_straggler(example, capsys):

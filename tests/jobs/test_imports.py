@@ -21,7 +21,7 @@ def assert_runs_as_under_python(folder, script):
     expected = python(folder, script)
     actual = python(folder, "-m", "flopsx", "run", *OUTPUTS, script)
     assert (expected.returncode, actual.returncode) == (0, 0), expected.stderr + actual.stderr
-    own_output, _, report = actual.stdout.partition("flopsx: totals of")
+    own_output, _, report = actual.stdout.partition("flopsx: 1 step")
     assert own_output == expected.stdout
     assert report, actual.stderr
     assert len(list(folder.glob("p.*"))) == len(OUTPUTS)

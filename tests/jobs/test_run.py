@@ -48,7 +48,7 @@ def test_the_report_follows_the_program_s_unchanged_output(tmp_path):
         threading.Thread(target=lambda: (threading.main_thread().join(), work(5))).start()
     """
     actual = run(tmp_path, ending, "--skip", "1", "--every", "2", "--peaks", "fp32=1G")
-    own_output, report = actual.stdout.split("flopsx: totals of ")
+    own_output, report = actual.stdout.split("flopsx: ", 1)
     assert (actual.returncode, own_output) == (0, python(tmp_path, "job.py").stdout)
     assert report.startswith("2 steps")
     assert "; MFU" in report
@@ -69,7 +69,7 @@ def test_the_profile_is_saved_however_the_program_ends(ending, status, tmp_path)
     actual = run(tmp_path, f"work()\n{ending}\nprint('survived')")
     assert actual.returncode == status
     assert "survived" not in actual.stdout
-    assert "flopsx: totals of" in actual.stdout
+    assert "The tables show one step" in actual.stdout
     assert flopsx.load(tmp_path / "p.json")[""].forward.macs == 3 * 512
 
 

@@ -37,7 +37,7 @@ def test_a_token_takes_longer_than_reading_the_weights(tmp_path):
     token = profile.analysis.prediction.token
     reading = 2 * (8_030_261_248 - 128256 * 4096) / 3.35e12
     assert reading < token.low < token.seconds < 6 * reading
-    assert "waits for the host" in words(profile)
+    assert "waiting for the host" in words(profile)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
-"""Fixtures that open the page in headless Chromium."""
+"""Fixtures that open the page in headless Chromium, or with FLOPSX_BROWSER=firefox in Firefox."""
 
+import os
 import shutil
 
 import pytest
@@ -7,18 +8,29 @@ import pytest
 from flopsx.reports.formats import files
 from flopsx.reports.table.view import View
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
+IS_FIREFOX = os.environ.get("FLOPSX_BROWSER") == "firefox"
+NAMES = ("firefox", "firefox-esr") if IS_FIREFOX else ("chromium", "chromium-browser")
+PROGRAM = next(filter(None, map(shutil.which, NAMES)), None)
+PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True}
+PHONE |= {} if IS_FIREFOX else {"is_mobile": True}  # Firefox has no such mode
+
+
+def tap(locator):
+    """Playwright cannot tap in a stock Firefox."""
+    locator.click() if IS_FIREFOX else locator.tap()
 
 
 # Not for the session: Playwright keeps an event loop running in this thread, and other tests fork.
 @pytest.fixture(scope="module")
 def browser():
     playwright = pytest.importorskip("playwright.sync_api")
-    if CHROMIUM is None:
-        pytest.skip("chromium is not on PATH")
+    if PROGRAM is None:
+        pytest.skip(f"{NAMES[0]} is not on PATH")
     with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-quic"])
+        if IS_FIREFOX:
+            yield driver.firefox.launch(channel="moz-firefox", executable_path=PROGRAM)
+        else:
+            yield driver.chromium.launch(executable_path=PROGRAM, args=["--disable-quic"])
 
 
 @pytest.fixture(scope="module")
@@ -30,10 +42,10 @@ def tabs(browser):
         if phone not in opened:
             context = browser.new_context(offline=True, **PHONE if phone else {})
             page = opened[phone] = context.new_page()
-            page.on("pageerror", problems.append)
-            page.on("dialog", problems.append)
+            page.on("pageerror", lambda error: problems.append(error))
+            page.on("dialog", lambda dialog: problems.append(dialog))
             page.on("console", lambda message: problems.append(message.text))
-            page.on("request", lambda each: each.url.endswith("p.html") or problems.append(each))
+            page.on("request", lambda each: "p.html" in each.url or problems.append(each))
         return opened[phone]
 
     return tab, problems
@@ -54,7 +66,9 @@ def show(tabs, tmp_path):
         else:
             profile.save(path)
         page = tab(phone)
-        page.emulate_media(color_scheme="light")
+        page.bring_to_front()
+        if not IS_FIREFOX:
+            page.emulate_media(color_scheme="light")
         page.goto(path.as_uri())
         return page
 

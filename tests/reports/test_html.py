@@ -1,4 +1,4 @@
-"""The page in headless Chromium."""
+"""The page in a headless browser."""
 
 import itertools
 import json
@@ -14,11 +14,14 @@ import flopsx
 from flopsx import units
 from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.op_groups import like_ops
+from flopsx.reports.table.basis import on_basis
 from flopsx.reports.table.columns import COLUMNS, on_one_clock
 from flopsx.reports.table.selection import select
 from flopsx.reports.table.view import GROUPINGS, View
 from flopsx.result.steps import SlowStep, StepTimes, Stretch
-from tests.helpers import Calls, batch, linear
+from tests.helpers import batch, linear
+from tests.reports.browser import IS_FIREFOX, tap
+from tests.reports.pages import Decoder, box, decoder_profile, labels, picked, row, with_findings
 from tests.result.samples import AWKWARD, FORMAT_1, awkwardly_named, retimed
 
 PINNED = Path(__file__).parents[1] / "pinned" / "profiles"
@@ -28,34 +31,6 @@ SHOWN = """() => [...document.querySelectorAll("#rows .row")].map((row) => ({
 }))"""
 
 
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.self_attn = Calls(lambda self, x: self.q_proj(x).softmax(-1), q_proj=linear(32, 32))
-        self.mlp = nn.Sequential(linear(32, 64), nn.GELU(), linear(64, 32))
-        self.post_attention_layernorm = nn.LayerNorm(32)
-
-    def forward(self, x):
-        return x + self.mlp(self.post_attention_layernorm(self.self_attn(x)))
-
-
-class Decoder(nn.Module):
-    """Its head shares the 3,200 weights of its embedding."""
-
-    def __init__(self):
-        super().__init__()
-        self.model = Calls(
-            lambda self, x: self.layers(self.embed(x)),
-            embed=nn.Embedding(100, 32),
-            layers=nn.Sequential(*(Block() for _ in range(12))),
-        )
-        self.lm_head = linear(32, 100)
-        self.lm_head.weight = self.model.embed.weight
-
-    def forward(self, x):
-        return self.lm_head(self.model(x))
-
-
 @pytest.fixture(scope="module")
 def profile():
     return retimed(flopsx.load(FORMAT_1), lambda op: 9.0 if op.module == "second" else 1.0)
@@ -63,32 +38,7 @@ def profile():
 
 @pytest.fixture(scope="module")
 def decoder():
-    """Each product runs at a quarter of its roof, and each other op takes 20 µs."""
-    found = flopsx.measure(Decoder(), torch.ones(64, dtype=torch.long), backward=True, memory=True)
-    timed = retimed(found, lambda op: 4 * op.flops / 1e10 if op.macs else 20e-6)
-    return timed.with_peaks("float32=10G,bandwidth=20G")
-
-
-def labels(page):
-    return page.locator("#rows .label").all_text_contents()
-
-
-def row(page, name):
-    return page.locator(f'#rows .row:has(> [title^="{name} "])').first
-
-
-def picked(page):
-    return page.locator("#rows [aria-current] .label").all_text_contents()
-
-
-def box(page, name):
-    return page.locator(f'#flame > [title^="{name} "]').first
-
-
-def with_findings(profile, *findings):
-    copy = replace(profile)
-    vars(copy)["analysis"] = replace(profile.analysis, findings=findings)
-    return copy
+    return decoder_profile()
 
 
 def test_the_tree_sorts_searches_and_folds(show, profile):
@@ -106,7 +56,7 @@ def test_the_tree_sorts_searches_and_folds(show, profile):
 
 
 def test_phases_and_views_change_the_numbers(show, profile):
-    page = show(profile)
+    page = show(profile, per="total")
     macs = page.locator("#rows .row").nth(1).get_by_role("cell").nth(3)
     assert macs.text_content() == "2.05k"
     page.select_option("#phase", "forward")
@@ -127,7 +77,7 @@ def test_the_page_formats_numbers_as_python_does(show, profile):
 
 
 def assert_rows_of_the_text(page, profile, view):
-    wanted, hidden = select(profile, view, compact=True)
+    wanted, hidden = select(on_basis(profile, view.per), view, compact=True)
     if hidden and view.by != "tree":
         assert page.text_content("#row-count").endswith(f" {hidden} small hidden"), view
     keys = page.evaluate("[...titles.children].slice(1).map((t) => t.firstChild.id.slice(5))")
@@ -268,6 +218,7 @@ def test_keys_move_open_and_close_rows(show, decoder):
     assert page.is_hidden("#details")
 
 
+@pytest.mark.skipif(IS_FIREFOX, reason="Playwright loses a stock Firefox's page that is restored")
 def test_back_returns_to_the_same_view_and_figures(show, decoder):
     page = show(decoder)
     for control, value in [("#phase", "backward"), ("#by", "module"), ("#size", "flops")]:
@@ -301,7 +252,7 @@ def test_back_returns_to_the_same_view_and_figures(show, decoder):
 def test_a_finding_links_to_its_row(show, decoder, about, by, label, name):
     finding = Finding(**{"kind": "slowest", "share": 0.5, "text": "Slow."} | about)
     page = show(with_findings(decoder, finding), phone=True, by="shape", name="nothing")
-    page.tap("#findings a")
+    tap(page.locator("#findings a"))
     assert (page.input_value("#by"), picked(page)) == (by, [label])
     assert page.text_content("#picked b") == name
     line, details = (page.locator(each).bounding_box() for each in ("#rows :focus", "#details"))
@@ -388,39 +339,48 @@ def test_taps_reach_every_point_and_no_dot_is_covered(show, decoder):
     assert all(math.dist(a[:2], b[:2]) > a[2] for a, b in itertools.combinations(places, 2))
     met = set()
     for dot in dots.all():
-        dot.tap()
+        tap(dot)
         while (name := page.text_content("#picked b")) not in met:
             met.add(name)
-            dot.tap()
+            tap(dot)
     assert len(met) == total > 5
     assert all(name.endswith("(forward)") for name in met)
-    box(page, "model").tap()
+    tap(box(page, "model"))
     assert page.text_content("#picked b") == "model"
 
 
 @pytest.mark.parametrize("by", ["tree", "module", "shape"])
 def test_a_phone_shows_each_name_whole_beside_its_time(show, decoder, by):
     page = show(decoder, phone=True, by=by, min_share=0, fold=False)
-    assert page.evaluate("[document.documentElement.scrollWidth, innerWidth]") == [390, 390]
-    assert page.locator("#titles button").all_text_contents()[:2] == ["name", "time"]
+    assert (
+        page.evaluate("document.documentElement.scrollWidth") <= page.evaluate("innerWidth") == 390
+    )
+    assert page.locator("#titles button").all_text_contents()[:2] == [
+        "name",
+        "time" + " ↓" * (by != "tree"),
+    ]
     time = page.locator("#sort-time").bounding_box()
     assert time["x"] + time["width"] < 390
     fit = "(all) => all.every((n) => n.scrollWidth <= n.clientWidth && n.scrollHeight <= n.clientHeight)"  # noqa: E501
     assert page.locator("#rows .name").evaluate_all(fit)
     name = page.locator("#rows .name").first.bounding_box()
-    page.get_by_text("More columns").tap()
+    tap(page.get_by_text("More columns"))
     assert page.evaluate("table.scrollLeft") > 50
     assert page.locator("#rows .name").first.bounding_box()["x"] == name["x"]
     assert page.locator("#roofline text").first.bounding_box()["height"] >= 12
 
 
-def test_the_roofline_findings_and_themes(show, profile):
+def test_the_roofline_and_the_findings(show, profile):
     page = show(profile)
     assert page.locator("#roofline polyline").count() == 1
     assert "aten::mm on [4×8] [8×16] in first" in page.locator("#roofline").text_content()
     texts = [finding.text for finding in profile.analysis.findings]
     assert page.locator("#findings li").all_text_contents() == texts != []
 
+
+@pytest.mark.skipif(IS_FIREFOX, reason="Playwright cannot set a stock Firefox's colour scheme")
+def test_themes(show, profile):
+    page = show(profile)
     background = "getComputedStyle(document.body).backgroundColor"
     assert page.evaluate(background) == "rgb(255, 255, 255)"
     page.emulate_media(color_scheme="dark")
@@ -492,7 +452,7 @@ def test_the_chart_of_steps_marks_the_slowest(show, decoder):
     zero = float(page.locator("#step-chart line").first.get_attribute("y1"))
     assert (x - left) / (right - left) == pytest.approx(0.75, abs=0.01)
     assert (zero - y) / (zero - level) == pytest.approx(4)
-    mark.tap()
+    tap(mark)
     assert (page.text_content("#picked b"), picked(page)) == ("model.layers.3.mlp", ["mlp"])
     page.press("#step-chart", "ArrowRight")
     assert page.text_content("#step-note").startswith("Steps 124 to 127 took 90.0ms to 110ms")

@@ -90,8 +90,8 @@ def test_trainable_parameters_of_a_row_without_its_children():
     assert [cells(text, name)[-1] for name in ("Sequential  ", "0 ", "1 ")] == ["0", "0", "8"]
 
 
-def test_latex_says_in_the_table_that_it_sums_steps(folder):
-    assert "module (totals of 3 steps) & " in report("small.json", "t.tex")
+def test_latex_says_in_the_table_which_steps_it_shows(folder):
+    assert "module, in one step (the mean of 3) & " in report("small.json", "t.tex")
     assert "\nmodule & " in report("large.json", "t.tex")
 
 

@@ -55,11 +55,10 @@ def test_every_view_fits_with_long_names(by, columns):
     assert (name in text) or by not in ("tree", "module")
 
 
-def test_findings_come_before_the_tables_and_conventions_take_the_last_line():
+def test_findings_come_before_the_tables_and_conventions_come_last():
     lines = str(flopsx.load(FORMAT_1)).splitlines()
     assert lines.index("Findings") < next(n for n, line in enumerate(lines) if "FLOPs  " in line)
-    assert lines[-1].startswith("FLOPs are")
-    assert lines[-1].endswith("docs/reports.md.")
+    assert lines[-2].startswith("A MAC is a multiply-add")
 
 
 @pytest.mark.parametrize("by", GROUPINGS)
@@ -104,9 +103,8 @@ def test_blocks_fold_before_the_cut(widths, tmp_path):
     assert f"*.up ×200 (Linear) {total} 200 {total} " in words(profile.report(by="module"))
     for by in ("tree", "module"):
         profile.save(tmp_path / "p.md", by=by)
-        assert (
-            f"| \\*.up ×200 | Linear | {total} | 200 | {total} |" in (tmp_path / "p.md").read_text()
-        )
+        text = (tmp_path / "p.md").read_text()
+        assert f"| layers \\*.up ×200 | Linear | {total} | 200 | {total} |" in text
     assert "199.up" in profile.report(by="module", min_share=0, fold=False)
 
 
@@ -190,7 +188,7 @@ def test_the_gpus_idle_time_is_put_down_to_a_module_by_name():
     profile = retimed(profile, lambda op: 8.0 if op.module == "1" else 1.0, waiting=0.5)
     busy = replace(profile.total.forward, busy_seconds=5.0)
     text = words(replace(profile, total=replace(profile.total, forward=busy)))
-    assert "It waited 5.00s for the host, most of all for the code of 1: 4.00s." in text
+    assert "It waited 5.00s for the host, most of all for code in layer 1: 4.00s." in text
 
 
 @pytest.mark.parametrize("by", ["tree", "module"])

@@ -66,7 +66,7 @@ def test_any_name_fits_80_columns_as_plain_text():
 
 
 def test_an_empty_profile_prints():
-    assert str(observe(lambda: None)).startswith("flopsx: totals of 1 step")
+    assert str(observe(lambda: None)).startswith("flopsx: 1 step")
 
 
 def test_units_keep_three_digits():

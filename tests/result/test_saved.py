@@ -50,7 +50,7 @@ def test_a_loaded_profile_equals_the_original(make, tmp_path):
     assert str(loaded) == str(profile)
     for suffix in ("html", "csv", "md", "txt", "speedscope.json"):
         loaded.save(tmp_path / f"p.{suffix}")
-        assert "totals of" in (tmp_path / f"p.{suffix}").read_text()
+        assert "parameters (" in (tmp_path / f"p.{suffix}").read_text()
     assert len(os.listdir(tmp_path)) == 6
 
 

@@ -7,10 +7,14 @@ import pytest
 import torch
 
 import flopsx
-from flopsx.reports.summary.steps import step_lines
+from flopsx.reports.summary.steps import one_step, other_times
 from flopsx.result.ranks import Collective, Rank
 from flopsx.result.steps import SlowStep
 from tests.helpers import batch, linear
+
+
+def step_lines(profile):
+    return [*one_step(profile), *other_times(profile)]
 
 
 def stepped(elapse, times, samples=None, **options):

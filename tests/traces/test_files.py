@@ -167,7 +167,7 @@ def test_a_trace_is_saved_and_shown_like_any_profile(tmp_path, make):
 @pytest.mark.parametrize("make", [one_product, without_shapes_or_modules])
 def test_the_page_of_a_trace_works(tmp_path, show, make):
     text = show(make().load(tmp_path)).inner_text("body")
-    assert "totals of a trace" in text
+    assert "flopsx a trace" in text
     assert not {"NaN", "undefined", "null"} & set(text.split())
 
 
@@ -184,7 +184,7 @@ def test_the_commands_take_traces(tmp_path, capsys):
         str(slower.save(tmp_path, "b.json")),
     ]
     assert main(["report", paths[0]]) == main(["report", *paths]) == main(["merge", *paths]) == 0
-    assert "totals of a trace of 1 step on 2 ranks" in capsys.readouterr().out
+    assert "a trace of 1 step on 2 ranks" in capsys.readouterr().out
     assert main(["diff", *paths, "--fail-above", "kernel_seconds=40%"]) == 1
     assert "+50.0%" in capsys.readouterr().out
 

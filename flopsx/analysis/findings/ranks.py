@@ -18,7 +18,7 @@ _OF_PROCESS_GROUPS = ("kernel::nccl", "kernel::rccl")  # the collectives have th
 
 def communication(evidence: Evidence) -> Iterator[Finding]:
     profile = evidence.profile
-    waits = sum_by_key((_kind_of(row), _lost_by(row)) for row in profile.collectives)
+    waits = sum_by_key((_kind_of(row), lost_by(row)) for row in profile.collectives)
     # Some libraries communicate in kernels of their own, on the stream that computes.
     for op in profile.ops:
         if op.family == "communication" and not op.name.startswith(_OF_PROCESS_GROUPS):
@@ -40,7 +40,7 @@ def _kind_of(row: Collective) -> tuple[str, str | None]:
     return row.name, block_pattern(row.module)
 
 
-def _lost_by(row: Collective) -> float:
+def lost_by(row: Collective) -> float:
     """With kernel records, only what no computation hid is lost, however long the host waited."""
     return (row.wait_seconds or 0.0) if row.busy_seconds is None else row.busy_seconds
 

@@ -22,9 +22,14 @@ _SLICES = (
     "slices."
 )
 _MASK = "This builds an attention mask in every call: pass is_causal=True, or build the mask once."
+_EMBEDDING = "aten::embedding_dense_backward"
+_TIED = (
+    "The table is shared with another layer, so it gets a whole gradient from each. That cost does "
+    "not grow with the batch: use a larger one."
+)
 # The keys are op names and op families. A name takes precedence.
 _REMEDIES = {
-    "aten::embedding_dense_backward": "{it} writes a gradient for the whole table: use "
+    _EMBEDDING: "{it} writes a gradient for the whole table: use "
     "sparse=True with an optimizer that takes it, or freeze the table.",
     **dict.fromkeys(("aten::_log_softmax", "aten::_log_softmax_backward_data"), _LOSS),
     **dict.fromkeys(("aten::nll_loss_forward", "aten::nll_loss_backward"), _LOSS),
@@ -84,6 +89,8 @@ def for_other_ops(evidence: Evidence, ops: Sequence[Op]) -> str:
             return "Dropout runs though nothing is trained: call eval()."
         if family == "fill" and main[0].phase == "backward":
             return _SLICES
+        if name == _EMBEDDING and _is_tied(evidence, main[0].module):
+            return _TIED
         if remedy := _REMEDIES.get(name) or (_REMEDIES.get(family) if is_usual else None):
             return remedy.format(it="It" if len(by_name) == 1 else name)
         if benchmark_of(main[0]) == "batch_norm" and not evidence.trains:
@@ -91,6 +98,13 @@ def for_other_ops(evidence: Evidence, ops: Sequence[Op]) -> str:
     if evidence.is_compiled:
         return "torch.compile did not fuse it: look for graph breaks, or code outside its reach."
     return "Each such op is a pass over its data: torch.compile fuses neighbouring ones."
+
+
+def _is_tied(evidence: Evidence, module: str | None) -> bool:
+    """A tied weight counts for each of its modules, and only once in the total."""
+    profile = evidence.profile
+    twice = sum(each.own_params or 0 for each in profile.modules) - (profile.total.params or 0)
+    return module is not None and 0 < (profile[module].params or 0) <= twice
 
 
 def _builds_a_mask(evidence: Evidence, ops: Sequence[Op]) -> bool:

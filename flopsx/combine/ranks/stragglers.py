@@ -64,6 +64,10 @@ class Timing:
                 samples.own.append(own)
                 samples.whole.append(whole)
 
+    def times(self) -> tuple[RankTime, ...]:
+        steps = self._samples.get(None, _Samples())
+        return tuple(sorted(map(RankTime, steps.ranks, steps.whole)))
+
     def spreads(self, order: Sequence[Name]) -> Iterator[Spread]:
         for name in order:
             if samples := self._samples.get(name):

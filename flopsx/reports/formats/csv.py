@@ -9,6 +9,7 @@ from flopsx import units
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary.overview import achieved, headline
 from flopsx.reports.summary.remarks import remarks
+from flopsx.reports.table.basis import caption, on_basis
 from flopsx.reports.table.columns import COLUMNS, asked_for, layout
 from flopsx.reports.table.selection import select
 from flopsx.reports.table.side_by_side import Comparison
@@ -21,13 +22,20 @@ _KEYS = (
 
 
 def render(profile: Analyzed, view: View) -> str:
+    per = view.per or "total"
     columns = asked_for(view.columns) if view.columns else layout(profile, *_KEYS)
     if view.by == "line" and not view.columns:
         columns = asked_for(["detail", "host_seconds", "syncs"])
     elif not view.columns and profile.total.all_phases.launch_seconds is not None:
         columns.append(COLUMNS["launch_seconds"])
-    table = [[each.value(row) for each in columns] for row in select(profile, view)[0]]
-    notes = [f"{headline(profile)}.", f"Phases: {', '.join(view.summed_phases)}."]
+    table = [
+        [each.value(row) for each in columns] for row in select(on_basis(profile, per), view)[0]
+    ]
+    notes = [
+        f"{headline(profile)}.",
+        caption(profile, per),
+        f"Phases: {', '.join(view.summed_phases)}.",
+    ]
     notes += [*achieved(profile), *remarks(profile)]
     if view.columns and not (profile.analysis.is_lower_bound or profile.dropped_timings):
         notes = []  # write only the requested columns, unless figures are too low

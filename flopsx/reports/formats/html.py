@@ -4,41 +4,52 @@ import base64
 import hashlib
 import html
 import json
+import re
 from collections.abc import Iterable, Iterator
 from importlib.resources import files
 from string import Template
 from typing import Any
 
 from flopsx import units
+from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.formats.page_data import SHARED, pack
 from flopsx.reports.formats.page_links import Target, module_target, target_of
 from flopsx.reports.summary.explanations import explanations
-from flopsx.reports.summary.listings import Listing, listings
+from flopsx.reports.summary.listings import Listing, layouts, listings, source_lines
 from flopsx.reports.summary.overview import titled
 from flopsx.reports.summary.remarks import remarks
 from flopsx.reports.summary.steps import describe_slow_step
+from flopsx.reports.table.basis import caption, on_basis
 from flopsx.reports.table.columns import device_clock, is_predicted
 from flopsx.reports.table.view import View
 
 # Each script uses the ones before it.
-_SCRIPTS = "drawing units profile state details rows table flame roofline steps"
-_OF_STEPS = ("stall", "drift")
+_SCRIPTS = "drawing units profile state details rows table flame roofline steps ranks address"
 
 
 def render(profile: Analyzed, view: View) -> str:
     script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS.split())
-    targets = [target_of(profile, each) for each in profile.analysis.findings]
-    steps = _steps(profile)
-    data = pack(profile, view) | {"findings": targets, "steps": steps}
+    shown = on_basis(profile, view.per)
+    steps = _steps(profile, shown)
+    targets = [_linked(shown, each, steps) for each in profile.analysis.findings]
+    ranks = profile.job.times if profile.job and len(profile.job.times) > 1 else ()
+    data = pack(shown, view) | {"findings": targets, "steps": steps, "ranks": ranks}
     packed = json.dumps(data, separators=(",", ":"))
     title, *lines = titled(profile)
+    # What was asked for comes before the table of costs.
+    listed, lines_of_code = list(listings(shown)), source_lines(shown)
+    first = [listed.pop(0)] if layouts(profile).rows else []
+    (first if view.by == "line" else listed).extend([lines_of_code] * bool(lines_of_code.rows))
     return Template(_asset("page.html")).substitute(
         headline=_text(title.removeprefix("flopsx: ")),
+        mood="hang" if profile.hang else "",
         achieved=_each("p", lines),
         findings=_findings(profile, targets, has_chart=bool(steps)),
-        legend=_each("p", _legend(profile)),
-        listings="".join(map(_listing, listings(profile))),
+        first_listings="".join(map(_listing, first)),
+        basis=_text(caption(profile, view.per)),
+        legend=_each("p", _legend(shown)),
+        listings="".join(map(_listing, listed)),
         remarks=_each("li", remarks(profile)),
         style=_asset("page.css"),
         # With every "<" escaped, no name in the data can close the script element.
@@ -83,11 +94,21 @@ def _listing(listing: Listing) -> str:
     )
 
 
+def _linked(shown: Analyzed, finding: Finding, steps: dict[str, Any] | None) -> Target | None:
+    """A stall links to the worst step that it names, which has a target of its own."""
+    if finding.kind == "stall" and steps:
+        marked = (each["index"] for each in steps["slowest"])
+        named = (n for n in marked if re.search(rf"[Ss]tep {n:,}\b", finding.text))
+        if (index := next(named, None)) is not None:
+            return {"step": index}
+    return target_of(shown, finding)
+
+
 def _findings(profile: Analyzed, targets: list[Target | None], has_chart: bool) -> str:
     items = []
     for number, finding in enumerate(profile.analysis.findings):
         text = _text(finding.text)
-        if finding.kind in _OF_STEPS and has_chart:
+        if finding.kind == "drift" and has_chart:
             items.append(f'<li><a href="#step-chart" data-jump>{text}</a></li>')
         elif targets[number]:
             items.append(f'<li><a href="#table" data-finding="{number}">{text}</a></li>')
@@ -110,11 +131,12 @@ def _legend(profile: Analyzed) -> Iterator[str]:
     if profile.total.memory:
         yield (
             "Memory is the bytes that a module held at the peak, and activations those that its "
-            "forward left alive for backward."
+            "forward left alive for backward. Gradients and optimizer are the bytes of its "
+            "parameters' gradients and of their optimizer state."
         )
 
 
-def _steps(profile: Analyzed) -> dict[str, Any] | None:
+def _steps(profile: Analyzed, shown: Analyzed) -> dict[str, Any] | None:
     times = profile.step_times
     if times is None or len(times.series) < 2:
         return None
@@ -123,7 +145,8 @@ def _steps(profile: Analyzed) -> dict[str, Any] | None:
             "index": step.index,
             "seconds": step.seconds,
             "text": units.printable(describe_slow_step(step)),
-            "target": None if step.module is None else module_target(profile, step.module),
+            "target": None if step.module is None else module_target(shown, step.module),
+            "phase": step.phase,
         }
         for step in profile.slowest_steps
         if step.stands_out(times.usual_for(step.tokens))

@@ -9,6 +9,7 @@ from flopsx import units
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary.overview import achieved, headline
 from flopsx.reports.summary.remarks import remarks
+from flopsx.reports.table.basis import describe_basis, on_basis
 from flopsx.reports.table.columns import as_lower_bound
 from flopsx.reports.table.grid import Grid, grid_of, missing
 from flopsx.reports.table.rows import Row
@@ -41,14 +42,15 @@ _DEEPEST_INDENT = 16
 
 
 def render(profile: Analyzed, view: View) -> str:
-    shown, hidden = select(profile, view, compact=True)
-    grid = grid_of(profile, view, shown, *_KEYS)
+    figures = on_basis(profile, view.per)
+    shown, hidden = select(figures, view, compact=True)
+    grid = grid_of(figures, view, shown, *_KEYS)
     if view.by == "tree":
         # The work outside the model gets no row of zeros.
         rows = [r for r in shown if not r.is_own or any(s.column.value(r) for s in grid.series)]
-        grid = grid_of(profile, view, rows, *_KEYS)
-    if profile.steps > 1:  # a reader of the paper does not see the comments
-        grid = grid._replace(title=f"{grid.title} (totals of {profile.steps:,} steps)")
+        grid = grid_of(figures, view, rows, *_KEYS)
+    if profile.steps > 1 or profile.job:  # a reader of the paper does not see the comments
+        grid = grid._replace(title=f"{grid.title}, in {describe_basis(profile, view.per)}")
     if profile.analysis.is_lower_bound:
         marked = [each._replace(column=as_lower_bound(each.column)) for each in grid.series]
         grid = grid._replace(series=marked)

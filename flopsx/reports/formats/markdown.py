@@ -9,6 +9,7 @@ from flopsx.reports.summary.explanations import explanations
 from flopsx.reports.summary.listings import listings
 from flopsx.reports.summary.overview import titled
 from flopsx.reports.summary.remarks import remarks
+from flopsx.reports.table.basis import caption, on_basis
 from flopsx.reports.table.grid import Grid, grid_of, missing
 from flopsx.reports.table.selection import select
 from flopsx.reports.table.side_by_side import Comparison
@@ -25,13 +26,14 @@ def render(profile: Analyzed, view: View) -> str:
     if findings := profile.analysis.findings:
         lines += [f"{rank}. {_prose(each.text)}" for rank, each in enumerate(findings, 1)] + [""]
 
-    shown, hidden = select(profile, view, compact=True)
-    grid = grid_of(profile, view, shown, *_KEYS)
-    lines += _grid(grid)
-    for heading, titles, rows in listings(profile):
+    shown = on_basis(profile, view.per)
+    chosen, hidden = select(shown, view, compact=True)
+    grid = grid_of(shown, view, chosen, *_KEYS)
+    lines += [_prose(caption(profile, view.per)), "", *_grid(grid)]
+    for heading, titles, rows in listings(shown):
         lines += [f"### {_text(heading)}", "", *_table(titles, [False] * len(titles), rows)]
 
-    notes = explanations(profile)
+    notes = explanations(shown)
     notes += [f"The table sums these phases: {', '.join(view.summed_phases)}."] * bool(view.phases)
     notes += [f"{units.plural(hidden, 'small row')} hidden."] * bool(hidden)
     notes += missing(view, grid.series)

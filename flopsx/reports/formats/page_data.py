@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from flopsx import units
-from flopsx.analysis.op_groups import describe_ops, like_ops
+from flopsx.analysis.op_groups import describe_ops, grouped, like_ops, sum_by_key
 from flopsx.analysis.roofline import BOUNDS
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary.remarks import peaks_used
@@ -65,6 +65,7 @@ def pack(profile: Analyzed, view: View) -> dict[str, Any]:
             "all": view.min_share == 0 and not view.fold,
             "sort": sort,
             "reversed": False,
+            "order": "time",
             "size": next((each for each in sizes if each.key == sort), sizes[0]).key,
         },
         # These two settings apply while the page's "All rows" is off.
@@ -98,6 +99,7 @@ def pack(profile: Analyzed, view: View) -> dict[str, Any]:
         "regions": len(profile.regions),
         "folds": dict(_folds(profile)),
         "ops": ops,
+        "waits": _waits(profile, packer.clock),
         "opKinds": [_describe_kind(profile, op) for op in packer.kinds],
         "strings": list(map(units.printable, packer.strings)),
         "vectors": list(packer.vectors),
@@ -105,6 +107,17 @@ def pack(profile: Analyzed, view: View) -> dict[str, Any]:
             "peaks": list(peaks_used(profile).items()),
             "bandwidth": peaks.bandwidth if peaks else None,
         },
+    }
+
+
+def _waits(profile: Analyzed, clock: str) -> dict[int, dict[str, float]]:
+    """Returns the seconds that collectives add to each node's own time, by phase."""
+    numbers = {None: 0} | {node.name: number for number, node in enumerate(profile.modules, 1)}
+    # With kernel records, the collectives' kernels are among the ops.
+    rows = profile.collectives if clock in ("host_seconds", "device_seconds") else ()
+    return {
+        numbers.get(module, 0): sum_by_key((n.phase, getattr(n, clock) or 0.0) for n in own)
+        for module, own in grouped(rows, lambda row: row.module).items()
     }
 
 

@@ -7,7 +7,7 @@ from flopsx import units
 from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.formats.page_data import nodes_of
-from flopsx.reports.table.rows import OUTSIDE
+from flopsx.reports.table.rows import OUTSIDE, label_of
 from flopsx.units import describe_shapes, where
 
 Target = dict[str, Any]
@@ -46,7 +46,7 @@ def module_target(profile: Analyzed, module: str) -> Target | None:
     if not (numbers := _numbers(profile, module)):
         return None
     first = nodes_of(profile)[numbers[0]]
-    return _target(module or first.type, first.type, nodes=numbers)
+    return _target(label_of(module) if module else first.type, first.type, nodes=numbers)
 
 
 def _numbers(profile: Analyzed, module: str) -> list[int]:

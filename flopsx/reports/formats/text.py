@@ -10,6 +10,7 @@ from flopsx.reports.summary.explanations import explanations
 from flopsx.reports.summary.listings import Listing, layouts, listings
 from flopsx.reports.summary.overview import opening
 from flopsx.reports.summary.remarks import remarks
+from flopsx.reports.table.basis import caption, on_basis
 from flopsx.reports.table.columns import MEMORY, device_clock, has_work
 from flopsx.reports.table.grid import Grid, missing
 from flopsx.reports.table.lines import line_remarks
@@ -33,16 +34,18 @@ _MARKS = {
 
 
 def render(profile: Analyzed, view: View) -> str:
-    rows, hidden = select(profile, view, compact=True)
-    grid = cost_grid(profile, rows, view)
+    shown = on_basis(profile, view.per)
+    rows, hidden = select(shown, view, compact=True)
+    grid = cost_grid(shown, rows, view)
     lines = [*terminal.prose(opening(profile)), ""]
-    listed = list(listings(profile))
+    listed = list(listings(shown))
     if layouts(profile).rows:  # they are what a search was asked for
         lines += _listings([listed.pop(0)], view)
     if findings := profile.analysis.findings:
         lines += ["Findings", *terminal.numbered(each.text for each in findings), ""]
-    lines += [*phase_table(profile), *tables(grid, view), *_listings(listed, view)]
-    notes = [*explanations(profile), *_legend(profile, view, grid, hidden), *remarks(profile)]
+    if body := [*phase_table(shown), *tables(grid, view), *_listings(listed, view)]:
+        lines += [*terminal.prose([caption(profile, view.per)]), *body]
+    notes = [*explanations(shown), *_legend(shown, view, grid, hidden), *remarks(profile)]
     return "\n".join(lines + terminal.prose(notes))
 
 

@@ -6,7 +6,6 @@ from flopsx import units
 from flopsx.analysis.op_groups import grouped, sum_by_key
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.table.folding import common_name
-from flopsx.reports.table.rows import label_of
 from flopsx.result.environment import Trace
 from flopsx.result.profile import ProfileData
 
@@ -33,9 +32,11 @@ def occupancy(profile: Analyzed) -> list[str]:
     if busy is None or not wall or is_partial:
         return []
     whole = max(busy, wall * max(1, profile.environment.device_count))
+    count = max(1, profile.steps) * (len(profile.job.ranks) if profile.job else 1)
     line = (
-        f"The GPU was busy for {units.duration(busy)} ({busy / whole:.0%}) and idle for "
-        f"{units.duration(whole - busy)}.{_waiting(shown)}"
+        f"The GPU was busy for {units.duration(busy / count)}{' a step' * (count > 1)} "
+        f"({busy / whole:.0%}) and idle for {units.duration((whole - busy) / count)}."
+        f"{_waiting(shown, count)}"
     )
     if not (trace := profile.trace):
         return [line]
@@ -43,31 +44,31 @@ def occupancy(profile: Analyzed) -> list[str]:
     unexplained = whole - busy - shown.total.all_phases.device_wait_seconds
     if unexplained - gaps >= _LEAST_UNEXPLAINED * whole:
         line += (
-            f" For {units.duration(unexplained)} it had work queued and yet ran nothing that is in "
-            "the trace: kernels may be missing from it, or another process used the GPU."
+            f" For {units.duration(unexplained / count)} it had work queued and yet ran nothing "
+            "that is in the trace: kernels may be missing, or another process used the GPU."
         )
     return [*_backlog(trace, wall), line, *_kinds(shown)]
 
 
-def _waiting(profile: ProfileData) -> str:
+def _waiting(profile: ProfileData, count: int) -> str:
     alike = grouped(profile.modules, lambda node: (units.block_pattern(node.name), node.type))
     groups = [[profile.total], *alike.values()]
     waits = [sum(node.own.all_phases.device_wait_seconds for node in nodes) for nodes in groups]
     if not (worst := max(waits)):
         return ""
-    text = f" It waited {units.duration(sum(waits))} for the host"
+    text = f" It waited {units.duration(sum(waits) / count)} for the host"
     if not alike:
         return f"{text}."
     index = waits.index(worst)
     name = common_name(node.name for node in groups[index]) if index else None
-    return f"{text}, most of all for the code of {label_of(name)}: {units.duration(worst)}."
+    return f"{text}, most of all for code {units.where(name)}: {units.duration(worst / count)}."
 
 
 def _backlog(trace: Trace, wall: float) -> Iterator[str]:
     if trace.backlog_seconds >= _LEAST_BACKLOG * wall:
         yield (
             f"For the first {units.duration(trace.backlog_seconds)}, the GPU had a backlog from "
-            "before the trace. Only the tables include it."
+            "before the trace. Only the first line and totals include that time."
         )
 
 

@@ -7,12 +7,15 @@ from typing import NamedTuple
 from flopsx import units
 from flopsx.analysis.op_groups import grouped
 from flopsx.analysis.summary import Analyzed
+from flopsx.reports.table.lines import name_of
 from flopsx.reports.table.rows import label_of
 from flopsx.result.metrics import add_up
+from flopsx.result.parts.lines import by_line
 from flopsx.result.ranks import Collective, RankTime, Spread
 from flopsx.result.tables import combine_rows
 from flopsx.units import block_pattern
 
+_MOST_LINES = 100
 _OF_EVERY_SEARCH = re.compile(r"--train|--optimizer adamw")
 
 
@@ -50,7 +53,7 @@ def _communication(profile: Analyzed) -> Listing:
             f"{label_of(module)}: {first.name}",
             first.phase,
             "n/a" if first.group_size is None else f"{first.group_size:,}",
-            units.count(sum(row.calls for row in rows)),
+            units.calls(sum(row.calls for row in rows)),
             units.count(moved),
             # With kernel records, the table of transfers says how long the device was held up.
             units.duration(None if first.wait_seconds is None or is_recorded else seconds),
@@ -94,8 +97,21 @@ def _spreads(profile: Analyzed) -> Listing:
         )
         for each in sorted(spreads, key=gap, reverse=True)
     ]
-    heading = "Time a step without waits, and on which rank"
+    heading = "Time a step without waits, with the rank in brackets"
     return Listing(heading, ("module", "fastest", "median", "slowest"), rows)
+
+
+def source_lines(profile: Analyzed) -> Listing:
+    rows: list[tuple[str, ...]] = [
+        (
+            name_of(each),
+            f"{each.function}() {units.where(each.module)}",
+            units.duration(each.seconds),
+            units.calls(each.syncs) if each.syncs else "",
+        )
+        for each in by_line(profile.lines or ())[:_MOST_LINES]
+    ]
+    return Listing("Source lines", ("line", "function", "time outside ops", "values read"), rows)
 
 
 def layouts(profile: Analyzed) -> Listing:

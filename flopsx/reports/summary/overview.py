@@ -3,18 +3,20 @@
 from collections.abc import Iterator
 
 from flopsx import units
+from flopsx.analysis.breakdown import breakdown
 from flopsx.analysis.findings.memory import describe_request
 from flopsx.analysis.op_groups import may_have_macs
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary import plan
 from flopsx.reports.summary.gpu import occupancy
 from flopsx.reports.summary.hang import describe_hang
-from flopsx.reports.summary.ranks import whose
-from flopsx.reports.summary.steps import step_lines
+from flopsx.reports.summary.ranks import compared, whose
+from flopsx.reports.summary.steps import one_step, other_times
 from flopsx.result.caveat import HIDDEN_WORK
 from flopsx.result.parts.memory import Memory, describe_kinds
 from flopsx.units import describe_bytes, where
 
+_LEAST_PART = 0.005
 _LEAST_MFU = 0.001  # a lower bound below this says nothing
 _ANY_WORK = (None, "fused", "custom")  # the families that do not tell whether an op has MACs
 _BY_LENGTHS = ("attention", "product")
@@ -32,7 +34,7 @@ def headline(profile: Analyzed) -> str:
     wall = "" if profile.wall_seconds is None else f" in {units.duration(profile.wall_seconds)}"
     if profile.trace:
         steps = f" of {units.plural(profile.steps, 'step')}" * profile.trace.has_steps
-        return f"flopsx: totals of a trace{steps}{whose(profile)}{wall}"
+        return f"flopsx: a trace{steps}{whose(profile)}{wall}"
     details = [f"{units.count(total.trainable_params)} trainable"]
     if total.active_params != total.params:
         details.append(f"{units.count(total.active_params)} active per token")
@@ -41,14 +43,15 @@ def headline(profile: Analyzed) -> str:
         where = "on this rank" if profile.rank else "at most on a rank"
         details.append(f"{units.count(total.local_params)} {where}")
     return (
-        f"flopsx: totals of {units.plural(profile.steps, 'step')}{whose(profile)}{wall}; "
+        f"flopsx: {units.plural(profile.steps, 'step')}{whose(profile)}{wall}; "
         f"{units.count(total.params)} parameters ({', '.join(details)})"
     )
 
 
 def opening(profile: Analyzed) -> list[str]:
     """Returns the lines above the findings. A plan's verdict, or a hang, comes first."""
-    lines, first = achieved(profile), len(plan.answer(profile)) or bool(profile.hang)
+    lines, first = achieved(profile), len(plan.answer(profile))
+    first = first + len(_breakdown(profile)) if first else bool(profile.hang)
     return [*lines[:first], headline(profile), *lines[first:]]
 
 
@@ -60,14 +63,17 @@ def titled(profile: Analyzed) -> list[str]:
 def achieved(profile: Analyzed) -> list[str]:
     """Returns the summary lines other than the headline, the most important first."""
     if answer := plan.answer(profile):
-        return [*answer, *_work(profile), *measured(profile)]
+        return [*answer, *_breakdown(profile), *_work(profile), *measured(profile)]
     failure = profile.memory and profile.memory.out_of_memory
     return [
         *([describe_hang(profile.hang)] if profile.hang else ()),
         *([describe_request(failure)] if failure else ()),
-        *step_lines(profile),
+        *one_step(profile),
+        *_breakdown(profile),
+        *compared(profile),
         *_work(profile),
         *_rates(profile),
+        *other_times(profile),
         *plan.distance(profile),
         *occupancy(profile),
         *(_memory(profile.memory) if profile.memory else ()),
@@ -85,6 +91,19 @@ def measured(profile: Analyzed) -> list[str]:
     ]
 
 
+def _breakdown(profile: Analyzed) -> list[str]:
+    parts = breakdown(profile)
+    if not (whole := sum(parts.values())):
+        return []
+    shares = [f"{n / whole:.0%} {name}" for name, n in parts.items() if n >= _LEAST_PART * whole]
+    if len(shares) == 1 and profile.wall_seconds is None:
+        return []
+    is_mean = profile.steps > 1 and profile.wall_seconds is not None
+    subject = "A mean step" if is_mean else "The step"
+    subject = "The trace" if profile.trace and not profile.trace.has_steps else subject
+    return [f"{subject} takes {units.duration(whole)}: {', '.join(shares)}."]
+
+
 def _work(profile: Analyzed) -> list[str]:
     whole, steps = profile.total.all_phases, profile.steps
     if not (profile.ops or profile.total.calls or profile.collectives):
@@ -93,7 +112,12 @@ def _work(profile: Analyzed) -> list[str]:
         return []
     macs = f"{units.count(whole.macs / steps)} MACs and " if whole.macs else ""
     subject = "The trace has" if profile.trace and not profile.trace.has_steps else "A step is"
-    return [f"{subject} {_at_least(profile)}{macs}{units.count(whole.flops / steps)} FLOPs."]
+    flops = f"{units.count(whole.flops / steps)} FLOPs"
+    if profile.job:
+        flops += ", on all ranks together"
+    elif profile.plan and profile.plan.gpus > 1:
+        flops += " on one GPU" + " of each stage together" * bool(profile.plan.stages)
+    return [f"{subject} {_at_least(profile)}{macs}{flops}."]
 
 
 def _at_least(profile: Analyzed) -> str:
@@ -127,11 +151,11 @@ def _rates(profile: Analyzed) -> list[str]:
     bound = _BOUNDS[analysis.is_lower_bound, is_high]
     line = (
         f"Achieved {bound}{units.count(analysis.flops_per_second)} FLOP/s and "
-        f"{units.count(analysis.bytes_per_second)}B/s on "
+        f"{units.count(analysis.bytes_per_second)}B/s of memory traffic on "
         f"{count}{environment.device_name or unknown}"
     )
     if analysis.mfu is None or analysis.hfu is None:
-        return [f"{line}."]
+        return [f"{line}. The MFU needs the device's peak rate: see --peaks."]
     mfu, hfu = units.percent(analysis.mfu), units.percent(analysis.hfu)
     is_low = _lacks_macs(profile)
     if is_low and analysis.mfu < _LEAST_MFU:

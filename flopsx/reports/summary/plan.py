@@ -6,14 +6,12 @@ from itertools import groupby
 from flopsx import units
 from flopsx.analysis.prediction.capacity import capacity_of, needed_by
 from flopsx.analysis.prediction.links import network_rate
-from flopsx.analysis.prediction.step import Estimate, Prediction
+from flopsx.analysis.prediction.step import Estimate
 from flopsx.analysis.summary import Analyzed
 from flopsx.hardware.cards import name_of
 from flopsx.result.parts.memory import KINDS, Memory
 from flopsx.result.parts.plan import Plan
 from flopsx.units import describe_bytes
-
-_WORTH_SAYING = 0.05  # the least share of a step for a wait to be mentioned
 
 
 def answer(profile: Analyzed) -> list[str]:
@@ -96,7 +94,7 @@ def _stages(plan: Plan | None) -> Iterator[str]:
         counts = ", ".join(
             f"{blocks}" + f" ({times} times)" * (times > 1) for blocks, times in runs
         )
-        yield f"Blocks in the stages: {counts}. The table has one GPU of each stage."
+        yield f"Blocks in the stages: {counts}."
 
 
 def _memory(profile: Analyzed) -> Iterator[str]:
@@ -188,19 +186,7 @@ def _speed(profile: Analyzed) -> Iterator[str]:
     text = f"Predicted on {name_of(analysis.peaks)}{condition}: {', '.join(parts)}."
     if analysis.is_lower_bound:
         text += " Some work could not be counted, so the time is too low."
-    yield " ".join([text, *_waits(prediction)])
-
-
-def _waits(prediction: Prediction) -> Iterator[str]:
-    stretches = prediction.stretches
-    whole = sum(each.estimate.seconds for each in stretches)
-    working, device = sum(each.working for each in stretches), sum(s.device for s in stretches)
-    for lost, cause in ((working - device, "the host"), (whole - working, "communication")):
-        if lost > _WORTH_SAYING * whole and prediction.model.hardware.has_queue:
-            share = lost / whole * (1 - prediction.bubble)
-            yield f"The GPU waits for {cause} {share:.0%} of the time."
-    if prediction.bubble:
-        yield f"Pipeline bubbles take {prediction.bubble:.0%} of the time."
+    yield text
 
 
 def _a_step(work: int | None, profile: Analyzed) -> float | None:

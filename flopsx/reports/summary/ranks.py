@@ -16,12 +16,22 @@ def whose(profile: Analyzed) -> str:
     return f" on rank {profile.rank.number} of {profile.rank.world_size:,}" if profile.rank else ""
 
 
+def compared(profile: Analyzed) -> list[str]:
+    """Returns a line on how long the ranks of a job work, whether or not they differ."""
+    spreads = profile.job.spreads if profile.job else ()
+    if not (step := next((n for n in spreads if n.module is None and n.ranks > 1), None)):
+        return []
+    fastest, median, slowest = (units.duration(each.seconds) for each in step[2:])
+    middle = f", the median one {median}," if step.ranks > 2 else ""
+    return [
+        f"Without their waits for each other, the slowest rank ({step.slowest.rank}) works "
+        f"{slowest} a step{middle} and the fastest ({step.fastest.rank}) {fastest}."
+    ]
+
+
 def rank_remarks(profile: Analyzed) -> Iterator[str]:
     if profile.job:
-        yield (
-            "Counts, calls and times are summed over the ranks, so rates in tables are those of "
-            "one rank. A parameter counts once. Wall time is the longest rank's."
-        )
+        yield "A parameter counts once, on however many ranks. Wall time is the longest rank's."
         if partly := profile.job.partly_used:
             named = excerpt(partly, _partly_used, "job.partly_used")
             yield f"Parameters that only some ranks used: {'; '.join(named)}."

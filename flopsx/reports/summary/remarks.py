@@ -11,7 +11,10 @@ from flopsx.result.metrics import device_seconds_of, is_unresolved
 from flopsx.result.op import UncountedOp
 from flopsx.result.parts.unused import describe_unused
 
-_CONVENTIONS = "FLOPs are 2 × MACs plus all other arithmetic. See flopsx's docs/reports.md."
+_CONVENTIONS = (
+    "A MAC is a multiply-add of a matrix product. FLOPs are 2 × MACs plus all other arithmetic. "
+    "Traffic is the bytes that ops read and write."
+)
 _NOTABLE_OVERHEAD = 0.005
 
 
@@ -21,8 +24,8 @@ def remarks(profile: Analyzed, peaks: bool = True) -> list[str]:
     found = []
     if masked := sum(op.masked_macs or 0 for op in profile.ops):
         found.append(
-            f"Attention counts as dense. Causal masks remove {masked / (whole.macs or 1):.1%} of "
-            "all MACs."
+            "Attention is counted in full, although its masks let kernels skip "
+            f"{masked / (whole.macs or 1):.1%} of all MACs."
         )
     if bounded := sorted({op.name for op in profile.ops if op.accuracy == "upper bound"}):
         cause = "the trace lacks values" if profile.trace else "the lengths could not be read"
@@ -86,6 +89,11 @@ def _peaks(profile: Analyzed) -> list[str]:
         rates = [f"{name} {units.count(rate)} FLOP/s" for name, rate in peaks_used(profile).items()]
         rates += [f"memory {units.count(peaks.bandwidth)}B/s"] if peaks.bandwidth else []
         parts.append(f"Peaks ({peaks.source}): {', '.join(rates) or 'none that applies'}.")
+    if analysis.mfu is not None:
+        parts.append(
+            "MFU is the share of the peak that forward and backward reach, and HFU adds "
+            "recomputation."
+        )
     if lack:
         parts.append(f"No MFU, since {lack}: see --peaks, or with_peaks().")
     if (analysis.hfu or 0) > 1:

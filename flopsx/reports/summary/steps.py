@@ -11,23 +11,27 @@ _LEAST_PART = 0.005
 _PARTS = {
     **{name: name for name in ("training", "inference")},
     "data": "waiting for data",
-    **{name: name for name in ("idle", "evaluation", "saving", "compiling")},
-    "other": "the rest",
+    "idle": "waiting for requests",
+    **{name: name for name in ("evaluation", "saving", "compiling")},
+    "other": "start-up and other code",
 }
 
 
-def step_lines(profile: ProfileData) -> list[str]:
+def one_step(profile: ProfileData) -> list[str]:
+    lines = list(_one_step(profile.step_times, profile.padding)) if profile.step_times else []
+    return [*lines, *([_generation(profile.generation)] if profile.generation else [])]
+
+
+def other_times(profile: ProfileData) -> list[str]:
+    """Returns the lines about unusual steps, and about the time between the steps."""
     lines: list[str] = []
     if times := profile.step_times:
-        lines += _one_step(times, profile.padding)
         slowest = profile.slowest_steps
         slow = [x for x in slowest if x.seconds > _SLOW_RATIO * times.usual_for(x.tokens)]
         lines += [f"Slowest: {describe_slow_step(each)}." for each in slow[:1]]
     if profile.warm_up:
         step = describe_slow_step(profile.warm_up.step)
         lines.append(f"Warm-up: {step}. Step times, rates and findings leave it out.")
-    if profile.generation:
-        lines.append(_generation(profile.generation))
     if profile.run:
         lines += _run(profile.run)
     return lines
@@ -46,7 +50,7 @@ def _one_step(times: StepTimes, padding: float | None) -> Iterator[str]:
     if known := [f"{units.short_rate(n)} {unit}" for unit, n in rates.items() if n is not None]:
         parts.append(", ".join(known) + (f" ({padding:.0%} padding)" if padding else ""))
     if parts:
-        yield "; ".join(parts) + "."
+        yield "Throughput: " * (times.count < 2) + "; ".join(parts) + "."
     if times.sizes:
         ends = (times.sizes[0], times.sizes[-1])
         sizes = (

@@ -89,6 +89,6 @@ def _text(column: Column, row: Row) -> str:
         return ""  # another row has the time, as for fused attention's recomputation
     if value is None:
         return "n/a" if column.key in ("macs", "flops", "bytes") else ""
-    if column.key in ("calls", "syncs") and value % 1 and value < 100:
-        return f"{value:.2g}"  # calls per step can be a fraction
+    if column.key in ("calls", "syncs"):
+        return units.calls(value)
     return units.printable(column.show(value))

@@ -47,7 +47,7 @@ class Row(NamedTuple):
 
     @property
     def full_name(self) -> str:
-        return f"{self.name} ×{len(self.nodes)}" if self.is_folded else self.name
+        return f"{label_of(self.name)} ×{len(self.nodes)}" if self.is_folded else self.name
 
     def in_phases(self, phases: Sequence[str]) -> "Row":
         return self._replace(cost=_summed(self.nodes, phases, self.is_own))
@@ -77,4 +77,7 @@ def inputs_of(op: Op) -> str:
 
 
 def label_of(module: str | None) -> str:
+    """A pattern that begins with the blocks' numbers would not say what they are."""
+    if module and module.partition(".")[0] == "*":
+        return "numbered layers" if set(module) <= set("*.") else f"layers {module}"
     return OUTSIDE if module is None else module or "(top module)"

@@ -103,6 +103,8 @@ def sort_key(view: View, total: Node, name_field: str = "name") -> Callable[[Row
     if view.sort == "name":
         return attrgetter(name_field)
     keys = ("time", "flops") if view.sort in (None, "time") else (view.sort,)
+    if view.by in ("op", "shape") and not (COLUMNS[keys[0]].per_phase or view.sort == "calls"):
+        keys = ("time", "flops")  # an op has no parameters or memory
     values = [on_one_clock(COLUMNS[key], total).value for key in keys]
     return lambda row: [-(value(row) or 0) for value in values]
 

@@ -1,22 +1,23 @@
-"""Joins several profiles into one table, with each profile's figures per step."""
+"""Joins several profiles into one table, on the view's basis."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from string import digits
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from flopsx import units
 from flopsx.analysis.op_groups import grouped
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary.overview import headline, measured
 from flopsx.reports.summary.remarks import remarks
+from flopsx.reports.table.basis import on_basis
 from flopsx.reports.table.columns import as_lower_bound, asked_for, time_source
 from flopsx.reports.table.folding import child_groups, number_builds, short_name
 from flopsx.reports.table.grid import Grid, Series, filled, missing, series_of
 from flopsx.reports.table.rows import Row, label_of, row_of
 from flopsx.reports.table.selection import select, size_test, sort_key
 from flopsx.reports.table.view import View
-from flopsx.result.cost import COST_METRICS, Cost, total_cost
+from flopsx.result.cost import total_cost
 from flopsx.result.metrics import METRICS, add_up
 from flopsx.result.node import Node
 
@@ -39,16 +40,17 @@ def compare(profiles: Mapping[str, Analyzed], view: View, whole: bool = False) -
     usual = ("calls", "macs", "time") if of_ops else ("params", "macs", "time", "memory")
     of_lines = ("host_seconds", "syncs") if view.by == "line" else None
     columns = asked_for(view.columns or of_lines or usual)[1:]
-    totals = {label: _total(profile, view) for label, profile in profiles.items()}
+    shown = {label: on_basis(profile, view.per) for label, profile in profiles.items()}
+    totals = {label: _total(profile, view) for label, profile in shown.items()}
     hidden = 0
     if view.by == "tree" and view.depth == 0:
         rows = [row._replace(name=label, label=label, detail="") for label, row in totals.items()]
         grid = Grid("profile", rows, [series_of(each, [*totals.values()]) for each in columns])
     else:
-        found, keys, hidden = _joined(list(profiles.values()), view, whole)
+        found, keys, hidden = _joined(list(shown.values()), view, whole)
         cells = {
-            label: [totals[label], *(_per_step(each.get(key), profile.steps) for key in keys)]
-            for (label, profile), each in zip(profiles.items(), found, strict=True)
+            label: [totals[label], *map(each.get, keys)]
+            for label, each in zip(profiles, found, strict=True)
         }
         series = [series_of(each, cells[label], label) for each in columns for label in profiles]
         total = next(iter(totals.values()))._replace(detail="")
@@ -65,7 +67,9 @@ def compare(profiles: Mapping[str, Analyzed], view: View, whole: bool = False) -
             for each in grid.series
         ]
     )
-    head = [f"flopsx: {len(profiles)} profiles, per step"]
+    has_ranks = any(profile.job for profile in profiles.values())
+    basis = "in total" if view.per == "total" else "per step" + " and rank" * has_ranks
+    head = [f"flopsx: {len(profiles)} profiles, {basis}"]
     for label, profile in profiles.items():
         totals_line = f"{label}: {headline(profile).removeprefix('flopsx: ')}."
         bound = ["Its counts and rates are lower bounds."] * (label in low)
@@ -92,18 +96,7 @@ def _total(profile: Analyzed, view: View) -> Row:
     )
     if view.by in ("op", "shape"):
         row = row._replace(calls=sum(op.calls for op in profile.ops if op.phase in phases))
-    return _per_step(row, profile.steps) or row
-
-
-def _per_step(row: Row | None, steps: int) -> Row | None:
-    def share(amount: Any) -> Any:
-        is_whole = isinstance(amount, int) and not amount % steps
-        return None if amount is None else amount // steps if is_whole else amount / steps
-
-    if row is None or steps <= 1:
-        return row
-    cost = Cost(*(share(getattr(row.cost, each.name)) for each in COST_METRICS))
-    return row._replace(cost=cost, calls=share(row.calls), syncs=share(row.syncs))
+    return row
 
 
 def _joined(

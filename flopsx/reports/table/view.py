@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from flopsx.reports.table.basis import BASES
 from flopsx.reports.table.columns import SORT_KEYS, keys_of
 from flopsx.result.cost import PHASES
 
@@ -22,6 +23,7 @@ class View:
     fold: bool = True
     phases: Sequence[str] | None = None
     columns: Sequence[str] | None = None
+    per: str | None = None  # by default one step, but the totals in CSV
 
     def __post_init__(self) -> None:
         if self.phases is not None:
@@ -29,6 +31,8 @@ class View:
             object.__setattr__(self, "phases", tuple(dict.fromkeys(phases)))
         if self.by not in GROUPINGS:
             raise ValueError(f"by must be one of {GROUPINGS}, not {self.by!r}")
+        if self.per not in (None, *BASES):
+            raise ValueError(f"per must be one of {BASES}, not {self.per!r}")
         if self.sort not in (None, *SORT_KEYS):
             raise ValueError(f"sort must be one of {SORT_KEYS}, not {self.sort!r}")
         if self.depth is not None and self.depth < 0:

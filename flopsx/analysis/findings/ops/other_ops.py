@@ -64,8 +64,10 @@ def _finding(evidence: Evidence, ops: Sequence[Op]) -> Finding | None:
     kind, share = "slowest" if in_one_place else "spread", seconds / evidence.wall
     places = f"{'' if in_one_place else ','} {places}"
     if len(by_name) > 1:
-        parts = (f"{each[0].name} {seconds_of(each) / evidence.wall:.0%}" for each in by_name[:3])
-        text = f"Ops other than products take {evidence.time(seconds)}{places}: {', '.join(parts)}."
+        shares = ((each[0].name, seconds_of(each) / evidence.wall) for each in by_name[:3])
+        parts = (f"{name} {share:.0%}" for name, share in shares if share >= 0.005)
+        text = f"Ops other than matrix products take {evidence.time(seconds)}{places}"
+        text += f": {', '.join(parts)}."
     else:
         text = f"{name} takes {evidence.time(seconds)}{places}."
         least = [evidence.roofline.least_seconds(op) for op in ops]

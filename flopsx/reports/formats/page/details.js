@@ -4,41 +4,38 @@
     return element("span", "figure", element("span", "quiet", title), " ", element("b", "", text));
   }
 
-  function shareOfRoof() {
+  // A module's time includes its own code, which is no nearer to any roof.
+  function shareOfRoof({ time, isUnresolved }) {
     const phases = chosenPhases();
-    const judged = ops.filter((op) => op.leastSeconds && phases.includes(op.kind.phase) && selection.covers(op));
-    const { time, isUnresolved } = measure({ ops: judged }, phases);
-    return time && !isUnresolved ? [figure("of its roof", percent(sum(judged, (op) => op.leastSeconds) / time))] : [];
+    const least = sum(ops, (op) => (phases.includes(op.kind.phase) && selection.covers(op) ? op.leastSeconds : 0));
+    return time && least && !isUnresolved && !selection.row.part ? [figure("of its roof", percent(least / time))] : [];
   }
 
   function draw() {
     byId("details").hidden = !selection;
     if (!selection) return;
-    const { values, name, detail, isOwn } = new Row(chosenPhases(), selection.row);
+    const { values, name, detail, isOwn, part, isStep } = new Row(chosenPhases(), selection.row);
     const whole = wholeRow().values;
     const figures = data.columns.slice(1).flatMap(({ key, title, isShown }) => {
       if (!isShown || !values[key]) return [];
       const hasShare = whole[key] && data.graphs.some((graph) => graph.key === key);
       return figure(title, shownValue(values, key) + (hasShare ? ` (${percent(values[key] / whole[key])})` : ""));
     });
-    const hasChildren = isOwn && [...selection.nodes].some((node) => node !== total && node.children.length);
+    const hasChildren = isOwn && !part && [...selection.nodes].some((node) => node !== total && node.children.length);
     const many = selection.row.nodes.length > 1 && !isOwn ? ` ×${selection.row.nodes.length}` : "";
-    const about = [detail + many, hasChildren && "without children", view.phase !== data.allPhases && `in ${view.phase}`];
-    byId("picked").replaceChildren(element("b", "", name), element("span", "detail", about.filter(Boolean).join(", ")));
-    byId("figures").replaceChildren(...figures, ...shareOfRoof());
+    const about = [detail + many, hasChildren && "without children", view.phase !== data.allPhases && !isStep && `in ${view.phase}`];
+    byId("picked").replaceChildren(element("b", "", labelOf(name)), element("span", "detail", about.filter(Boolean).join(", ")));
+    byId("figures").replaceChildren(...(isStep ? [] : [...figures, ...shareOfRoof(values)]));
     document.documentElement.style.scrollPaddingBottom = `${byId("details").offsetHeight + 8}px`;
-  }
-
-  function follow(target) {
-    const phase = target.phase in data.phaseChoices ? target.phase : data.allPhases;
-    changeView({ by: target.by, phase, search: "" });
-    select(rowOf(target), "finding");
   }
 
   for (const link of byId("findings").querySelectorAll("a[data-finding]")) {
     link.addEventListener("click", (event) => {
       event.preventDefault();
-      follow(data.findings[link.dataset.finding]);
+      link.focus({ preventScroll: true }); // Safari does not, and Escape returns here
+      const target = data.findings[link.dataset.finding];
+      if ("step" in target) for (const listener of listeners.step) listener(target.step);
+      else follow(target, "finding");
     });
   }
   // Not by the address: in a notebook's frame, that would load the notebook.
@@ -48,9 +45,9 @@
       document.querySelector(link.getAttribute("href")).focus();
     });
   }
-  byId("unpick").addEventListener("click", () => select(null));
+  byId("unpick").addEventListener("click", leaveSelection);
   addEventListener("keydown", (event) => {
-    if (event.key === "Escape" && !event.defaultPrevented && event.target !== byId("search")) select(null);
+    if (event.key === "Escape" && !event.defaultPrevented && event.target !== byId("search")) leaveSelection();
   });
   listeners.selection.push(draw);
   listeners.view.push(draw);

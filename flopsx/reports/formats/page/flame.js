@@ -3,6 +3,8 @@
   const HEIGHT = matchMedia("(pointer: coarse)").matches ? 32 : 24;
   const NARROWEST = 2; // pixels
   const graph = byId("flame");
+  // There is room for the deepest module's ops, so that zooming moves nothing below.
+  const levels = 3 + modules.reduce((most, node) => Math.max(most, node.depth), 0);
   let rows;
   let top;
   let zoom = []; // the keys of the rows from the top down to the one that fills the width
@@ -69,10 +71,17 @@
     const made = element("div", (hasBounds() && row.values.bound) || "", text);
     made.title = `${row.name} ${row.detail}\n${amount}, ${percent(amountOf(row) / amountOf(top))}`;
     Object.assign(made, { id: `box-${index}`, role: "option", ariaLabel: made.title, ariaSelected: Boolean(selection?.is(row)) });
-    for (const [name, isSo] of Object.entries({ above: isAbove, cut: isCut, op: row.ops })) made.classList.toggle(name, Boolean(isSo));
+    for (const [name, isSo] of Object.entries({ above: isAbove, cut: isCut, op: row.ops || row.part })) made.classList.toggle(name, Boolean(isSo));
     Object.assign(made.style, { left: `${100 * left}%`, width: `${100 * width}%`, top: `${(row.depth + 1) * HEIGHT}px` });
     made.addEventListener("click", () => enter(row));
     return made;
+  }
+
+  function drawPath(focus) {
+    const path = [];
+    for (let row = focus; row; row = parentOf(row)) path.unshift(row);
+    const link = (row) => button("", row.label, () => (graph.focus({ preventScroll: true }), enter(row)));
+    byId("zoom").replaceChildren(...path.map(link));
   }
 
   function draw() {
@@ -80,14 +89,13 @@
     const { title } = data.graphs.find(({ key }) => key === view.size);
     const overlapping = amountOf(top) ? place(focus) : (boxes = []);
     graph.style.setProperty("--height", `${HEIGHT}px`);
-    graph.style.height = `${HEIGHT * boxes.reduce((most, { row }) => Math.max(most, row.depth + 2), 0)}px`;
-    graph.hidden = !boxes.length;
+    graph.style.height = `${HEIGHT * levels}px`;
     graph.replaceChildren(...boxes.map(drawBox));
     graph.setAttribute("aria-activedescendant", current() ? `box-${boxes.indexOf(current())}` : "");
     const bounds = new Set(boxes.map(({ row }) => row.values.bound));
     drawKey(byId("flame-key"), hasBounds() ? bounds : new Set());
     graph.classList.toggle("plain", !hasBounds());
-    byId("zoom-out").hidden = focus === top;
+    drawPath(focus);
     const names = overlapping.slice(0, 3).map((row) => `${row.name} (${shownValue(row.values, view.size)})`);
     const reason = view.size === "params" ? "Tied weights are drawn once" : "Some parts overlap, and are drawn once";
     byId("flame-note").textContent = !amountOf(focus)
@@ -133,10 +141,6 @@
     Enter: () => enter(current()?.row ?? top),
     Backspace: zoomOut,
   });
-  byId("zoom-out").addEventListener("click", () => {
-    zoomOut();
-    if (byId("zoom-out").hidden) graph.focus();
-  });
 
   listeners.selection.push((source) => {
     draw();
@@ -156,7 +160,7 @@
       // A folded row and its blocks stand for each other.
       const node = before.ops ? before.ops[0].node : before.nodes[0];
       const path = withAncestors([node]);
-      const isSame = (row) => !row.ops && row.nodes.includes(node);
+      const isSame = (row) => !row.ops && !row.part && row.nodes.includes(node);
       const leadsThrough = (row) => !row.ops && row.nodes.some((each) => path.has(each));
       if (changed.has("all") && before.depth >= 0) zoomTo(find(isSame, leadsThrough) ?? top);
     } else if (!changed.has("size")) return;

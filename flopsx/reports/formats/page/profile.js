@@ -15,6 +15,7 @@ const nodes = data.nodes.map(([parent, name, type, label, ...packed], index) => 
   packed,
   children: [],
   ops: [],
+  waits: data.waits[index] ?? {},
 }));
 const [total] = nodes;
 const modules = nodes.slice(1, nodes.length - data.regions);
@@ -58,8 +59,18 @@ function combineInto(values, keys, lists) {
   });
 }
 
+// A module's own time beside its ops has two parts: its "waits" for other ranks, and its "code".
+function measurePart({ nodes, part, name }, phases) {
+  const waits = sum(nodes, (node) => sum(phases, (phase) => node.waits[phase] ?? 0));
+  if (part === "waits") return { name, time: waits || null, bound: null };
+  const [own, inOps] = [measure({ nodes, isOwn: true }, phases), measure({ ops: nodes.flatMap((node) => node.ops) }, phases)];
+  const time = own.time - inOps.time - waits;
+  return { name, time: time > 1e-5 * own.time ? time : null, bound: "host" }; // less is rounding
+}
+
 // A row stands for `ops`, or else for `nodes`: without their children if it `isOwn`.
-function measure({ nodes, ops, isOwn, name }, phases) {
+function measure({ nodes, ops, isOwn, part, name }, phases) {
+  if (part) return measurePart({ nodes, part, name }, phases);
   const values = { name };
   const own = isOwn ? 1 : 0;
   const costs = [];
@@ -85,6 +96,9 @@ function measure({ nodes, ops, isOwn, name }, phases) {
   return values;
 }
 
+// A pattern that begins with the blocks' numbers would not say what they are.
+const labelOf = (name) => (/^[*.]+$/.test(name) ? "numbered layers" : name.startsWith("*.") ? `layers ${name}` : name);
+
 class Row {
   #values;
   label = "";
@@ -105,7 +119,7 @@ class Row {
   // The same for a row that is made anew, as for another phase.
   get key() {
     if (this.ops) return `${this.parent?.key}/${this.name} ${this.detail}`;
-    return `${this.nodes[0].index}×${this.nodes.length}`;
+    return `${this.nodes[0].index}×${this.nodes.length}${this.part ?? ""}`;
   }
 }
 
@@ -117,5 +131,5 @@ function shownValue(values, key) {
   if (value === "" || isText(key)) return value;
   const mark = key === "time" && values.shared_seconds ? data.sharedMark : "";
   const bound = values.isUnresolved && ["time", "device_seconds"].includes(key) ? data.atLeast : "";
-  return mark + bound + (columns.get(key).unit === "seconds" ? duration(value) : count(value));
+  return mark + bound + (columns.get(key).unit === "seconds" ? duration(value) : key === "calls" ? calls(value) : count(value));
 }

@@ -6,7 +6,8 @@
   const { peaks, bandwidth } = data.roofline;
   const { isPredicted } = data;
   const svg = byId("roofline");
-  let points = []; // the slowest first
+  let points = []; // in the chosen order
+  let slowest;
   let dots = [];
   let ring;
 
@@ -15,6 +16,16 @@
   const isWithin = (point) => !selection || point.ops.some((op) => selection.covers(op));
   const isAboveRoof = ({ ops, values }) => sum(ops, (op) => op.leastSeconds) > values.time;
   const pick = (point) => point && select(point, "roofline");
+  const shareOf = ({ ops, values }) => sum(ops, (op) => op.leastSeconds) / values.time || Infinity;
+  const inOrder = (some) => some.sort((a, b) => (view.order === "roof" && shareOf(a) - shareOf(b)) || b.values.time - a.values.time);
+
+  // Of a point that spans like blocks, only the part that passes the test, named for that part.
+  function narrowed(point, isWanted) {
+    const some = point.ops.filter(isWanted);
+    if (some.length === point.ops.length) return point;
+    const [before, after] = [point.ops, some].map((each) => commonName([...new Set(each.map((op) => op.node))]));
+    return new Row(point.phases, { name: point.name.replace(` ${before}`, () => ` ${after}`), ops: some, whole: point });
+  }
 
   function whyLeftOut({ ops: [{ kind }], values }) {
     if (!kind.isOnDevice) return "on another device";
@@ -27,9 +38,14 @@
   function load() {
     const phases = chosenPhases();
     const groups = Map.groupBy(ops.filter((op) => phases.includes(op.kind.phase)), (op) => op.group);
-    const rows = [...groups].map(([group, ops]) => new Row(phases, { name: strings[group], ops }));
+    const matches = matcher(view.search.trim().toLowerCase());
+    const found = withDescendants(modules.filter((node) => matches(node.name, node.type)));
+    const isWanted = (op) => found.has(op.node) || matches(op.kind.name);
+    const all = [...groups].map(([group, ops]) => new Row(phases, { name: strings[group], ops }));
+    const rows = all.filter((row) => row.ops.some(isWanted)).map((row) => Object.assign(narrowed(row, isWanted), { whole: null }));
     const byReason = Map.groupBy(rows, whyLeftOut);
-    points = (byReason.get(null) ?? []).sort((a, b) => b.values.time - a.values.time);
+    points = inOrder(byReason.get(null) ?? []);
+    slowest = points.reduce((most, { values }) => Math.max(most, values.time), 0);
     byReason.delete(null);
     const reasons = [...byReason].map(([reason, some]) => `${some.length} ${reason}`).join(", ");
     const notes = points.length
@@ -38,8 +54,9 @@
           reasons && `${plural(rows.length - points.length, "group")} of ops left out: ${reasons}.`,
           points.some(isAboveRoof) && "A point above its roof had its data in a cache or skipped masked work, or the peak is too low.",
         ]
-      : [`No op was both counted and timed${view.phase === data.allPhases ? "" : ` in ${view.phase}`}, so there is no plot.`];
+      : [view.search.trim() ? "No op that can be plotted matches the search." : `No op was both counted and timed${view.phase === data.allPhases ? "" : ` in ${view.phase}`}, so there is no plot.`];
     byId("roofline-note").textContent = notes.filter(Boolean).join(" ");
+    byId("order").hidden = !peaks.length;
     byId("roofline-parts").hidden = byId("roofline-hint").hidden = !points.length;
     draw();
   }
@@ -48,9 +65,9 @@
   function gather(x, y) {
     const byPixel = new Map();
     dots = [];
-    for (const point of points) {
+    for (const point of points.toSorted((a, b) => b.values.time - a.values.time)) {
       const { values } = point;
-      const r = Math.max(3.5, 11 * Math.sqrt(values.time / points[0].values.time));
+      const r = Math.max(3.5, 11 * Math.sqrt(values.time / slowest));
       Object.assign(point, { x: x(values.flops / values.bytes), y: y(rateOf(values)), r });
       const pixel = `${Math.round(point.x)} ${Math.round(point.y)}`;
       point.dot = byPixel.get(pixel) ?? dots.find((dot) => Math.hypot(dot.x - point.x, dot.y - point.y) < dot.r + 2);
@@ -111,6 +128,8 @@
     return [time, least ? `${percent(least / values.time)} of its roof` : `${count(rateOf(values))} FLOP/s`];
   }
 
+  const partWithin = (point) => (selection ? narrowed(point, (op) => selection.covers(op)) : point);
+
   function mark() {
     if (!points.length) return;
     for (const dot of dots) dot.circle.classList.toggle("faint", !dot.points.some(isWithin));
@@ -118,7 +137,7 @@
     const r = picked?.r + 4;
     ring.setAttribute("d", picked ? `M${picked.x - r} ${picked.y} a${r} ${r} 0 1 0 ${2 * r} 0 a${r} ${r} 0 1 0 ${-2 * r} 0` : "");
     // Beside a picked point come the others of its dot.
-    const some = picked ? picked.dot.points : points.filter(isWithin);
+    const some = picked ? inOrder([...picked.dot.points]) : inOrder(points.filter(isWithin).map(partWithin));
     const first = MOST_LISTED * Math.floor(Math.max(0, some.indexOf(picked)) / MOST_LISTED);
     const listed = some.slice(first, first + MOST_LISTED);
     const focused = document.activeElement.id;
@@ -126,12 +145,12 @@
       ...listed.map((point) => {
         const line = button(point.values.bound ?? "", element("span", "key", point.name), () => pick(point));
         line.append(...figuresOf(point).map((text) => element("span", "", text)));
-        return Object.assign(line, { id: `point-${points.indexOf(point)}`, ariaCurrent: point === picked ? "true" : null });
+        return Object.assign(line, { id: `point-${points.indexOf(point.whole ?? point)}`, ariaCurrent: point === picked ? "true" : null });
       }),
     );
     if (focused.startsWith("point-")) byId(focused)?.focus();
     const of = picked ? "in this dot" : selection ? "in the selection" : "in all";
-    byId("points-title").textContent = `${plural(some.length, "point")} ${of}${some.length > 1 ? ", the slowest first" : ""}`;
+    byId("points-title").textContent = `${plural(some.length, "point")} ${of}`;
   }
 
   function step(offset) {
@@ -153,7 +172,7 @@
     End: () => pick(points.at(-1)),
   });
   listeners.selection.push(mark);
-  listeners.view.push((changed) => changed.has("phase") && load());
+  listeners.view.push((changed) => ["phase", "search", "order"].some((key) => changed.has(key)) && load());
   onNewWidth(svg.closest("section"), draw);
   load();
 }

@@ -74,9 +74,10 @@ class Rows {
 
   // What a row opens onto: a module onto its children and its ops, and an op onto its modules.
   allBelow(row) {
+    if (row.part) return [];
     if (row.ops) return row.depth ? [] : (row.children ??= this.#placesOf(row));
     const children = this.view.by === "tree" && !row.isOwn ? this.#modulesBelow(row) : [];
-    return (row.children ??= [...children, ...this.#opsOf(row)]);
+    return (row.children ??= [...children, ...this.#opsOf(row), ...this.#otherTimeOf(row)]);
   }
 
   countBelow(row) {
@@ -130,11 +131,18 @@ class Rows {
     return found.length > 1 ? this.#inOrder(found, this.view.sort ?? "time", "name") : found;
   }
 
+  #otherTimeOf(row) {
+    if (row.isRegion || data.isPredicted || !ops.length) return [];
+    const within = this.view.by === "tree" || row.isOwn ? row.nodes : [...withDescendants(row.nodes)];
+    const rowFor = ([part, words]) => this.#row({ name: `${words} of ${labelOf(row.name)}`, label: `(${words})`, nodes: within, isOwn: true, part }, row);
+    return Object.entries({ code: "own code", waits: "communication" }).map(rowFor).filter(({ values }) => values.time);
+  }
+
   #placesOf(row) {
     const placeOf = ({ node }) => (this.folds ? node.name.replace(/(?<![^.])\d+(?![^.])/g, "*") : node.name) + (node === total);
     const found = [...Map.groupBy(row.ops, placeOf).values()].map((ops) => {
       const some = [...new Set(ops.map((op) => op.node))];
-      const label = commonName(some);
+      const label = labelOf(commonName(some));
       return this.#row({ name: `${row.name} in ${label}`, label, detail: some.length > 1 ? `×${some.length}` : some[0].type, ops }, row);
     });
     return this.#inOrder(found, this.view.sort ?? "time", "name");
@@ -156,7 +164,7 @@ class Rows {
     for (const pending = this.#groupsBelow([total]).reverse(); pending.length; ) {
       const { name, detail, nodes } = pending.pop();
       const isOwn = nodes[0].depth !== this.view.depth;
-      const label = nodes.length > 1 ? `${name} ×${nodes.length}` : name;
+      const label = nodes.length > 1 ? `${labelOf(name)} ×${nodes.length}` : name;
       if (this.matches(nodes[0].name, detail)) found.push(this.#row({ name, label, detail, nodes, isOwn }));
       if (isOwn) for (const group of this.#groupsBelow(nodes).reverse()) pending.push(group);
     }

@@ -59,9 +59,23 @@ if (data.steps) {
     for (const step of slowest) step.line.ariaCurrent = step.index >= first && step.index < first + steps ? "true" : null;
   }
 
-  function pick(step) {
+  function pick(step, source = "steps") {
     point(stretches.findLastIndex(({ first }) => first <= step.index));
-    select(step.target && rowOf(step.target), "steps");
+    if (step.target) follow({ ...step.target, phase: step.phase }, source);
+    else selectCurrent();
+    if (!step.target && source === "finding") svg.focus();
+  }
+
+  function selectCurrent() {
+    const [, name, detail] = byId("step-note").textContent.match(/(.*?) (took .*)\.$/);
+    select({ name, detail, nodes: [total], isStep: true }, "steps");
+  }
+
+  function pickCurrent() {
+    point(current);
+    const step = slowest.find(({ line }) => line.ariaCurrent);
+    if (step) pick(step);
+    else selectCurrent();
   }
 
   for (const step of slowest) {
@@ -73,13 +87,16 @@ if (data.steps) {
     if (step) return pick(step);
     const distances = stretches.map((each) => Math.abs(svg.getBoundingClientRect().left + place.x(each) - event.clientX));
     point(distances.indexOf(Math.min(...distances)));
+    pickCurrent();
   });
   onKeys(svg, {
     ArrowRight: () => point(current + 1),
     ArrowLeft: () => point(current - 1),
+    Enter: pickCurrent,
     Home: () => point(0),
     End: () => point(Infinity),
   });
+  listeners.step.push((index) => pick(slowest.find((step) => step.index === index), "finding"));
   byId("steps").hidden = false;
   byId("band-key").hidden = stretches.every(({ steps }) => steps === 1);
   byId("median-key").textContent = `median ${duration(median)}`;

@@ -35,7 +35,7 @@
     }
     byId("row-count").textContent = plural(shown.length, "row") + (rows.hidden ? `, ${rows.hidden} small hidden` : "");
     byId("no-rows").hidden = shown.length > 0;
-    byId("try-ops").hidden = !view.search.trim() || ["op", "shape"].includes(view.by) || !ops.length;
+    byId("try-ops").hidden = !view.search.trim() || isOfOps(view.by) || !ops.length;
     box.ariaRowCount = shown.length + 1;
     layOut();
     if (focused) focus(shown.findIndex(({ row }) => row.key === focused));
@@ -45,7 +45,7 @@
   function layOut() {
     const width = box.clientWidth;
     const isNarrow = width < 640;
-    const least = keys.map((key) => Math.max(68, 7 * widest(key) + (key === view.sort ? 34 : 18)));
+    const least = keys.map((key) => Math.max(68, 7 * widest(key) + (key === sortKey() ? 34 : 18)));
     const spare = Math.floor(Math.max(0, width - 480 - sum(least, (each) => each)) / keys.length);
     const widths = least.map((each) => each + Math.min(spare, 36));
     const name = isNarrow ? width - 110 : Math.max(330, width - sum(widths, (each) => each));
@@ -73,6 +73,7 @@
 
   const textsOf = (key) => (isText(key) && key !== "bound" ? shown.map(({ row }) => row.values[key] ?? "") : []);
   const widest = (key) => textsOf(key).reduce((most, text) => Math.max(most, text.length), columns.get(key).title.length);
+  const sortKey = () => view.sort ?? (view.by === "tree" ? null : keys.includes("time") ? "time" : "flops");
   const indentOf = (row) => layout.step * Math.min(row.depth, layout.deepest);
   const detailOf = (row) => (row.detail === row.label ? "" : row.detail);
   const placeOf = (target) => Number(target?.closest("#rows .row")?.ariaRowIndex ?? 1) - 2;
@@ -80,7 +81,7 @@
   function drawTitles() {
     const focused = byId("titles").contains(document.activeElement) && document.activeElement.id;
     const titles = ["name", ...layout.order].map((key) => {
-      const isSorted = key === view.sort;
+      const isSorted = key === sortKey();
       const isUpward = isText(key) !== view.reversed;
       // Presses go from sorted, to reversed, to the original order.
       const press = () => changeView({ sort: isSorted && view.reversed ? null : key, reversed: isSorted && !view.reversed });
@@ -96,6 +97,7 @@
   }
 
   function setState(row, state) {
+    box.style.height = "";
     opening().chosen.set(row.key, state);
     arrange();
   }
@@ -142,7 +144,7 @@
     const { row } = shown[place];
     const cells = [nameCell(place), ...layout.order.map((key) => valueCell(row, key))];
     for (const cell of cells) cell.role = "cell";
-    const line = element("div", `row ${row.ops && row.depth ? "op " : ""}${row.values.bound ?? ""}`, ...cells);
+    const line = element("div", `row ${(row.ops || row.part) && row.depth ? "op " : ""}${row.values.bound ?? ""}`, ...cells);
     Object.assign(line, { role: "row", tabIndex: 0, ariaRowIndex: place + 2 });
     Object.assign(line.style, { top: `${tops[place]}px`, height: `${tops[place + 1] - tops[place]}px` });
     return line;
@@ -188,8 +190,7 @@
   function load() {
     rows = new Rows(view);
     whole = wholeRow().values;
-    const ofOps = ["op", "shape"].includes(view.by);
-    const applies = ({ key, perPhase, isShown }) => isShown && (perPhase || !ofOps || key === "calls");
+    const applies = ({ key, isShown }) => isShown && appliesTo(view.by, key);
     keys = data.columns.slice(1).filter(applies).map(({ key }) => key);
     byId("fold").hidden = byId("unfold").hidden = view.by !== "tree";
     byId("depth").hidden = !["tree", "module"].includes(view.by);
@@ -228,7 +229,7 @@
   }
 
   listeners.selection.push((source) => {
-    const place = selection && source !== "table" ? reveal() : -1;
+    const place = selection && source !== "table" && !selection.row.isStep ? reveal() : -1;
     if (place < 0) return draw();
     scrollTo(place, true);
     if (source !== "finding") return;
@@ -236,7 +237,8 @@
     box.scrollIntoView({ block: "nearest" });
   });
   listeners.view.push((changed) => {
-    if (changed.size === 1 && changed.has("size")) return;
+    if (changed.size === 1 && (changed.has("size") || changed.has("order"))) return;
+    if (box.closest("section").contains(document.activeElement)) box.style.height = "";
     if (changed.has("search") || changed.has("by")) delete opened.search;
     if (changed.has("depth")) opened = {};
     // Another phase has the same tree, in which the reader keeps their place.
@@ -284,6 +286,12 @@
   box.addEventListener("scroll", draw);
   new ResizeObserver(() => draw()).observe(box); // as when a notebook's frame gets its height
   onNewWidth(box, arrange);
+  // While the reader works in the plots below, the table keeps its height, whatever rows they open.
+  for (const event of ["pointerdown", "keydown"]) {
+    for (const plots of [byId("plots"), byId("steps")]) {
+      plots.addEventListener(event, () => (box.style.height = `${box.offsetHeight}px`), true);
+    }
+  }
 
   function setAll(usual) {
     Object.assign(opening(), fresh(usual));

@@ -9,6 +9,7 @@ function scaled(value, units) {
 }
 
 const count = (value) => scaled(value, ["", ..."kMGTPEZY"]);
+const calls = (value) => (value % 1 && value < 10 ? String(Number(value.toPrecision(2))) : count(value));
 const percent = (share) => (share > 0 && share < 0.001 ? "under 0.1%" : `${(100 * share).toFixed(1)}%`);
 const plural = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 const roundNumber = (text) => text.replace(/\.0+(?!\d)/, "");
