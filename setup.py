@@ -17,8 +17,8 @@ from setuptools.command.build_ext import build_ext
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))
 
+from flopsx.toolchain.checksum import has_valid_checksum  # noqa: E402
 from flopsx.toolchain.compiler import compile_extension  # noqa: E402
-from flopsx.toolchain.seal import is_whole  # noqa: E402
 from flopsx.toolchain.target import PORTABLE, Target, binary_name, source_files  # noqa: E402
 
 
@@ -57,7 +57,7 @@ class BuildExtension(build_ext):
             print("flopsx: torch is not installed yet, so the extension is compiled on first use")
             return
         for path, each in wanted.items():
-            if not is_whole(path):
+            if not has_valid_checksum(path):
                 compile_extension(each, path)
 
     @staticmethod

@@ -157,7 +157,7 @@ def main() -> int:
             if workload in _COMPILED_WORKLOADS and not observer.startswith(_COMPILED_OBSERVERS):
                 continue
             figures = _compare(workload, observer, options)
-            if observer == options.observers[0]:
+            if not results or results[-1]["workload"] != workload:
                 print(
                     f"\n{workload}: {figures['step_seconds'] * 1e3:.2f} ms and {figures['ops']:,} "
                     "ops a step\n\n| observer | slowdown | 95% interval | pairs | ns per op | "

@@ -8,6 +8,7 @@ from typing import Any, Literal, ParamSpec, TypeVar, get_args
 
 Detail = Literal["op", "module"]
 Every = int | Literal["auto"]
+StepOn = Literal["auto", "optimizer", "model"]  # what ends a step under `flopsx run`
 Timing = Literal["auto", "events", "kernels"]
 Policy = Literal["report", "ignore", "warn", "raise"]
 Logger = Callable[[dict[str, float], int], object]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import nn
 
-from flopsx.capture.compile.uncompiled import (
+from flopsx.capture.probe.dynamo import (
     breaks_graphs,
     is_tracing_whole_graph,
     never_compiled,

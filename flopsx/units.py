@@ -133,3 +133,8 @@ def excerpt(items: Sequence[_Item], describe: Callable[[_Item], str], attribute:
     if len(items) > _MOST_NAMED:
         lines.append(f"and {len(items) - _MOST_NAMED} more in profile.{attribute}")
     return lines
+
+
+def join_words(words: Sequence[str], conjunction: str) -> str:
+    *others, last = words
+    return f"{', '.join(others)} {conjunction} {last}" if others else last

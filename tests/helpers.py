@@ -88,3 +88,22 @@ def run_python(code, *, env=None, check=True, hung_after=600):
     )
     assert not check or run.returncode == 0, run.stdout + run.stderr
     return run
+
+
+def report_text(profile, **options):
+    """The report on one line, so that a phrase is found wherever the lines break."""
+    return " ".join(profile.report(**options).split())
+
+
+def run_pytest(*arguments, **environment):
+    """Runs tests in a process of their own, and asserts that they pass."""
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "--tb=short", *arguments],
+        cwd=ROOT,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    print(run.stdout)
+    assert run.returncode == 0, run.stdout + run.stderr

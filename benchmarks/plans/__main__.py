@@ -10,12 +10,12 @@ import numpy as np
 from benchmarks.plans import generation, kernels
 from benchmarks.plans.fit import CARDS, SHORT_PRODUCT, average
 from benchmarks.plans.runs import PLAYBOOK, SOURCES, Run, planned, runner_of, runs
-from flopsx.analysis.op_groups import grouped
 from flopsx.analysis.prediction.capacity import needed_by
 from flopsx.analysis.prediction.step import Estimate
 from flopsx.hardware.traits import fitted
 from flopsx.planning.estimates import Estimator
 from flopsx.planning.request import check
+from flopsx.result.grouping import grouped
 
 _GIB = 2**30
 

@@ -12,7 +12,7 @@ from benchmarks.plans.kernels import Row, read
 from flopsx.facade import Profile
 from flopsx.planning.planner import runner_for
 from flopsx.planning.request import MASTER, Request, check
-from flopsx.planning.runner import Runner, explained
+from flopsx.planning.runner import Runner, as_user_error
 
 PLAYBOOK = "playbook"
 SOURCES = ("llm-foundry", "torchtitan", "torchtune", PLAYBOOK)
@@ -67,7 +67,7 @@ def runs(folder: Path, source: str) -> Iterator[Run]:
 def planned(run: Run) -> Profile:
     """Raises ValueError for a job that is refused."""
     check(run.request)
-    with explained("planning"):
+    with as_user_error("planning"):
         return runner_of(run).run(run.request)
 
 

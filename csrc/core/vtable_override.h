@@ -14,6 +14,7 @@
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
+#include <type_traits>
 
 namespace flopsx {
 
@@ -28,7 +29,12 @@ class VtableOverride {
     template <class Signature, class Result, class... Arguments>
     Replacement(Signature Base::* method, Result (*function)(Base*, Arguments...))
         : slot(is_virtual(method) ? slot_of(method) : kSlots),
-          function(reinterpret_cast<void*>(function)) {}
+          function(reinterpret_cast<void*>(function)) {
+      // A parameter that the function lacks would reach the original method as garbage.
+      static_assert(std::is_same_v<Signature, Result(Arguments...)> ||
+                        std::is_same_v<Signature, Result(Arguments...) const>,
+                    "torch has changed the signature of a method that flopsx overrides");
+    }
 
     std::size_t slot;
     void* function;

@@ -2,6 +2,7 @@
 // in an overload's schema. The rules themselves stand in one file for each family of ops.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <span>
@@ -62,6 +63,12 @@ struct Cost {
   Mask mask = Mask::none;
   Precision precision = Precision::of_input;
 };
+
+// Of operands with so many `bytes`, only `used` parts in `total` are read or written.
+inline void subtract_unused(Cost& cost, Count bytes, Count used, Count total) {
+  if (total != 0 && used >= total) return;
+  cost.bytes -= std::min(cost.bytes, bytes - (total ? bytes * used / total : 0));
+}
 
 inline constexpr std::size_t kMostOperands = 20;
 inline constexpr std::uint8_t kAbsent = 0xFF;
@@ -127,6 +134,11 @@ struct Rule {
   bool of_library = false;
   Family family = Family::pointwise;
 };
+
+// The rule of a matrix multiplication or a convolution, which is listed under its two operands.
+inline Rule contraction(Formula formula, std::string_view operands, unsigned fused_steps = 0) {
+  return {formula, operands, fused_steps, 2};
+}
 
 class Rules {
  public:

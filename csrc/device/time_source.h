@@ -72,7 +72,6 @@ class ThreadTimer {
     owner_communicates_ = communicates;
   }
   Row* owner() const { return owner_; }
-  bool has_open_span() const { return has_open_span_; }
 
   // Until a thread works on a device, or is expected to, its changes of scope cost the timer
   // nothing.

@@ -24,14 +24,14 @@ bool call_handler(const Tap& tap, std::span<const cost::Operand> arguments,
                                            to_python(results));
   const bool counted = answer && answer != Py_None && cost_from_python(answer, cost);
   Py_XDECREF(answer);
-  if (PyErr_Occurred()) settle_error();
+  if (PyErr_Occurred()) clear_or_defer_error();
   PyGILState_Release(gil);
   return counted;
 }
 
 }  // namespace
 
-void settle_error() {
+void clear_or_defer_error() {
   if (PyErr_ExceptionMatches(PyExc_Exception)) return PyErr_Clear();
   PyObject *type = nullptr, *error = nullptr, *traceback = nullptr;
   PyErr_Fetch(&type, &error, &traceback);

@@ -11,6 +11,6 @@ void set_formula_handler(PyObject* handler);
 
 // Clears the error of Python code that ran within an op. Ctrl-C, or an exit from a signal handler,
 // is the user's and cannot be thrown through their op, so it is raised again at the next chance.
-void settle_error();
+void clear_or_defer_error();
 
 }  // namespace flopsx

@@ -2,11 +2,11 @@
 
 from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.ranks import lost_by
-from flopsx.analysis.op_groups import sum_by_key
 from flopsx.analysis.prediction.step import Prediction
 from flopsx.analysis.summary import Analyzed
 from flopsx.analysis.utilization import usage
 from flopsx.result.cost import PHASES, Cost
+from flopsx.result.grouping import sum_by_key
 from flopsx.result.metrics import device_seconds_of
 
 _PARTS = {"forward": "forward", "backward": "backward", "recompute": "backward"}
@@ -35,7 +35,7 @@ def breakdown(profile: Analyzed) -> dict[str, float]:
     )
     parts[COMMUNICATION] = sum(waits.values())
     left = max(0.0, evidence.wall - sum(parts.values()))
-    parts[DATA] = min(left, evidence.for_data)
+    parts[DATA] = min(left, evidence.data_wait_seconds)
     parts["GPU idle" if evidence.on_device else "other code"] = left - parts[DATA]
     # Threads and streams may overlap, so that their times add up to more than the step's.
     scale = evidence.wall / sum(parts.values()) / evidence.steps
@@ -49,7 +49,7 @@ def _working(cost: Cost, on_device: bool) -> float:
 
 
 def _predicted(prediction: Prediction) -> dict[str, float]:
-    stretches, is_gpu = prediction.stretches, prediction.model.hardware.has_queue
+    stretches, is_gpu = prediction.phase_times, prediction.model.hardware.has_queue
     parts = sum_by_key(
         (("forward", "backward", "optimizer")[at % 3], each.device if is_gpu else each.working)
         for at, each in enumerate(stretches)

@@ -1,34 +1,15 @@
-"""Groups and sums ops and other records."""
+"""Groups ops, and describes those groups."""
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
 
+from flopsx.result.grouping import grouped
 from flopsx.result.op import Op
 from flopsx.result.profile import ProfileData
 from flopsx.units import block_pattern, describe_shapes, where
 
-_Key = TypeVar("_Key", bound=Hashable)
-_Item = TypeVar("_Item")
-
 BATCHED_PRODUCTS = ("aten::bmm", "aten::baddbmm")
 MATRIX_PRODUCTS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", *BATCHED_PRODUCTS)
 _WITH_MACS = ("product", "convolution", "attention", "recurrent", "transformer layer")
-
-
-def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
-    groups: dict[_Key, list[_Item]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
-
-
-def sum_by_key(pairs: Iterable[tuple[_Key, float]]) -> defaultdict[_Key, float]:
-    """Adds up the amounts of (key, amount) pairs. A key that has no pair gives 0."""
-    totals: defaultdict[_Key, float] = defaultdict(int)
-    for key, amount in pairs:
-        totals[key] += amount
-    return totals
 
 
 def slowest_first(ops: Iterable[Op], key: Callable[[Op], Hashable]) -> list[list[Op]]:

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Literal
 
-from flopsx.analysis.op_groups import has_ops, sum_by_key
+from flopsx.analysis.op_groups import has_ops
 from flopsx.hardware.cards import hardware_of
 from flopsx.result.cost import PHASES, Cost
-from flopsx.result.metrics import device_seconds_of, is_unresolved
+from flopsx.result.grouping import sum_by_key
+from flopsx.result.metrics import device_seconds_of, is_too_short_for_events
 from flopsx.result.node import Node
 from flopsx.result.op import Op
 from flopsx.result.profile import ProfileData
@@ -61,7 +62,7 @@ class Roofline:
         peak = self.peak_flops.get(self.precision(op))
         return 0.0 if not op.macs else 2 * op.macs / peak if peak else None
 
-    def plain_seconds(self, op: Op, flops: int) -> float:
+    def non_matmul_seconds(self, op: Op, flops: int) -> float:
         """Returns the least time for arithmetic that cannot use the matrix units."""
         peak = self.peak_flops.get("float64" if op.dtype == "float64" else "float32")
         return flops / peak if peak else 0.0
@@ -92,7 +93,7 @@ class Roofline:
         return (own if is_own else whole)[None if node is self._profile.total else node.name, phase]
 
     def ops_bound(self, ops: Iterable[Op]) -> Bound | None:
-        return _largest(map(self.op_split, ops))
+        return _largest(map(self.op_seconds_by_bound, ops))
 
     def host_seconds(self, node: Node) -> float:
         """Returns the time in a module's own code that is the host's overhead."""
@@ -107,12 +108,12 @@ class Roofline:
             return None
         if op.accuracy == "uncounted" or op.bytes is None or not self.is_on_device(op):
             return None
-        other = self.plain_seconds(op, max(0, (op.flops or 0) - 2 * (op.macs or 0)))
+        other = self.non_matmul_seconds(op, max(0, (op.flops or 0) - 2 * (op.macs or 0)))
         return products + other, op.bytes / self._bandwidth
 
     def op_bound(self, op: Op) -> Bound | None:
         """Returns what limits the op, or None if that is unknown or no peak is near."""
-        if is_unresolved(op):
+        if is_too_short_for_events(op):
             return "host"
         limits, seconds = self._limits(op), op.seconds
         if seconds and (limits is None or 2 * max(limits) < seconds):
@@ -128,7 +129,7 @@ class Roofline:
             return None
         return "compute" if limits[0] >= limits[1] else "memory"
 
-    def op_split(self, op: Op) -> list[float]:
+    def op_seconds_by_bound(self, op: Op) -> list[float]:
         """Returns an op's seconds for each of BOUNDS. An untimed op gets its roofline time."""
         seconds = self.least_seconds(op) if op.seconds is None else op.seconds
         split = [0.0] * len(BOUNDS)
@@ -142,7 +143,9 @@ class Roofline:
         own = {(name, phase): [0.0] * len(BOUNDS) for name in self._nodes for phase in PHASES}
         for op in self._profile.ops:
             if device_seconds_of(op) is not None or not self._on_stream:
-                own[op.module, op.phase] = _sum([own[op.module, op.phase], self.op_split(op)])
+                own[op.module, op.phase] = _sum(
+                    [own[op.module, op.phase], self.op_seconds_by_bound(op)]
+                )
         for row in self._profile.collectives:
             # A wait for other ranks is not the host's overhead, and no peak limits it.
             own[row.module, row.phase][0] += row.wait_seconds or 0.0

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from flopsx.analysis.op_groups import sum_by_key
 from flopsx.analysis.roofline import Roofline
+from flopsx.result.grouping import sum_by_key
 from flopsx.result.metrics import device_seconds_of
 from flopsx.result.profile import ProfileData
 
@@ -12,7 +12,7 @@ class Usage(NamedTuple):
     """The totals from which the rates, the MFU and the HFU follow.
 
     `model_seconds` is how long the forward and backward MACs take at the peak, and
-    `hardware_seconds` adds recomputation. If they are None, `lack` says why.
+    `hardware_seconds` adds recomputation. If they are None, `why_no_mfu` says why.
     """
 
     seconds: float | None
@@ -20,7 +20,7 @@ class Usage(NamedTuple):
     bytes: int | None
     model_seconds: float | None
     hardware_seconds: float | None
-    lack: str | None
+    why_no_mfu: str | None
 
     def per_second(self, amount: float | None) -> float | None:
         return amount / self.seconds if amount is not None and self.seconds else None
@@ -42,15 +42,15 @@ def usage(profile: ProfileData, roofline: Roofline) -> Usage:
     unlisted = {roofline.precision(op) for op in ops if roofline.product_seconds(op) is None}
 
     if whole.macs is None:
-        lack = "nothing was counted"
+        why_no_mfu = "nothing was counted"
     elif roofline.peaks is None:
-        lack = f"no peak is known for {profile.environment.device_name or 'this device'}"
+        why_no_mfu = f"no peak is known for {profile.environment.device_name or 'this device'}"
     elif unlisted:
-        lack = f"no peak is known for {', '.join(sorted(unlisted))}"
+        why_no_mfu = f"no peak is known for {', '.join(sorted(unlisted))}"
     else:
         at_peak = sum_by_key(
             (op.phase, (roofline.product_seconds(op) or 0) / devices) for op in ops
         )
         model = float(at_peak["forward"] + at_peak["backward"])
         return Usage(seconds, whole.flops, whole.bytes, model, model + at_peak["recompute"], None)
-    return Usage(seconds, whole.flops, whole.bytes, None, None, lack)
+    return Usage(seconds, whole.flops, whole.bytes, None, None, why_no_mfu)

@@ -1,1 +1,1 @@
-"""Observes a running program. The only package that imports torch and the extension."""
+"""Observes a running program through the C++ extension."""

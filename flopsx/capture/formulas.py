@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from flopsx.capture.compile.uncompiled import never_compiled
 from flopsx.capture.libraries.delegating import DELEGATING
 from flopsx.capture.native import native
+from flopsx.capture.probe.dynamo import never_compiled
 from flopsx.capture.warning import warn
 from flopsx.hardware.kernels import kernel_family
 from flopsx.result.cost import Cost
@@ -110,7 +110,7 @@ def schema_of(name: str, overload: str) -> Any:
     return torch._C._get_schema(name, overload)
 
 
-def parameters_of(name: str, overload: str) -> list[tuple[str, Any]] | None:
+def schema_arguments(name: str, overload: str) -> list[tuple[str, Any]] | None:
     """Return the names and defaults of an op's parameters, or None if there is no such op."""
     try:
         return [(each.name, each.default_value) for each in schema_of(name, overload).arguments]

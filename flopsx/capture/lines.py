@@ -106,7 +106,7 @@ def _rows(draft: Draft, lines: list[Line], totals: _Totals) -> Iterator[Line]:
     has_device = draft.environment.device_type not in (None, "cpu")
     for (number, scope), (seconds, on_host, on_device) in totals.items():
         place = draft.places.get(scope)
-        if place and all(region.counts for region in place.regions):
+        if place and place.is_in_steps:
             syncs = on_device if has_device else on_host + on_device
             yield lines[number - 1]._replace(
                 module=place.branch.module, seconds=seconds, syncs=syncs
@@ -119,4 +119,7 @@ def _of_ops(draft: Draft, lines: list[Line], sampler: native.Sampler) -> tuple[O
         if number <= len(lines) and (place := draft.places.get(scope)):
             key = name.decode(errors="replace"), block_pattern(place.branch.module), PHASES[phase]
             found[key] = lines[number - 1]
-    return tuple(OpLine(*key, *line[:2], *line[6:8]) for key, line in found.items())
+    return tuple(
+        OpLine(*key, line.file, line.line, line.caller_file, line.caller_line)
+        for key, line in found.items()
+    )

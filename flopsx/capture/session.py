@@ -7,7 +7,7 @@ import threading
 from torch import nn
 
 from flopsx.capture.native import native
-from flopsx.capture.probe.base import Probe
+from flopsx.capture.probe.base import Probe, is_sampled_step
 from flopsx.capture.probe.context import Context
 from flopsx.capture.probes import PROBES
 from flopsx.options import Options
@@ -17,9 +17,6 @@ _lock = threading.Lock()
 # Makes a method that calls a second function if the first raises. It is native code, so it also
 # catches a Ctrl-C that arrives before the method's first line.
 guarded_method = native.guarded_method
-
-# Telling the probes of each unobserved step would cost a step of 4 ms a fifth of a point.
-_TELL_EVERY = 16
 
 
 class Session:
@@ -66,7 +63,8 @@ class Session:
         index, was_observed = clock.index, clock.is_observing
         clock.tick(samples, tokens)
         context.stepping_thread = threading.get_ident()
-        if was_observed or clock.is_observing or index < _TELL_EVERY or index % _TELL_EVERY == 0:
+        # Calling the probes after every unobserved step would slow a step of 4 ms by 0.2%.
+        if was_observed or clock.is_observing or is_sampled_step(index):
             try:
                 for handler in context.handlers["on_step"]:
                     handler(index, was_observed)

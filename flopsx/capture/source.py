@@ -91,7 +91,7 @@ class StepSource(Session):
                 self.context.run_unprofiled(lambda: logger(scalars, step))
         except Exception as error:
             self._logger = None
-            warn(f"log is not called again, after {error!r}. The profile goes on.")
+            warn(f"log raised {error!r}, and is not called again. Profiling goes on.")
 
 
 def check_model(model: object) -> None:

@@ -9,7 +9,7 @@ from flopsx.capture.assemble.environment import tf32_settings
 from flopsx.capture.assemble.hidden_work import hidden_work
 from flopsx.capture.formulas import adopt_torch_formulas, tap_new_ops
 from flopsx.capture.native import native
-from flopsx.capture.probe.base import Probe
+from flopsx.capture.probe.base import Probe, is_sampled_step
 from flopsx.capture.windows.snapshots import WindowCursor
 from flopsx.result.caveat import HIDDEN_WORK, Kind
 
@@ -48,7 +48,6 @@ _LATE_WORK = Kind(HIDDEN_WORK, _LATE_OPS.sentence)
 _LAZY_IN_TORCH = re.compile(
     r"(_?inductor\w*|onnx\w*|torch_nn|torch_attn|_dtensor|export|flex_lib|fsdp|streams|symm_mem)::"
 )
-_LOOK_EVERY = 16
 _FAULT = Kind("device fault", "Device timing was turned off after a device error: {subject}")
 
 
@@ -68,7 +67,7 @@ class Taps(Probe):
 
     def on_step(self, index: int, was_observed: bool) -> None:
         if was_observed:
-            if self._observed_steps < _LOOK_EVERY or self._observed_steps % _LOOK_EVERY == 0:
+            if is_sampled_step(self._observed_steps):
                 self._tf32 = tf32_settings()  # asking torch is slow
             self._observed_steps += 1
         if self.context.recording.end_step():  # there are new ops, or the device has failed

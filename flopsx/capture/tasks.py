@@ -10,11 +10,11 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from flopsx.capture.compile.uncompiled import never_compiled, passes_through
 from flopsx.capture.modules.module_calls import ModuleCalls
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import never_compiled, only_callees_compiled
 from flopsx.capture.probe.patches import Method, Patch, Patches, followed_by
 
 
@@ -129,7 +129,7 @@ class Tasks(Probe):
                 self._follow()
             _switch_to(_entered.get())
 
-    @passes_through
+    @only_callees_compiled
     def _run(self, run: Method, handle: Any) -> Any:
         _switch_to(handle._context.get(_entered, ()))
         try:

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import gc
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from flopsx.cli.options import add_report_options, checked_view
 from flopsx.cli.report import deliver
 from flopsx.facade import merge
+from flopsx.garbage import gc_paused
 from flopsx.reports.formats.console import tell
 from flopsx.reports.formats.progress import bar
 
@@ -29,9 +29,7 @@ def execute(options: argparse.Namespace) -> int:
         os.stat(path)
     view = checked_view(options, paths)
     with contextlib.ExitStack() as stack:
-        # Merging makes millions of tuples and no cycles. Collecting would add a third to its time.
-        stack.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(0)
+        stack.enter_context(gc_paused())
         tracked: Iterable[str] = _logged(paths)
         if sys.stderr.isatty():
             tracked = _drawn(paths, stack.enter_context(bar("merging", len(paths))))

@@ -35,12 +35,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--dtype",
         choices=("float32", "bfloat16", "float16", *MIXED, MASTER),
-        help="of weights and activations; mixed has float32 weights and computes in bfloat16, and "
+        help="the dtype of weights and activations; mixed has float32 weights and computes in "
+        "bfloat16, and "
         f"{MASTER} keeps float32 copies and gradient sums (default: the config's, or else float32)",
     )
     add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
     add = parser.add_argument_group("the job").add_argument
-    add("--optimizer", type=str.lower, choices=OPTIMIZERS, help="add its step and its state")
+    add(
+        "--optimizer", type=str.lower, choices=OPTIMIZERS, help="add the optimizer's step and state"
+    )
     add("--checkpoint", action="store_true", help="recompute each block in the backward pass")
     add(
         "--lora",
@@ -64,9 +67,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--new-tokens", type=at_least(1), metavar="N", help="generate N tokens after --seq")
     add = parser.add_argument_group("several GPUs").add_argument
     add(
-        "--gpus", type=at_least(1), metavar="N", help="in all (default: as few as the layout needs)"
+        "--gpus",
+        type=at_least(1),
+        metavar="N",
+        help="the total number of GPUs (default: as few as the layout needs)",
     )
-    add("--shard", type=str.lower, choices=SHARDINGS, help="over the replicas (default: ddp)")
+    add(
+        "--shard",
+        type=str.lower,
+        choices=SHARDINGS,
+        help="how data-parallel replicas share the model's state (default: ddp)",
+    )
     add("--tp", type=at_least(1), metavar="N", help="tensor parallelism: split each layer")
     add("--pp", type=at_least(1), metavar="N", help="pipeline parallelism: split the blocks")
     add("--ep", type=at_least(1), metavar="N", help="expert parallelism: split the experts")
@@ -119,6 +130,8 @@ def _check_search(options: argparse.Namespace) -> None:
 def _with_global_batch(request: Request, options: argparse.Namespace) -> Request:
     if not options.global_batch:
         return request
+    if not request.train:
+        raise ValueError("--global-batch applies to training: add --train")
     passes, rest = divmod(options.global_batch, each := request.layout.dp * request.batch)
     if rest or options.accumulate not in (None, passes):
         times = f"{options.accumulate} times" if options.accumulate else "a multiple of"

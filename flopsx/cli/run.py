@@ -11,8 +11,10 @@ from flopsx.cli.options import add_report_options, at_least, checked_view
 from flopsx.launch.command import arguments_for, exit_as
 from flopsx.launch.handover import Settings
 from flopsx.launch.launcher import Launcher, Outputs
-from flopsx.options import Every, Options
-from flopsx.reports.formats.files import is_trace
+from flopsx.options import Every, Options, StepOn
+from flopsx.reports.formats.files import is_timeline_path
+
+_TIMELINE_STEPS = 3  # kept by default if an output is a timeline
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,10 +35,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         text = option.metadata["help"].replace("%", "%%")
         how.setdefault("default", option.default)
         add(f"--{option.name.replace('_', '-')}", help=text, **how)
-    add("--steps", type=at_least(1), metavar="N", help="observe N steps, then let the program be")
+    add(
+        "--steps",
+        type=at_least(1),
+        metavar="N",
+        help="profile N steps, then let the program run on unprofiled",
+    )
     add(
         "--step-on",
-        choices=("auto", "optimizer", "model"),
+        choices=get_args(StepOn),
         default="auto",
         help="what makes a step (default: the optimizer if there is one, or else a model's call)",
     )
@@ -74,7 +81,9 @@ def execute(options: argparse.Namespace) -> int:
     arguments = arguments_for(program, options.is_module)
     view = checked_view(options, [each for each in program[:1] if os.path.exists(each)])
     given = {name: each for name, each in vars(options).items() if name in Options.__annotations__}
-    given["timeline"] = options.timeline or 3 * any(map(is_trace, options.output))
+    given["timeline"] = options.timeline or _TIMELINE_STEPS * any(
+        map(is_timeline_path, options.output)
+    )
     Options(**given)  # refuses a bad value before the program starts
     settings = Settings(given, options.steps, options.step_on, options.save_every)
     paths = [os.path.abspath(path) for path in options.output]

@@ -14,7 +14,8 @@ from typing import NoReturn
 import flopsx
 from flopsx import units
 from flopsx.cli import diff, merge, model, report, run
-from flopsx.reports.formats.console import complain
+from flopsx.reports.formats.console import REFUSED, complain
+from flopsx.toolchain.compiler import BuildError
 
 _VERBS = {"run": run, "report": report, "diff": diff, "merge": merge, "model": model}
 
@@ -45,6 +46,9 @@ def execute(options: argparse.Namespace) -> int:
         return 128 + signal.SIGPIPE
     except (OSError, ValueError) as error:
         return complain(error)
+    except BuildError as error:
+        print(error, file=sys.stderr)  # the compiler's output has several lines
+        return REFUSED
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return status

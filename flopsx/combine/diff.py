@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 from flopsx.combine.noise import Interval, interval
 from flopsx.combine.warm_up import steady_part_of
 from flopsx.result.cost import COST_METRICS, Cost
-from flopsx.result.metrics import clock_of, is_unresolved
+from flopsx.result.metrics import clock_of, is_too_short_for_events
 from flopsx.result.node import own_memory
 from flopsx.result.profile import ProfileData
 
@@ -166,7 +166,7 @@ def _ops(profile: ProfileData, work: int) -> dict[str, Figures]:
     for op in profile.ops:
         costs[op.name] = costs[op.name] + op.cost if op.name in costs else op.cost
     return {
-        name: _figures(cost, None if is_unresolved(cost) else cost.seconds, None, work)
+        name: _figures(cost, None if is_too_short_for_events(cost) else cost.seconds, None, work)
         for name, cost in costs.items()
     }
 
@@ -189,7 +189,7 @@ def _cautions(a: ProfileData, b: ProfileData) -> Iterator[str]:
             yield f"The {field} differs: {first}, then {second}."
     if a.environment.counting_rules != b.environment.counting_rules:
         yield "The profiles were counted by different rules, so their counts may not compare."
-    if is_unresolved(a.total.all_phases) or is_unresolved(b.total.all_phases):
+    if is_too_short_for_events(a.total.all_phases) or is_too_short_for_events(b.total.all_phases):
         yield (
             "Many kernels were too short for events to time. The times of modules are then mostly "
             "those of the launches, and such ops have no time."

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from flopsx.combine.trees import names_in
 from flopsx.result.caveat import Caveat, Kind
 from flopsx.result.parts.memory import Memory, NodeMemory
 from flopsx.result.ranks import describe_ranks
+from flopsx.result.tables import module_names
 from flopsx.storage.document import ProfileTables
 
 _UNFOLLOWED = Kind("no memory", "Memory was not followed on {subject}, whose peak may be higher.")
 
 
-class Memories:
+class MemoryMerger:
     """A module's `at_peak_bytes` is that of the highest rank. Its other figures are maxima."""
 
     def __init__(self) -> None:
@@ -27,7 +27,7 @@ class Memories:
             self._without.append(rank)
             return
         self._ranks[rank] = memory
-        pairs = zip(names_in(tables.nodes), tables.nodes["memory"], strict=True)
+        pairs = zip(module_names(tables.nodes), tables.nodes["memory"], strict=True)
         nodes = {name: each for name, each in pairs if each}
         for name, each in nodes.items():
             held = (each.activation_bytes, each.gradient_bytes, each.optimizer_bytes)

@@ -7,16 +7,16 @@ from operator import itemgetter
 from typing import Any
 
 from flopsx.combine.caveats import joined_caveats
-from flopsx.combine.memory import Memories
+from flopsx.combine.memory import MemoryMerger
 from flopsx.combine.ranks.hangs import hang_of
 from flopsx.combine.ranks.stages import renamed
-from flopsx.combine.ranks.stragglers import Timing
+from flopsx.combine.ranks.stragglers import RankTimes
 from flopsx.combine.ranks.validation import RankValidator
 from flopsx.combine.steps import SPLIT_MODEL, is_split, scaled_like, step_fields
 from flopsx.combine.sums import OpSums, Sums
 from flopsx.combine.timelines import Timelines
-from flopsx.combine.trees import Model
-from flopsx.combine.unused import Unused
+from flopsx.combine.trees import TreeMerger
+from flopsx.combine.unused import UnusedMerger
 from flopsx.result.caveat import Kind
 from flopsx.result.environment import Trace
 from flopsx.result.metrics import add_up
@@ -80,10 +80,10 @@ class _Merger:
         self._names, self._read = names, read
         self._seen: SeenColumns = {}
         self._validator = RankValidator()
-        self._model = Model()
-        self._timing = Timing()
-        self._unused = Unused()
-        self._memories = Memories()
+        self._model = TreeMerger()
+        self._timing = RankTimes()
+        self._unused = UnusedMerger()
+        self._memories = MemoryMerger()
         self._timelines = Timelines()
         self._ops = OpSums()
         # A job can have hundreds of groups that do the same work, so those share a row. Such a row

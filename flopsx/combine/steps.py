@@ -25,7 +25,6 @@ _SCALED = Kind(
     "scaled steps",
     "Some ranks' totals are scaled to the {count:,} observed steps of another.",
 )
-_SUMS = {"calls", "masked_macs", *METRICS}
 _SUMS_OF_THE_HEAD = ("wall_seconds", "samples", "tokens", "garbage_seconds", "overhead_seconds")
 
 
@@ -138,7 +137,7 @@ def scaled_like(first: ProfileData, tables: ProfileTables) -> ProfileTables:
         return value and value * first.steps / head.steps
 
     def scaled(table: Columns) -> Columns:
-        summed = (name for name in table if name.rpartition(".")[2] in _SUMS)
+        summed = (name for name in table if name.rpartition(".")[2] in METRICS)
         return {**table, **{name: tuple(map(scale, table[name])) for name in summed}}
 
     sums = {name: scale(getattr(head, name)) for name in _SUMS_OF_THE_HEAD}

@@ -7,7 +7,7 @@ from operator import itemgetter, not_
 from typing import Any
 
 from flopsx.result.metrics import add_up
-from flopsx.result.op import Op
+from flopsx.result.op import SHAPES_PER_OP, Op
 from flopsx.result.tables import Columns, Combiner, combine_rows, combiners_of, row_table, rows_in
 
 _Row = tuple[Any, ...]
@@ -15,7 +15,6 @@ _Row = tuple[Any, ...]
 # Tables and rows are combined this many at a time, which is far quicker than in pairs.
 _BATCH = 32
 # An op keeps this many shapes, or as many as it has on any one rank. The others share a row.
-_SHAPES_PER_OP = 16
 
 
 class Sums:
@@ -92,7 +91,7 @@ class _ShapeSums(Sums):
         if keys[:-1] != self._last_keys:
             self._last_keys, ops = keys[:-1], list(zip(*keys[:-1], strict=True))
             self._room |= Counter(ops)
-            self._targets = [(self._rows[op], max(self._room[op], _SHAPES_PER_OP)) for op in ops]
+            self._targets = [(self._rows[op], max(self._room[op], SHAPES_PER_OP)) for op in ops]
         given = zip(keys[-1], *amounts, strict=True)
         for (rows, room), row in zip(self._targets, given, strict=True):
             rows.append(row)
@@ -102,7 +101,7 @@ class _ShapeSums(Sums):
 
     def _totals(self) -> Iterable[_Row]:
         for op, rows in self._rows.items():
-            yield from (op + row for row in self._pruned(rows, max(self._room[op], _SHAPES_PER_OP)))
+            yield from (op + row for row in self._pruned(rows, max(self._room[op], SHAPES_PER_OP)))
 
     def _pruned(self, rows: list[_Row], room: int) -> list[_Row]:
         if len(set(map(itemgetter(0), rows))) < len(rows):

@@ -12,7 +12,7 @@ from flopsx.result.metrics import add_up
 from flopsx.result.node import SIZES, Node
 from flopsx.result.op import Shapes
 from flopsx.result.parts.memory import NodeMemory
-from flopsx.result.tables import COST_COLUMNS, Columns, tree_of, with_descendants
+from flopsx.result.tables import COST_COLUMNS, module_names, tree_of, with_descendants
 from flopsx.storage.document import ProfileTables
 
 _ALL_SIZES = (*SIZES, "local_params")
@@ -21,11 +21,6 @@ _NAMESAKES = Kind(
     "Different modules share a name on different ranks, such as {subject!r}, so they share a row, "
     "and their parameters are added.",
 )
-
-
-def names_in(nodes: Columns) -> tuple[Name, ...]:
-    """The names of a table's nodes, as an op's `module` gives them."""
-    return (None, *nodes["name"][1:])
 
 
 @dataclass(slots=True)
@@ -46,7 +41,7 @@ class _Module:
     ran_in: set[Stages] = field(default_factory=set)
 
 
-class Model:
+class TreeMerger:
     """The module tree of the whole job."""
 
     def __init__(self) -> None:
@@ -61,7 +56,7 @@ class Model:
         self.stages_of: dict[int, Stages] = {}
 
     def add(self, tables: ProfileTables, rank: int, stages: Stages) -> None:
-        nodes, names = tables.nodes, names_in(tables.nodes)
+        nodes, names = tables.nodes, module_names(tables.nodes)
         if tables.head.total.params is None:  # as in a trace
             self._has_sizes = False
             nodes = {**nodes, **dict.fromkeys(_ALL_SIZES, (0,) * len(names))}

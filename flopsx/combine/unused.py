@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 
-from flopsx.combine.trees import names_in
 from flopsx.result.parts.unused import NO_USE, SOME_STEPS, UnusedParameter
 from flopsx.result.ranks import PartlyUsed
+from flopsx.result.tables import module_names
 from flopsx.storage.document import ProfileTables
 
 
-class Unused:
+class UnusedMerger:
     def __init__(self) -> None:
         self._sums: dict[str, UnusedParameter] = {}
         self._never_on: defaultdict[str, list[int]] = defaultdict(list)
@@ -20,7 +20,7 @@ class Unused:
         self._steps[rank] = tables.head.steps
         # A rank without a backward pass lists no unused parameter, although it used none.
         if any(any(tables.nodes[f"own.backward.{field}"]) for field in ("flops", "host_seconds")):
-            self._ranks_with[names_in(tables.nodes)].append(rank)
+            self._ranks_with[module_names(tables.nodes)].append(rank)
         for each in tables.head.unused_parameters:
             known = self._sums.get(each.name)
             if known and known.reason != each.reason:

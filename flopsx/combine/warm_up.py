@@ -1,4 +1,4 @@
-"""Recognizes a warm-up step, and takes what only the start of a run has out of a profile."""
+"""Detects a warm-up step, and removes warm-up, stall and backlog time from a profile."""
 
 import heapq
 from collections import defaultdict
@@ -11,7 +11,7 @@ from flopsx.result.environment import BACKLOG
 from flopsx.result.metrics import METRICS, device_seconds_of
 from flopsx.result.parts.lines import summed_lines
 from flopsx.result.steps import Excess, StepTimes, WarmUp
-from flopsx.result.tables import node_table, tree_of
+from flopsx.result.tables import module_names, node_table, tree_of
 
 _Profile = TypeVar("_Profile", bound=Any)
 _HOST = "host_seconds"
@@ -32,8 +32,14 @@ _MOST_EXCESSES = 256
 Times = defaultdict[tuple[str | None, str, str | None], list[float]]
 
 
+def relative_work(first_macs: int, all_macs: int, later_steps: int) -> float:
+    """Return the first step's work as a multiple of a later step's. It is high for a prompt."""
+    later_macs = all_macs - first_macs
+    return first_macs * later_steps / later_macs if first_macs and later_macs > 0 else 1.0
+
+
 def is_warm_up(seconds: float, later: StepTimes, work: float) -> bool:
-    """`work` is the first step's, as a multiple of a later step's. It is high for a prompt."""
+    """`work` is the first step's `relative_work()`."""
     least = max(
         _LEAST_RATIO * later.median, _LEAST_RATIO_TO_P90 * later.p90, later.median + _LEAST_SECONDS
     )
@@ -62,7 +68,7 @@ def steady_part_of(profile: _Profile) -> _Profile:
     """Return the profile that rates, findings and comparisons are based on."""
     if profile.warm_up and profile.wall_seconds is not None:
         # The lines of a warm-up are all of that step's, so a usual step's are put in their place.
-        steps, profile = profile.steps, without(profile, profile.warm_up)
+        steps, profile = profile.steps, without_extra_time(profile, profile.warm_up)
         if profile.lines and steps > 1:
             lines = (x._replace(seconds=x.seconds * steps / (steps - 1)) for x in profile.lines)
             profile = replace(profile, lines=tuple(lines))
@@ -89,11 +95,11 @@ def _without_backlog(profile: _Profile) -> _Profile:
     return shorter
 
 
-def without(profile: _Profile, warm_up: WarmUp) -> _Profile:
+def without_extra_time(profile: _Profile, warm_up: WarmUp) -> _Profile:
     """Return a profile without the extra time of a warm-up or of stalls. Its counts stay."""
     listed = {each[:3]: each[3:] for each in warm_up.excesses}
     table: dict[str, Sequence[Any]] = node_table(profile.total)
-    names = [None, *table["name"][1:]]
+    names = module_names(table)
     # The times of each op and module on the host and on the device.
     times: defaultdict[tuple[Any, ...], list[float]] = defaultdict(lambda: [0.0, 0.0])
     for row in (*profile.ops, *profile.collectives):
@@ -106,11 +112,13 @@ def without(profile: _Profile, warm_up: WarmUp) -> _Profile:
             times[name, phase, None] = [own.host_seconds or 0.0, device_seconds_of(own) or 0.0]
     unlisted = listed.get((None, None, None), (0.0, 0.0))
     others = [pair for key, pair in times.items() if key[2] is None and key not in listed]
-    rest = [_kept(sum(pair[at] for pair in others), unlisted[at]) for at in (0, 1)]
+    rest = [_remaining_share(sum(pair[at] for pair in others), unlisted[at]) for at in (0, 1)]
 
     def factors(*key: Any) -> dict[str, float]:
         excess, whole = listed.get(key), times[key]
-        host, device = (_kept(whole[at], excess[at]) if excess else rest[at] for at in (0, 1))
+        host, device = (
+            _remaining_share(whole[at], excess[at]) if excess else rest[at] for at in (0, 1)
+        )
         on_device = dict.fromkeys(_ON_DEVICE, device if whole[1] else host)
         return on_device | {_HOST: host, "device_wait_seconds": host}
 
@@ -147,5 +155,5 @@ def without(profile: _Profile, warm_up: WarmUp) -> _Profile:
     return even
 
 
-def _kept(whole: float, excess: float) -> float:
+def _remaining_share(whole: float, excess: float) -> float:
     return max(0.0, 1 - excess / whole) if whole > 0 else 1.0

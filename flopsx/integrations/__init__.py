@@ -1,1 +1,1 @@
-"""Glue for other libraries. Each file imports its own library, and nothing else does."""
+"""Callbacks for the trainers of Transformers and Lightning, and DeepSpeed's profiler interface."""

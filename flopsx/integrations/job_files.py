@@ -53,7 +53,7 @@ class JobFiles:
         if profile.hang or self._has_told:
             self.write(profile)
             hang = profile.hang
-            tell(describe_hang(hang) if hang else "the job has gone on, so that was no hang")
+            tell(describe_hang(hang) if hang else "the job is making progress again")
             self._has_told = hang is not None
 
     def _path(self, name: str, rank: int | None) -> str:

@@ -9,12 +9,12 @@ from typing import Any, Literal
 
 from torch import nn
 
-from flopsx.capture.compile.uncompiled import never_compiled, passes_through
 from flopsx.capture.distributed.rank import Ranks
 from flopsx.capture.hangs.watch import HangWatch
+from flopsx.capture.probe.dynamo import never_compiled, only_callees_compiled
 from flopsx.capture.probe.patches import Method, Patch
 from flopsx.capture.steps.excluded import UNNAMED
-from flopsx.capture.steps.sources.excluded_calls import Place
+from flopsx.capture.steps.sources.excluded_calls import FunctionPath
 from flopsx.capture.steps.sources.trainer import TrainerSteps
 from flopsx.capture.warning import warn
 from flopsx.facade import Profile, public
@@ -65,7 +65,7 @@ class ProfilingCallback:
         self,
         model: nn.Module,
         default_directory: PathLike,
-        excluded: Mapping[Place, str],
+        excluded: Mapping[FunctionPath, str],
         patches: Iterable[Patch] = (),
     ) -> None:
         """`excluded` maps the trainer's methods that are not training to their regions."""
@@ -117,7 +117,7 @@ class ProfilingCallback:
         self._write()
         self._source = None
 
-    @passes_through
+    @only_callees_compiled
     def _train(self, training_step: Method, /, *args: Any, **kwargs: Any) -> Any:
         """Call the trainer's own training step, all of whose work belongs to the step."""
         source = self._source

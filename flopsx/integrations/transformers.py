@@ -4,8 +4,8 @@ from typing import Any
 
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback, TrainerCallback
 
-from flopsx.capture.compile.uncompiled import never_compiled, passes_through
 from flopsx.capture.memory.allocations import is_out_of_memory
+from flopsx.capture.probe.dynamo import never_compiled, only_callees_compiled
 from flopsx.capture.probe.frames import RunningCall, calling_frames
 from flopsx.capture.probe.heap import with_subclasses
 from flopsx.capture.probe.patches import Method, Patch, in_classes
@@ -58,7 +58,7 @@ class FlopsxCallback(ProfilingCallback, TrainerCallback):
             Patch("accelerate.optimizer", "AcceleratedOptimizer", "step", self._call),
         ]
 
-    @passes_through
+    @only_callees_compiled
     def _call(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         """Write the files if an error leaves the loop, since Transformers tells no callback."""
         depth = self._depth

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from types import ModuleType
 
 import flopsx
-from flopsx.capture.compile.uncompiled import never_compiled
 from flopsx.capture.distributed.rank import Ranks
 from flopsx.capture.exits import before_exit, poll_signals
 from flopsx.capture.hangs.watch import HangWatch, start_hidden_thread
+from flopsx.capture.probe.dynamo import never_compiled
 from flopsx.capture.steps.sources.finder import StepFinder
 from flopsx.launch.handover import Handover, Status
 from flopsx.options import Options
@@ -52,14 +52,18 @@ def start(boot: ModuleType) -> None:
         tell(f"profiling could not start: {error}. The program goes on without it.")
         return
     before_exit(agent.finish)
-    start_hidden_thread(agent.keep_time)
+    start_hidden_thread(agent.send_heartbeats)
 
 
 class Agent:
     def __init__(self, handover: Handover, started: float) -> None:
         settings = handover.settings()
-        self._handover, self._started, self._save_every = handover, started, settings.save_every
-        self._began = time.time()
+        self._handover, self._process_started, self._save_every = (
+            handover,
+            started,
+            settings.save_every,
+        )
+        self._agent_started = time.time()
         self._saved: float | None = None
         self._due: float | None = None  # since when a profile has been wanted
         self._is_final = False
@@ -69,20 +73,20 @@ class Agent:
             settings.steps,
             settings.step_on,
             self._after_step,
-            self._began - started,
+            self._agent_started - started,
         )
         self._watch = HangWatch.of(finder)
         self._watch.on_change = self._hand_over
         finder.start()
 
-    def keep_time(self) -> None:
+    def send_heartbeats(self) -> None:
         """Runs on a thread of its own, until the profile is final or the launcher is gone."""
         with contextlib.suppress(FileNotFoundError):
             while not self._is_final:
                 self._write_status()
                 time.sleep(_TICK_SECONDS)
                 poll_signals()
-                now, saved = time.time(), self._saved or self._began
+                now, saved = time.time(), self._saved or self._agent_started
                 period = self._period(now)
                 is_old = now // period > (saved + period / 2) // period
                 if self._finder.has_begun and (is_old or self._handover.requested() > saved):
@@ -91,7 +95,7 @@ class Agent:
                     self._hand_over()
 
     def _period(self, now: float) -> float:
-        grown = 2 ** math.floor(math.log2(max(now - self._began, _SHORTEST_PERIOD)))
+        grown = 2 ** math.floor(math.log2(max(now - self._agent_started, _SHORTEST_PERIOD)))
         return float(min(grown, _LONGEST_PERIOD, self._save_every or math.inf))
 
     def _after_step(self) -> None:
@@ -103,14 +107,14 @@ class Agent:
 
     def _hand_over(self) -> None:
         self._due = None
-        with self._complaining():
+        with self._reporting_errors():
             self._finder.so_far(functools.partial(self._write, time.time(), False))
 
     @never_compiled
     def finish(self) -> None:
         if self._is_final:
             return
-        with self._complaining():
+        with self._reporting_errors():
             if (error := getattr(sys, "last_value", None)) is not None:
                 try:
                     raise error
@@ -130,7 +134,7 @@ class Agent:
         with self._lock:
             local = os.environ.get("LOCAL_WORLD_SIZE", "")
             status = Status(
-                *(os.getpid(), self._started, time.time(), self._saved, self._is_final),
+                *(os.getpid(), self._process_started, time.time(), self._saved, self._is_final),
                 rank=self._finder.context.probe(Ranks).rank(),
                 local_size=int(local) if local.isdecimal() else None,
                 hang_after=self._watch.limit(),
@@ -139,7 +143,7 @@ class Agent:
             self._handover.write_status(status)
 
     @contextlib.contextmanager
-    def _complaining(self) -> Iterator[None]:
+    def _reporting_errors(self) -> Iterator[None]:
         try:
             yield
         except FileNotFoundError:

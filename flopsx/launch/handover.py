@@ -3,10 +3,11 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
+from flopsx.options import StepOn
 from flopsx.result.parts.hang import RankState
 from flopsx.result.ranks import Rank
 
@@ -17,7 +18,7 @@ class Settings:
 
     options: dict[str, Any]
     steps: int | None
-    step_on: Literal["auto", "optimizer", "model"]
+    step_on: StepOn
     save_every: float | None
 
 

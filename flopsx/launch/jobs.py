@@ -32,7 +32,8 @@ class Job:
     def admit(self, status: Status) -> bool:
         ours, its = self.members[0].rank, status.rank
         if ours and its:
-            fits = ours[1:3] == its[1:3] and its.number not in self._numbers
+            is_same_job = (ours.world_size, ours.job_id) == (its.world_size, its.job_id)
+            fits = is_same_job and its.number not in self._numbers
         else:
             fits = not (ours or its)
         if not fits or status.started > self._updated:
@@ -77,13 +78,15 @@ class Job:
                 replace(self.profile_of(each), rank=Rank(number, len(saved), ""), lifetime=None)
                 for number, each in enumerate(saved)
             )
-        return replace(profile, hang=self.hang(), caveats=(*self.losses(), *profile.caveats))
+        return replace(
+            profile, hang=self.hang(), caveats=(*self.abrupt_end_caveats(), *profile.caveats)
+        )
 
     def profile_of(self, member: Status) -> Profile:
         return load(self._handover.profile_of(member.pid))
 
-    def losses(self) -> Iterator[Caveat]:
-        dead = [each for each in self.members if not each.is_final and not is_alive(each.pid)]
+    def abrupt_end_caveats(self) -> Iterator[Caveat]:
+        dead = [each for each in self.members if _has_died(each)]
         if saved := [each for each in dead if each.saved]:
             yield _ABRUPT(_name(saved), round(max(x.updated - (x.saved or 0) for x in saved)) or 1)
         if unsaved := [each for each in dead if not each.saved]:
@@ -102,11 +105,14 @@ def jobs_in(handover: Handover) -> list[Job]:
     """Return the jobs that have run a model, the longest first."""
     jobs: list[Job] = []
     for status in handover.statuses():
-        has_died = not status.is_final and not is_alive(status.pid)
-        is_of_interest = status.saved or status.rank or has_died
+        is_of_interest = status.saved or status.rank or _has_died(status)
         if is_of_interest and not any(job.admit(status) for job in reversed(jobs)):
             jobs.append(Job(handover, status))
     return sorted(jobs, key=Job.seconds, reverse=True)
+
+
+def _has_died(status: Status) -> bool:
+    return not status.is_final and not is_alive(status.pid)
 
 
 def _state_of(status: Status) -> RankState | None:

@@ -62,16 +62,16 @@ class Launcher:
                     self._on_signal(command, number)
                 self._is_ending = command.is_terminated
                 if command.status is None:
-                    with self._complaining():
-                        self._look()
-            with self._complaining():
+                    with self._reporting_errors():
+                        self._poll_jobs()
+            with self._reporting_errors():
                 self._ask_agents()  # some may have outlived the command
                 self._deliver()
         return command.status
 
     def _on_signal(self, command: Command, number: int) -> None:
         if number == signal.SIGUSR1 and self._outputs.paths and not command.handles(number):
-            with self._complaining():
+            with self._reporting_errors():
                 self._ask_agents()
                 self._save()
         else:
@@ -85,14 +85,14 @@ class Launcher:
         ):
             time.sleep(0.05)
 
-    def _look(self) -> None:
+    def _poll_jobs(self) -> None:
         jobs = jobs_in(self._handover)
-        hang = self._explained(next(filter(None, map(Job.hang, jobs)), None))
+        hang = self._keeping_first_cause(next(filter(None, map(Job.hang, jobs)), None))
         is_final = bool(jobs) and all(x.is_final for job in jobs for x in job.members)
         is_due = time.time() > self._written + (self._settings.save_every or float("inf"))
         has_changed = (hang is None) != (self._hang is None)
         if has_changed:
-            tell(describe_hang(hang) if hang else "the job has gone on, so that was no hang")
+            tell(describe_hang(hang) if hang else "the job is making progress again")
         # After --steps the program may go on for days, and then be killed with its launcher.
         has_finished = is_final and not self._has_final and self._settings.steps
         self._hang, self._has_final = hang, is_final
@@ -101,7 +101,7 @@ class Launcher:
             for path in written if has_changed and hang else ():
                 tell(f"wrote {path}; the job is left running")
 
-    def _explained(self, hang: Hang | None) -> Hang | None:
+    def _keeping_first_cause(self, hang: Hang | None) -> Hang | None:
         """Ending a hung job disturbs its ranks, but it hung for the earlier reason."""
         known = self._hang
         is_same = hang and known and hang.cause in ("died", "exited") and hang.rank == known.rank
@@ -114,8 +114,8 @@ class Launcher:
 
     def _deliver(self) -> None:
         jobs = jobs_in(self._handover)
-        for loss in (each for job in jobs for each in job.losses()):
-            tell(loss.text)
+        for caveat in (each for job in jobs for each in job.abrupt_end_caveats()):
+            tell(caveat.text)
         if not (saved := [job for job in jobs if job.saved]):
             return tell("there is no profile" if jobs else _NO_MODEL)
         profile, written = self._write(saved, may_measure=True)
@@ -135,7 +135,7 @@ class Launcher:
             paths = [files.path_of_job(each, number) for each in self._outputs.paths]
             if job.is_one_rank:
                 profile = job.profile_of(job.members[0])
-                profile = replace(profile, caveats=(*job.losses(), *profile.caveats))
+                profile = replace(profile, caveats=(*job.abrupt_end_caveats(), *profile.caveats))
                 rank = profile.rank.number if profile.rank else 0
                 paths = [files.path_of_rank(each, rank) for each in paths]
             elif job.spans_nodes:
@@ -144,7 +144,7 @@ class Launcher:
                 paths = []
             else:
                 profile = job.profile()
-                profile = replace(profile, hang=self._explained(profile.hang))
+                profile = replace(profile, hang=self._keeping_first_cause(profile.hang))
             profiles.append(self._with_peaks(profile, may_measure))
             written += (each for path in paths for each in self._save_as(profiles[-1], path))
         return profiles[0], written
@@ -160,7 +160,7 @@ class Launcher:
         peaks = self._outputs.peaks
         if peaks != "measure":
             return with_peaks(profile, peaks)
-        with self._complaining():
+        with self._reporting_errors():
             return with_peaks(profile, peaks) if may_measure else profile
         return profile
 
@@ -174,7 +174,7 @@ class Launcher:
             tell(f"could not write {path} ({error.strerror}), so the profile is in {spare}")
 
     @contextlib.contextmanager
-    def _complaining(self) -> Iterator[None]:
+    def _reporting_errors(self) -> Iterator[None]:
         """No fault of the launcher's may cost the program its signals or its exit status."""
         try:
             yield

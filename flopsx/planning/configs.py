@@ -26,15 +26,15 @@ _TIMM = "timm/"
 _DEFAULT_TOKENS = 128
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModel")
 
-Stage = Callable[[str], contextlib.AbstractContextManager[None]]
+ShowProgress = Callable[[str], contextlib.AbstractContextManager[None]]
 _Inputs = dict[str, Any]
 
 
-class Source(ABC):
+class ModelBuilder(ABC):
     """Builds a model anew for each run, since a run changes the model."""
 
     token = last_token = 0  # the ids of an ordinary token, and of the one that ends a text
-    names_kernel = False  # whether the config asks for a library's fused attention
+    requests_fused_attention = False  # whether the config asks for a library's fused attention
     is_flash = False  # whether that is FlashAttention-2
 
     @abstractmethod
@@ -43,7 +43,7 @@ class Source(ABC):
     @abstractmethod
     def inputs(self, model: Any, request: Request) -> _Inputs: ...
 
-    def running(self, request: Request) -> contextlib.AbstractContextManager[Any]:
+    def running(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
     def token_ids(self, shape: torch.Size) -> torch.Tensor:
@@ -63,9 +63,9 @@ class Source(ABC):
             yield "--seq has no effect, since the model takes no sequence."
 
 
-def source_of(request: Request, stage: Stage) -> Source:
+def source_of(request: Request, show_progress: ShowProgress) -> ModelBuilder:
     is_timm = request.name.startswith(_TIMM) and not os.path.exists(request.name)
-    return _Timm(request, stage) if is_timm else _Transformers(request, stage)
+    return _Timm(request, show_progress) if is_timm else _Transformers(request, show_progress)
 
 
 def _library(name: str) -> Any:
@@ -75,10 +75,10 @@ def _library(name: str) -> Any:
         raise ValueError(f"{error}. Install it: pip install {name}") from None
 
 
-class _Timm(Source):
-    def __init__(self, request: Request, stage: Stage) -> None:
+class _Timm(ModelBuilder):
+    def __init__(self, request: Request, show_progress: ShowProgress) -> None:
         self._name = request.name.removeprefix(_TIMM)
-        with stage(f"building {self._name} with timm"):
+        with show_progress(f"building {self._name} with timm"):
             self._timm = _library("timm")
             if not self._timm.is_model(self._name):
                 raise ValueError("timm has no such model; timm.list_models() has their names")
@@ -99,9 +99,9 @@ class _Timm(Source):
         return {next(iter(inspect.signature(model.forward).parameters)): images}
 
 
-class _Transformers(Source):
-    def __init__(self, request: Request, stage: Stage) -> None:
-        with stage(f"reading the config of {request.name}"):
+class _Transformers(ModelBuilder):
+    def __init__(self, request: Request, show_progress: ShowProgress) -> None:
+        with show_progress(f"reading the config of {request.name}"):
             self._library = _library("transformers")
             self._config = config = _read_config(self._library, request)
             self._quantization = vars(config).pop("quantization_config", None) or {}
@@ -110,14 +110,14 @@ class _Transformers(Source):
             if (
                 "flash" in kernel or "flex" in kernel
             ):  # a plan runs no kernel, so it needs no package
-                self.names_kernel, self.is_flash = True, kernel == "flash_attention_2"
+                self.requests_fused_attention, self.is_flash = True, kernel == "flash_attention_2"
                 config._attn_implementation = None
             settings = vars(config) | vars(text_config(config))
             special = [each for key, each in settings.items() if "token_i" in key]
             self.token = next(each for each in itertools.count(3) if each not in special)
             end = settings.get("eos_token_id")
             self.last_token = end if isinstance(end, int) else self.token
-        with stage("building the model"):
+        with show_progress("building the model"):
             try:
                 self.build(request)
             except (TypeError, AttributeError, KeyError) as error:
@@ -147,7 +147,7 @@ class _Transformers(Source):
         return _inputs(model, self._config, request)
 
     @contextlib.contextmanager
-    def running(self, request: Request) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         """Patches Transformers' checks for packing and padding, which read tensors' values."""
         answers: dict[str, Any] = {"find_packed_sequence_indices": lambda *_, **__: None}
         answers["fast_all"] = lambda mask: True

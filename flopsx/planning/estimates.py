@@ -9,25 +9,26 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from flopsx.analysis.op_groups import grouped
 from flopsx.analysis.prediction.capacity import needed_bytes
-from flopsx.analysis.prediction.step import Estimate, StepModel, Stretch, summed
+from flopsx.analysis.prediction.step import Estimate, PhaseTimes, StepModel, summed
 from flopsx.analysis.roofline import Roofline
 from flopsx.facade import Profile
 from flopsx.hardware.cards import override
-from flopsx.planning.request import MASTER, Request
+from flopsx.planning.editing import activation_bytes, peak_bytes
+from flopsx.planning.request import Request
 from flopsx.planning.runner import Runner
 from flopsx.planning.stages import hidden_bytes, transfers
 from flopsx.planning.strategies.blocks import text_config
 from flopsx.planning.strategies.data_parallel import (
     Weights,
     collectives_of,
-    lasting_bytes,
+    model_state_bytes,
     weights_of,
 )
 from flopsx.planning.strategies.pipeline import Cut, check_stages, cuts_of, outline_of
 from flopsx.planning.strategies.traffic import collective
 from flopsx.planning.training import Step
+from flopsx.result.grouping import grouped
 from flopsx.result.op import Op
 from flopsx.result.parts.plan import Plan
 from flopsx.result.ranks import Collective
@@ -46,20 +47,20 @@ class _Part(NamedTuple):
     """A block, or what comes before or after the blocks, in one micro-batch."""
 
     name: str
-    stretches: Sequence[Stretch]
+    phase_times: Sequence[PhaseTimes]
     macs: int
-    kept_bytes: int
+    saved_bytes: int
     weights: Sequence[Weights]
 
 
 class _Parts(NamedTuple):
-    """`spare_bytes` is what a stage needs beyond what it keeps, without and with the loss."""
+    """`temporary_bytes` is what a stage needs beyond its activations, without and with the loss."""
 
     before: _Part
     blocks: Sequence[_Part]
     after: _Part
     outside: Sequence[Weights]  # those before and after the blocks, with a tied weight once
-    spare_bytes: tuple[float, float]
+    temporary_bytes: tuple[float, float]
     hidden_bytes: int
     update_seconds: float  # for one parameter
     profile: Profile
@@ -79,7 +80,7 @@ class Estimator:
     def estimate(self, request: Request) -> Estimated:
         if request.pp > 1:
             check_stages(self.model, self.outline, request.pp)
-        dtype = MASTER if request.has_master else request.dtype
+        dtype = f"{request.weight_dtype}-master" if request.has_master else request.dtype
         parts = self._parts(
             request._replace(
                 gpus=request.tp * request.cp * request.ep,
@@ -93,7 +94,9 @@ class Estimator:
         model = _model_for(parts.profile, request)
         costs = [each.macs for each in parts.blocks]
         cuts = cuts_of(costs, parts.after.macs, request.pp, request.accumulate)
-        sending = cache(lambda name, weights: self._sending(name, weights, parts, request, model))
+        sync_and_update = cache(
+            lambda name, weights: self._sync_and_update(name, weights, parts, request, model)
+        )
         stages, peaks = [], []
         for cut in cuts:
             blocks = grouped(cut.blocks, self._firsts.__getitem__)
@@ -103,12 +106,14 @@ class Estimator:
             outside = parts.outside if len(ends) == 2 else [w for n in ends for w in n.weights]
             units += [("", each, 1) for each in outside]
             held += [(each, 1) for each in ends]
-            work = [(part.stretches, count * request.accumulate) for part, count in held]
-            work += [(sending(name, weights), count) for name, weights, count in units]
-            work.append((model.stretches((), _between_stages(cut, parts, request)), 1))
+            work = [(part.phase_times, count * request.accumulate) for part, count in held]
+            work += [(sync_and_update(name, weights), count) for name, weights, count in units]
+            work.append((model.phase_times((), _between_stages(cut, parts, request)), 1))
             stages.append(summed(work))
-            kept = cut.in_flight * sum(count * part.kept_bytes for part, count in held)
-            peaks.append(_peak_bytes(units, kept, parts.spare_bytes[: 1 + cut.is_last], request))
+            kept = cut.in_flight * sum(count * part.saved_bytes for part, count in held)
+            peaks.append(
+                _stage_peak_bytes(units, kept, parts.temporary_bytes[: 1 + cut.is_last], request)
+            )
         peak = int(max(peaks))
         return Estimated(model.step(stages), peak, needed_bytes(peak, request.gpus > 1))
 
@@ -119,12 +124,12 @@ class Estimator:
         return kinds and kinds[number], *(each.shape for each in block.parameters())
 
     @staticmethod
-    def _sending(
+    def _sync_and_update(
         name: str, weights: Weights, parts: _Parts, request: Request, model: StepModel
-    ) -> list[Stretch]:
+    ) -> list[PhaseTimes]:
         """Returns what data parallelism and the optimizer do for a unit's weights in a step."""
-        *passes, update = model.stretches((), collectives_of(name, weights, request))
-        shards = 1 if request.shard in (None, "ddp") else weights.replicas(request)
+        *passes, update = model.phase_times((), collectives_of(name, weights, request))
+        shards = weights.replicas(request) if request.layout.shards_optimizer else 1
         return [*passes, update._replace(device=parts.update_seconds * weights.trained / shards)]
 
     def _run(self, request: Request) -> _Parts:
@@ -144,32 +149,34 @@ class Estimator:
         ops = grouped(profile.ops, owner)
         rows = grouped((n for n in profile.collectives if "data" not in (n.group or "")), owner)
 
-        def part(owners: Sequence[str], kept_bytes: int, weights: Sequence[Weights]) -> _Part:
+        def part(owners: Sequence[str], saved_bytes: int, weights: Sequence[Weights]) -> _Part:
             own = [op for name in owners for op in ops.get(name, ())]
-            stretches = model.stretches(own, (n for name in owners for n in rows.get(name, ())))
+            phase_times = model.phase_times(own, (n for name in owners for n in rows.get(name, ())))
             macs = sum(op.macs or 0 for op in own if op.phase == "forward")
-            return _Part(owners[0], summed([(stretches, 1 / _PASSES)]), macs, kept_bytes, weights)
+            return _Part(
+                owners[0], summed([(phase_times, 1 / _PASSES)]), macs, saved_bytes, weights
+            )
 
         def weights(modules: Sequence[str]) -> list[Weights]:
             found = (p for n in modules for p in units[""].module.get_submodule(n).parameters())
             return [weights_of(list(found), False)]
 
         blocks = {
-            number: part([name], _kept(profile, name), units[name].weights)
+            number: part([name], activation_bytes(profile, name), units[name].weights)
             for number, name in zip(kept, names, strict=True)
         }
-        in_blocks = sum(each.kept_bytes for each in blocks.values())
-        before = _kept(first.profile, None) - in_blocks
+        in_blocks = sum(each.saved_bytes for each in blocks.values())
+        before = activation_bytes(first.profile) - in_blocks
         trained = sum(each.trained for unit in whole.units for each in unit.weights)
         updates = (op for op in ops.get("optimizer", ()) if op.family != "copy")
         return _Parts(
             part(outline.before or ["?"], before, weights(outline.before)),
             [blocks[number] for number in self._firsts],
-            part([""], _kept(profile, None) - in_blocks - before, weights(outline.after)),
+            part([""], activation_bytes(profile) - in_blocks - before, weights(outline.after)),
             units[""].weights,
-            (_spare(first, request), _spare(whole, request)),
+            (_temporary_bytes(first, request), _temporary_bytes(whole, request)),
             hidden_bytes(profile[names[0]], next(units[""].module.parameters()).itemsize),
-            model.stretches(updates, ())[-1].device / max(1, trained),
+            model.phase_times(updates, ())[-1].device / max(1, trained),
             profile,
         )
 
@@ -179,50 +186,51 @@ def _model_for(profile: Profile, request: Request) -> StepModel:
     return StepModel(Roofline(profile), True, replace(profile.plan, layout=request.layout))
 
 
-def _kept(profile: Profile, name: str | None) -> int:
-    memory = (profile.total if name is None else profile[name]).memory
-    return memory.activation_bytes if memory else 0
-
-
-def _spare(run: Step, request: Request) -> float:
-    lasting = sum(lasting_bytes(each, request) for unit in run.units for each in unit.weights)
-    peak = run.profile.memory.peak_bytes if run.profile.memory else 0
-    return peak - lasting - _kept(run.profile, None)
+def _temporary_bytes(run: Step, request: Request) -> float:
+    model_state = sum(
+        model_state_bytes(each, request) for unit in run.units for each in unit.weights
+    )
+    return peak_bytes(run.profile) - model_state - activation_bytes(run.profile)
 
 
 def _between_stages(cut: Cut, parts: _Parts, request: Request) -> Iterator[Collective]:
     yield from transfers(cut, "", parts.hidden_bytes, request)
     ends = (*parts.before.weights, *parts.after.weights)
-    tied = sum(n.summed_bytes(request) for n in ends)
-    tied -= sum(n.summed_bytes(request) for n in parts.outside)
+    tied = sum(n.gradient_bytes(request) for n in ends)
+    tied -= sum(n.gradient_bytes(request) for n in parts.outside)
     if tied > 0 and cut.is_first != cut.is_last:
         yield collective("all_reduce", "", "optimizer", "pipeline", 2, tied)
 
 
-def _peak_bytes(
-    units: Sequence[_Counted], kept: int, spare: Sequence[float], request: Request
+def _stage_peak_bytes(
+    units: Sequence[_Counted], kept: int, temporaries: Sequence[float], request: Request
 ) -> float:
-    """The peak lies in a block's backward pass, or in the loss if `spare` has a second item."""
-    lasting = sum(count * lasting_bytes(weights, request) for _, weights, count in units)
-    if request.accumulate == 1 and request.shard in (None, "ddp") and not request.has_master:
+    """The peak lies at the start of the first block, in a block's backward pass, or in the loss.
+
+    Only a stage with the loss has a second item in `temporaries`.
+    """
+    model_state = sum(count * model_state_bytes(weights, request) for _, weights, count in units)
+    if request.accumulate == 1 and not request.layout.shards_optimizer and not request.has_master:
         # The gradients then appear only as the activations are freed.
         kept = max(0, kept - sum(count * weights.trained_bytes for _, weights, count in units))
-    buffers = _buffer_bytes(units, request)
-    return lasting + kept + max(a + b for a, b in zip(spare, buffers, strict=False))
+    at_start, *buffers = _buffer_bytes(units, request)
+    later = max(a + b for a, b in zip(temporaries, buffers, strict=False))
+    return model_state + max(at_start, kept + later)
 
 
-def _buffer_bytes(units: Sequence[_Counted], request: Request) -> tuple[int, int]:
-    """Returns what FSDP has gathered, with the gradients not yet reduced, at those two moments."""
-    if request.shard not in ("zero2", "fsdp"):
-        return 0, 0
+def _buffer_bytes(units: Sequence[_Counted], request: Request) -> tuple[int, int, int]:
+    """Returns gathered weights and unreduced gradients at first, in backward and in the loss."""
+    if not request.layout.shards_gradients:
+        return 0, 0, 0
     sharded = (each for each in units if each[1].replicas(request) > 1)
     sizes = {
         name: (
-            sum(weights.stored_bytes for _, weights, _ in each) * request.is_sharded,
+            sum(weights.stored_bytes for _, weights, _ in each) * request.layout.shards_weights,
             sum(weights.trained_bytes for _, weights, _ in each),
         )
         for name, each in grouped(sharded, lambda unit: unit[0]).items()
     }
     root, of_root = sizes.pop("", (0, 0))
     block, of_block = max(sizes.values(), default=(0, 0))
-    return root + 2 * block + of_root + of_block * (2 + request.has_master), root + block
+    in_backward = root + 2 * block + of_root + of_block * (2 + request.has_master)
+    return 2 * root + block, in_backward, root + block

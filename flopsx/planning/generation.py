@@ -12,39 +12,38 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flopsx.analysis.op_groups import grouped, sum_by_key
 from flopsx.capture.modules.regions import region
 from flopsx.facade import Profile
-from flopsx.planning.editing import repeated
-from flopsx.planning.job import Job
+from flopsx.planning.editing import COUNTS, peak_bytes, repeated
+from flopsx.planning.job import PreparedModel
 from flopsx.profiler import Profiler
+from flopsx.result.grouping import grouped, sum_by_key
 from flopsx.result.node import Node
 from flopsx.result.op import Op
 from flopsx.result.parts.memory import Memory
 from flopsx.result.parts.plan import Plan
 from flopsx.result.ranks import Collective
-from flopsx.result.tables import Columns, combine_rows, node_table, nodes_in
+from flopsx.result.tables import Columns, combine_rows, module_names, node_table, nodes_in
 
 _CACHES = ("cache", "past_key_values", "cache_params", "state", "mems")  # it varies by model
-_COUNTS = ("calls", "macs", "flops", "bytes", "masked_macs")
 
 
-class _Stage(NamedTuple):
+class _Run(NamedTuple):
     profile: Profile
     cache_bytes: int
     times: int
 
 
 @torch.no_grad()
-def generate(job: Job, plan: Plan, counted: bool) -> Profile:
-    """Profiles generation. If `counted` is false, fewer tokens run and only the memory is right."""
+def generate(job: PreparedModel, plan: Plan, with_counts: bool) -> Profile:
+    """Profiles generation. Without `with_counts`, fewer tokens run and only memory is right."""
     model, request = job.model, job.request
     if not (hasattr(model, "can_generate") and model.can_generate()):
         raise ValueError(f"--new-tokens does not apply: {type(model).__name__} generates no text")
     takes = inspect.signature(model.forward).parameters
-    is_decoder = getattr(model.config, "is_encoder_decoder", False)
+    has_encoder = getattr(model.config, "is_encoder_decoder", False)
     token = torch.zeros(request.batch, 1, dtype=torch.long, device="meta")
-    name = "decoder_input_ids" if is_decoder else "input_ids"
+    name = "decoder_input_ids" if has_encoder else "input_ids"
     always: dict[str, Any] = {"use_cache": True, name: token}
     always |= {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
 
@@ -57,14 +56,14 @@ def generate(job: Job, plan: Plan, counted: bool) -> Profile:
             profiler.step()
         return job.finished(profiler.result()), {**inputs, **output}
 
-    start = {"decoder_input_ids": token} if is_decoder else {}  # a decoder begins with one token
+    start = {"decoder_input_ids": token} if has_encoder else {}  # a decoder begins with one token
     first, output = run("prefill", lambda: {**job.inputs(), **start, **_empty_cache(model)})
     key = next((key for key in _CACHES if output.get(key) is not None), "")
     carried = {key: output[key]} if key else {}
-    if is_decoder:
+    if has_encoder:
         carried["encoder_outputs"] = (output["encoder_last_hidden_state"],)
 
-    def decode(index: int, times: int) -> _Stage:
+    def decode(index: int, times: int) -> _Run:
         grown = copy.deepcopy(carried)
         _lengthen(grown.get(key), index)
         if not key:  # every token then needs a pass over all those before it
@@ -72,14 +71,14 @@ def generate(job: Job, plan: Plan, counted: bool) -> Profile:
             grown[name] = longer
         # The cache is copied again under the profiler, so that its memory is tracked.
         profile, after = run("decode", lambda: copy.deepcopy(grown))
-        return _Stage(profile, _cache_bytes(after.get(key)), times)
+        return _Run(profile, _cache_bytes(after.get(key)), times)
 
     count = (request.new_tokens or 1) - 1  # the prompt gives the first token
     samples = {count // 2: count} if count % 2 else {0: count // 2, count - 1: count // 2}
-    samples = {count - 1: 0} | (samples if counted else {})  # the last token has the peak
-    stages = [_Stage(first, _cache_bytes(output.get(key)), 1)]
-    stages += [decode(index, times) for index, times in samples.items() if count]
-    return _joined(stages, plan)
+    samples = {count - 1: 0} | (samples if with_counts else {})  # the last token has the peak
+    runs = [_Run(first, _cache_bytes(output.get(key)), 1)]
+    runs += [decode(index, times) for index, times in samples.items() if count]
+    return _joined(runs, plan)
 
 
 def _empty_cache(model: Any) -> dict[str, Any]:
@@ -111,22 +110,18 @@ def _cache_bytes(cache: Any) -> int:
     return sum(t.untyped_storage().nbytes() for t in held if isinstance(t, Tensor) and t.dim())
 
 
-def _joined(stages: Sequence[_Stage], plan: Plan) -> Profile:
-    """Adds up the stages' counts, and takes the memory of the stage with the highest peak."""
-    prefill, decodes = stages[0].profile, [each for each in stages[1:] if each.times]
-    fullest = max(stages, key=lambda each: getattr(each.profile.memory, "peak_bytes", 0))
+def _joined(runs: Sequence[_Run], plan: Plan) -> Profile:
+    """Adds up the runs' counts, and takes the memory of the run with the highest peak."""
+    prefill, decodes = runs[0].profile, [each for each in runs[1:] if each.times]
+    fullest = max(runs, key=lambda each: peak_bytes(each.profile))
     trees = [(prefill.total, 1), *((each.profile.total, each.times) for each in decodes)]
     regions = [(each.profile["decode"], each.times) for each in decodes]
     decode_ops = [repeated(op, each.times) for each in decodes for op in each.profile.ops]
-    decode_rows = [
-        row._replace(calls=row.calls * each.times, bytes=(row.bytes or 0) * each.times)
-        for each in decodes
-        for row in each.profile.collectives
-    ]
+    decode_rows = [repeated(row, x.times) for x in decodes for row in x.profile.collectives]
     plan = replace(
         plan,
-        prefill_ops=_few(prefill.ops),
-        decode_ops=_few(decode_ops),
+        prefill_ops=_merged_across_modules(prefill.ops),
+        decode_ops=_merged_across_modules(decode_ops),
         cache_bytes=fullest.cache_bytes,
         prefill_collectives=prefill.collectives,
         decode_collectives=combine_rows(Collective, decode_rows),
@@ -146,12 +141,12 @@ def _summed(trees: Sequence[tuple[Node, int]], fullest: Node) -> Node:
     """Returns the first tree with the counts of all the (tree, times), and `fullest`'s memory."""
 
     def by_name(table: Columns, column: str) -> dict[str | None, Any]:
-        return dict(zip((None, *table["name"][1:]), table[column], strict=True))
+        return dict(zip(module_names(table), table[column], strict=True))
 
     tables = [(node_table(root), times) for root, times in trees]
     first, held = tables[0][0], by_name(node_table(fullest), "memory")
     summed: dict[str, Any] = {"memory": [held.get(name) for name in by_name(first, "name")]}
-    for column in (each for each in first if each.rpartition(".")[2] in _COUNTS):
+    for column in (each for each in first if each.rpartition(".")[2] in COUNTS):
         totals = sum_by_key(
             (name, count * times)
             for table, times in tables
@@ -161,7 +156,7 @@ def _summed(trees: Sequence[tuple[Node, int]], fullest: Node) -> Node:
     return nodes_in(first | summed)[0]
 
 
-def _few(ops: Sequence[Op]) -> tuple[Op, ...]:
+def _merged_across_modules(ops: Sequence[Op]) -> tuple[Op, ...]:
     """Joins the rows of calls that have the same sizes, whichever modules they ran in."""
     anywhere = (op._replace(module=None) for op in ops)
     sizes = grouped(anywhere, lambda op: (op.bytes or 0) // max(1, op.calls))

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from flopsx.capture.meta.tensors import unobserved
+from flopsx.capture.meta.tensors import call_unobserved
 from flopsx.facade import Profile
-from flopsx.planning.configs import Source
+from flopsx.planning.configs import ModelBuilder
 from flopsx.planning.known_values import KnownValues
 from flopsx.planning.request import Request
 from flopsx.planning.strategies.expert_parallel import split_experts
@@ -27,11 +27,18 @@ from flopsx.planning.techniques.losses import replace_loss
 from flopsx.planning.techniques.quantization import quantize, with_packed_products
 
 
-class Job:
-    """`reads_values` is for a model that has failed without them, since they slow down a run."""
+class PreparedModel:
+    """A model on the meta device, changed to be one GPU's part of the request.
+
+    `reads_values` is for a model that has failed without them, since they slow down a run.
+    """
 
     def __init__(
-        self, source: Source, request: Request, cut: Cut | None = None, reads_values: bool = False
+        self,
+        source: ModelBuilder,
+        request: Request,
+        cut: Cut | None = None,
+        reads_values: bool = False,
     ) -> None:
         self.request, self.cut, self._source = request, cut, source
         self.model: Any = source.build(request).train(request.train)
@@ -69,7 +76,9 @@ class Job:
         """Gives the token ids among the inputs their values."""
         for each in inputs.values():
             if self._values and isinstance(each, Tensor) and not each.is_floating_point():
-                self._values.know(each, unobserved(partial(self._source.token_ids, each.shape)))
+                self._values.know(
+                    each, call_unobserved(partial(self._source.token_ids, each.shape))
+                )
         return inputs
 
     @contextlib.contextmanager
@@ -77,7 +86,7 @@ class Job:
         """Surrounds the forward and the backward pass."""
         modes = (_OnCpu() if self.request.on_cpu else None, self._values, self._fusion)
         with contextlib.ExitStack() as stack:
-            for mode in filter(None, (self._source.running(self.request), *modes)):
+            for mode in filter(None, (self._source.running(), *modes)):
                 stack.enter_context(mode)
             yield
 
@@ -100,7 +109,9 @@ class Job:
     def _replaced_attention(self) -> attention.FusedAttention | None:
         model, parts = self.model, self.request.cp
         if attention.can_replace(model):
-            is_needed = parts > 1 or self._source.names_kernel or attention.window_of(model)
+            is_needed = (
+                parts > 1 or self._source.requests_fused_attention or attention.window_of(model)
+            )
             return attention.FusedAttention(model, parts, self.traffic) if is_needed else None
         if parts > 1:
             kind = type(model).__name__

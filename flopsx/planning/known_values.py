@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from flopsx.capture.meta.tensors import unobserved
+from flopsx.capture.meta.tensors import call_unobserved
 from flopsx.capture.modules.contents import tensors_in
 
 _MOST_ELEMENTS = 2**25
@@ -52,7 +52,7 @@ class KnownValues(TorchFunctionMode):
         outputs = [each for each in tensors_in(result) if each.is_meta]
         changed = args[:1] if name == "__setitem__" else outputs
         if changed and sum(map(Tensor.numel, changed)) <= _MOST_ELEMENTS:
-            unobserved(lambda: self._follow(function, name, args, kwargs, changed))
+            call_unobserved(lambda: self._follow(function, name, args, kwargs, changed))
         return result
 
     def _follow(
@@ -80,9 +80,9 @@ class KnownValues(TorchFunctionMode):
         """Runs a function that needs values. If only some are known, it raises again."""
         if any(each.is_meta and each not in self._twins for each in tensors_in((args, kwargs))):
             return function(args[0], *self._on_cpu(args[1:]), **kwargs)
-        values = unobserved(lambda: function(*self._on_cpu(args), **self._on_cpu(kwargs)))
+        values = call_unobserved(lambda: function(*self._on_cpu(args), **self._on_cpu(kwargs)))
         is_copy = getattr(function, "__name__", "") in ("cpu", "to")
-        return values if is_copy else unobserved(lambda: self._on_meta(values))
+        return values if is_copy else call_unobserved(lambda: self._on_meta(values))
 
     def _on_cpu(self, value: Any) -> Any:
         if isinstance(value, Tensor):

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flopsx.analysis.op_groups import grouped
 from flopsx.calibrate.efficiencies import adamw_step
-from flopsx.capture.meta.tensors import store_in
+from flopsx.capture.meta.tensors import set_storage_bytes
 from flopsx.planning.request import Request
 from flopsx.planning.strategies.data_parallel import Replicated
+from flopsx.result.grouping import grouped
 
 
-class Fused(torch.optim.Optimizer):
+class FusedOptimizer(torch.optim.Optimizer):
     """AdamW or SGD whose state exists from the start, as it does after a real first step."""
 
     def __init__(self, model: nn.Module, request: Request, parallel: Replicated) -> None:
@@ -20,15 +20,15 @@ class Fused(torch.optim.Optimizer):
         self._is_adam, self._parallel = request.optimizer == "adamw", parallel
         self._pieces: dict[Tensor, Tensor] = {}
         for parameter in self.param_groups[0]["params"]:
-            self._pieces[parameter] = piece = parallel.updated(parameter)
+            self._pieces[parameter] = piece = parallel.optimizer_shard(parameter)
             state = self.state[parameter]
             if self._is_adam:
                 state["exp_avg"], state["exp_avg_sq"] = (torch.empty_like(piece) for _ in "12")
                 state["step"] = piece.new_empty((), dtype=torch.float32)
-            if request.has_master and not request.is_sharded:
+            if request.has_master and not request.layout.shards_weights:
                 state["master"] = piece
             else:
-                store_in(piece, 0)  # it stands for a part of the parameter itself
+                set_storage_bytes(piece, 0)  # it stands for a part of the parameter itself
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:

@@ -1,5 +1,6 @@
 """The job that `flopsx model` is asked to plan. Nothing here needs torch."""
 
+import math
 from typing import NamedTuple
 
 from flopsx.result.parts.plan import Layout
@@ -7,6 +8,7 @@ from flopsx.units import plural
 
 MIXED = {"mixed": "bfloat16", "mixed-float16": "float16"}
 MASTER = "bfloat16-master"
+WITH_MASTER = {MASTER: "bfloat16", "float16-master": "float16"}  # only a search uses the second
 OPTIMIZERS = {"adamw": "AdamW", "sgd": "SGD"}
 SHARDINGS = {"ddp": "DDP", "zero1": "ZeRO-1", "zero2": "ZeRO-2", "fsdp": "FSDP"}
 QUANTIZATIONS = ("int4", "nf4", "int8", "fp8")
@@ -47,10 +49,6 @@ class Request(NamedTuple):
         return Layout(*(getattr(self, name) for name in Layout._fields))
 
     @property
-    def is_sharded(self) -> bool:
-        return self.shard == "fsdp"
-
-    @property
     def is_mixed(self) -> bool:
         return self.dtype in MIXED
 
@@ -60,7 +58,7 @@ class Request(NamedTuple):
 
         ZeRO-2 and FSDP keep their shards in float32 and cast the weights, in place of autocast.
         """
-        return self.dtype == MASTER or (self.is_mixed and self.shard in ("zero2", "fsdp"))
+        return self.dtype in WITH_MASTER or (self.is_mixed and self.layout.shards_gradients)
 
     @property
     def splits_sequence(self) -> bool:
@@ -75,13 +73,13 @@ class Request(NamedTuple):
     @property
     def weight_dtype(self) -> str | None:
         """The dtype of the weights as the modules see them, or None for the config's."""
-        if self.dtype == MASTER:
-            return "bfloat16"
+        if self.dtype in WITH_MASTER:
+            return WITH_MASTER[self.dtype]
         return "float32" if self.autocast else MIXED.get(self.dtype or "", self.dtype)
 
 
 def fewest_gpus(request: Request) -> int:
-    return request.tp * request.pp * max(request.cp, request.ep)
+    return request.tp * request.pp * math.lcm(request.cp, request.ep)
 
 
 def check(request: Request) -> None:

@@ -8,14 +8,15 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from flopsx.facade import Profile
-from flopsx.planning.configs import Source
-from flopsx.planning.editing import with_nodes
+from flopsx.planning.configs import ModelBuilder
+from flopsx.planning.editing import node_at, with_nodes
 from flopsx.planning.generation import generate
-from flopsx.planning.job import Job
+from flopsx.planning.job import PreparedModel
 from flopsx.planning.known_values import needs_values
 from flopsx.planning.memo import cached_meta_ops
 from flopsx.planning.request import Request, describe
 from flopsx.planning.stages import pipelined
+from flopsx.planning.strategies.blocks import expert_parameters
 from flopsx.planning.strategies.pipeline import Cut, check_stages, outline_of
 from flopsx.planning.training import Step, run_step
 from flopsx.profiler import Profiler
@@ -27,30 +28,34 @@ _Result = TypeVar("_Result")
 
 
 class Runner:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModelBuilder) -> None:
         self.source = source
         self._reads_values = False
 
-    def run(self, request: Request, counted: bool = True) -> Profile:
-        """If `counted` is false, only the memory has to be right."""
-        profile = self._tried(request, None, lambda job: self._profile(job, counted))
+    def run(self, request: Request, with_counts: bool = True) -> Profile:
+        """Profiles the request on the meta device. Without `with_counts`, only memory is right."""
+        profile = self._run_retrying_with_values(
+            request, None, lambda job: self._profile(job, with_counts)
+        )
         is_changed = request.gpus > 1 or self.source.quantization(request)
-        return self._with_whole_sizes(profile, request) if counted and is_changed else profile
+        return self._with_whole_sizes(profile, request) if with_counts and is_changed else profile
 
     def step(self, request: Request, cut: Cut) -> Step:
-        return self._tried(request, cut, run_step)
+        return self._run_retrying_with_values(request, cut, run_step)
 
-    def _tried(self, request: Request, cut: Cut | None, run: Callable[[Job], _Result]) -> _Result:
+    def _run_retrying_with_values(
+        self, request: Request, cut: Cut | None, run: Callable[[PreparedModel], _Result]
+    ) -> _Result:
         with cached_meta_ops():
             try:
-                return run(Job(self.source, request, cut, self._reads_values))
+                return run(PreparedModel(self.source, request, cut, self._reads_values))
             except (RuntimeError, NotImplementedError) as error:
                 if self._reads_values or not needs_values(error):
                     raise
             self._reads_values = True
-            return run(Job(self.source, request, cut, self._reads_values))
+            return run(PreparedModel(self.source, request, cut, self._reads_values))
 
-    def _profile(self, job: Job, counted: bool) -> Profile:
+    def _profile(self, job: PreparedModel, with_counts: bool) -> Profile:
         request, model = job.request, job.model
         tensors = {key: each for key, each in job.inputs().items() if isinstance(each, Tensor)}
         seq = tensors["input_ids"].shape[1] * request.cp if "input_ids" in tensors else None
@@ -65,7 +70,7 @@ class Runner:
             is_flash=self.source.is_flash,
         )
         if request.new_tokens:
-            profile = generate(job, plan, counted)
+            profile = generate(job, plan, with_counts)
         elif request.pp > 1:
             check_stages(model, outline := outline_of(model), request.pp)
             whole = replace(run_step(job).profile, plan=plan)
@@ -83,17 +88,17 @@ class Runner:
 
     def _with_whole_sizes(self, profile: Profile, request: Request) -> Profile:
         """Gives each module the parameters of the whole model, beside those that the GPU stores."""
-        job = Job(self.source, request._replace(gpus=1, tp=1, pp=1, ep=1, cp=1))
+        job = PreparedModel(self.source, request._replace(gpus=1, tp=1, pp=1, ep=1, cp=1))
         with Profiler(job.model) as profiler:
             pass
         whole = profiler.result()
         modules = {None: job.model, **dict(job.model.named_modules())}
-        local = _local_params(Job(self.source, request), profile)
+        local = _local_params(PreparedModel(self.source, request), profile)
 
         def sizes(node: Node, name: str | None) -> dict[str, Any]:
             if name not in modules:
                 return {}
-            known = whole.total if name is None else whole[name]
+            known = node_at(whole, name)
             stored = (each.untyped_storage().nbytes() for each in modules[name].parameters())
             found = {size: getattr(known, size) for size in SIZES}
             return found | {"param_bytes": sum(stored), "local_params": local(name)}
@@ -101,10 +106,10 @@ class Runner:
         return with_nodes(profile, sizes)
 
 
-def _local_params(job: Job, profile: Profile) -> Callable[[str | None], int]:
+def _local_params(job: PreparedModel, profile: Profile) -> Callable[[str | None], int]:
     """Counts what one GPU stores of a module. Above a pipeline's stages, that is the fullest's."""
     model, layout, plan = job.model, job.request.layout, profile.plan
-    experts = {p for name, p in model.named_parameters() if ".experts." in name}
+    experts = expert_parameters(model)
     held: Sequence[str] = plan.stages[plan.fullest_stage].modules if plan and plan.stages else [""]
     fullest = {each for name in held for each in model.get_submodule(name).parameters()}
 
@@ -112,16 +117,15 @@ def _local_params(job: Job, profile: Profile) -> Callable[[str | None], int]:
         own = set(model.get_submodule(name or "").parameters())
         if not name or any(each.startswith(f"{name}.") for each in held):
             own &= fullest
-        shards = layout.replicas if job.request.is_sharded else 1
-        return round(
-            sum(p.numel() / max(1, shards // (layout.ep if p in experts else 1)) for p in own)
-        )
+        if not layout.shards_weights:
+            return sum(each.numel() for each in own)
+        return round(sum(each.numel() / layout.replicas_of(each in experts) for each in own))
 
     return count
 
 
 @contextlib.contextmanager
-def explained(doing: str) -> Iterator[None]:
+def as_user_error(doing: str) -> Iterator[None]:
     """Turns any failure into a ValueError that says what failed, and why."""
     try:
         yield

@@ -1,21 +1,20 @@
 """Finds the layouts of a training job that fit a card, fastest first."""
 
-import contextlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from flopsx.analysis.op_groups import grouped
 from flopsx.analysis.prediction.capacity import needed_by
 from flopsx.analysis.prediction.op_times import UnknownPeakError
 from flopsx.facade import Profile
 from flopsx.hardware.cards import name_of
 from flopsx.planning.estimates import Estimated, Estimator
-from flopsx.planning.planner import judged
+from flopsx.planning.planner import with_predictions
 from flopsx.planning.request import SHARDINGS, Request, check, options_between
-from flopsx.planning.runner import Runner, explained
+from flopsx.planning.runner import Runner, as_user_error
 from flopsx.planning.strategies.blocks import stacked_experts
+from flopsx.result.grouping import grouped
 from flopsx.result.parts.plan import Candidate, Search
 
 Track = Callable[[Sequence[Any], str], Iterable[Any]]
@@ -23,7 +22,7 @@ Track = Callable[[Sequence[Any], str], Iterable[Any]]
 _LARGEST_TP = 8  # a node's GPUs share the fast links that tensor parallelism needs
 _SHORTEST_CONTEXT = 8192  # tokens on a GPU, below which context parallelism is not tried
 _PLANNED_IN_FULL = 5
-_DOUBT = 1.05  # an estimate of memory this far over the card's may still fit in a full plan
+_MEMORY_MARGIN = 1.05  # an estimate of memory this far over the card's may still fit in a full plan
 
 
 def search(
@@ -34,21 +33,22 @@ def search(
     The options that are named in `fixed` keep their values. `batch` is the global batch.
     """
     request = asked._replace(train=True, optimizer=asked.optimizer or "adamw")
-    with explained("searching"):
+    with as_user_error("searching"):
         estimator = Estimator(runner, request, peaks)
     if not (capacity := estimator.hardware.memory_bytes):
         raise ValueError("--search needs the card's memory: name a card, or add memory= to --peaks")
-    layouts = list(_layouts(estimator, request, fixed, batch))
-    found = _estimates(estimator, layouts, capacity * _DOUBT, track)
+    layouts = _layouts(estimator, request, fixed, batch)
+    found = _estimates(estimator, layouts, capacity * _MEMORY_MARGIN, track)
     figures = {job: (each.step.seconds, each.needed_bytes) for job, each in found.items()}
     near = sorted(
-        (job for job in figures if figures[job][1] <= capacity * _DOUBT), key=figures.__getitem__
+        (job for job in figures if figures[job][1] <= capacity * _MEMORY_MARGIN),
+        key=figures.__getitem__,
     )
     plans: dict[Request, Profile] = {}
 
     def plan_in_full(job: Request) -> None:
-        with explained("counting on the meta device"):
-            plans[job] = profile = judged(runner.run(job), peaks)
+        with as_user_error("counting on the meta device"):
+            plans[job] = profile = with_predictions(runner.run(job), peaks)
         figures[job] = profile.analysis.predicted_seconds or 0.0, needed_by(profile) or 0
 
     def fitting() -> list[Request]:
@@ -69,7 +69,7 @@ def _estimates(
 ) -> dict[Request, Estimated]:
     """Goes through the micro-batches from the smallest, and drops a layout once it is too large."""
     found: dict[Request, Estimated] = {}
-    refusal = ValueError("--global-batch cannot be divided among the GPUs in any layout")
+    refusals = []
     by_run = grouped(layouts, lambda job: (job.batch, job.tp, job.cp, job.ep, job.checkpoint))
     too_large: set[Request] = set()
     for run in track(sorted(by_run), f"estimating {len(layouts):,} layouts"):
@@ -77,24 +77,24 @@ def _estimates(
             if (any_batch := job._replace(batch=1, accumulate=1)) in too_large:
                 continue
             try:
-                with explained("searching"):
+                with as_user_error("searching"):
                     found[job] = estimator.estimate(job)
             except ValueError as error:
                 if isinstance(error.__cause__, UnknownPeakError):
                     raise ValueError(f"--search needs a peak for {error.__cause__}") from None
-                refusal = error
+                refusals.append(error)
                 too_large.update(each._replace(batch=1, accumulate=1) for each in by_run[run])
                 break
             if found[job].needed_bytes > most_bytes:
                 too_large.add(any_batch)
     if not found:
-        raise refusal
+        raise refusals[-1]
     return found
 
 
 def _layouts(
     estimator: Estimator, request: Request, fixed: Collection[str], batch: int
-) -> Iterator[Request]:
+) -> list[Request]:
     model, gpus = estimator.model, request.gpus
     experts = [len(next(each.parameters())) for each in stacked_experts(model)]
     can_pipeline = not getattr(getattr(model, "config", None), "is_encoder_decoder", False)
@@ -110,6 +110,7 @@ def _layouts(
         "batch": [2**power for power in range(batch.bit_length())],
     }
     choices |= {name: [getattr(request, name)] for name in choices if name in fixed}
+    found, refusal = [], ValueError("--global-batch cannot be divided among the GPUs in any layout")
     for values in product(*choices.values()):
         job = request._replace(**dict(zip(choices, values, strict=True)))
         if gpus % (job.tp * job.pp * job.cp) or batch % (at_once := job.layout.dp * job.batch):
@@ -120,15 +121,21 @@ def _layouts(
         if "shard" not in fixed:
             # ZeRO-2 and FSDP would communicate for each of a pipeline's many micro-batches.
             if (job.layout.replicas == 1 and job.shard != "ddp") or (
-                job.pp > 1 and job.shard in ("zero2", "fsdp")
+                job.pp > 1 and job.layout.shards_gradients
             ):
                 continue
             job = job._replace(shard=None if job.layout.replicas == 1 else job.shard)
         if job.tp == 1:
             job = job._replace(sequence_parallel=False) if job.sequence_parallel else job
-        with contextlib.suppress(ValueError):
+        try:
             check(job)
-            yield job
+        except ValueError as error:
+            refusal = error
+        else:
+            found.append(job)
+    if not found:
+        raise refusal
+    return found
 
 
 def _divisors(number: int, most: int) -> list[int]:

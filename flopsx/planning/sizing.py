@@ -9,6 +9,7 @@ from itertools import islice, pairwise, takewhile
 
 from flopsx.analysis.prediction.capacity import needed_bytes
 from flopsx.facade import Profile
+from flopsx.planning.editing import activation_bytes, peak_bytes
 from flopsx.planning.request import USUAL_RANK, Request, options_between
 from flopsx.result.parts.plan import Sizing
 
@@ -28,33 +29,33 @@ class Sizer:
         remedies = [] if largest >= request.batch else self._remedies(request, largest, seq)
         return Sizing(self._capacity, largest, tuple(options_between(request, n) for n in remedies))
 
-    def _room(self, request: Request) -> int:
+    def _max_peak(self, request: Request) -> int:
         """Returns the highest peak that fits, or -1 if none does."""
         peaks, is_distributed = range(min(self._capacity, sys.maxsize)), request.gpus > 1
         return bisect(peaks, self._capacity, key=lambda n: needed_bytes(n, is_distributed)) - 1
 
     def _peak(self, request: Request) -> int:
-        memory = self._run(request).memory
-        return memory.peak_bytes if memory else 0
+        return peak_bytes(self._run(request))
 
-    def _held(self, request: Request, *kinds: str) -> int:
+    def _at_peak(self, request: Request, *kinds: str) -> int:
         memory = self._run(request).memory
         return sum(memory.by_kind[kind] for kind in kinds) if memory else 0
 
-    def _kept(self, request: Request) -> int:
+    def _activations(self, request: Request) -> int:
         """Returns the bytes that the forward pass keeps for the backward pass."""
-        memory = self._run(request).total.memory
-        return memory.activation_bytes if memory and request.train else 0
+        return activation_bytes(self._run(request)) if request.train else 0
 
-    def _lasting(self, request: Request) -> int:
+    def _model_state(self, request: Request) -> int:
         """Returns the bytes that no batch size changes: weights, gradients and optimizer state."""
         memory = self._run(request).total.memory
         gradients = memory.gradient_bytes if memory else 0
-        gradients = max(gradients, self._held(request, "gradients"))
-        return self._held(request, "parameters", "optimizer") + gradients
+        gradients = max(gradients, self._at_peak(request, "gradients"))
+        return self._at_peak(request, "parameters", "optimizer") + gradients
 
-    def _fleeting(self, request: Request) -> int:
-        return max(self._kept(request), self._held(request, "activations", "temporaries"), 1)
+    def _batch_dependent(self, request: Request) -> int:
+        return max(
+            self._activations(request), self._at_peak(request, "activations", "temporaries"), 1
+        )
 
     def _largest_batch(self, request: Request) -> int:
         """Returns the largest batch that fits, or 0.
@@ -63,21 +64,23 @@ class Sizer:
         line through two runs between them, and above that line beyond them. This bounds the answer
         from both sides. A batch of 1 is left out of the lines, since it avoids some copies.
         """
-        room, job = self._room(request), request
-        if self._lasting(request) > room:
+        max_peak, job = self._max_peak(request), request
+        if self._model_state(request) > max_peak:
             return 0
         peaks: dict[int, int] = {}
         while True:
             peaks[job.batch] = self._peak(job)
-            low = max((batch for batch in peaks if peaks[batch] <= room), default=0)
+            low = max((batch for batch in peaks if peaks[batch] <= max_peak), default=0)
             high = min(
-                (batch - 1 for batch in peaks if peaks[batch] > room), default=_LARGEST_BATCH
+                (batch - 1 for batch in peaks if peaks[batch] > max_peak), default=_LARGEST_BATCH
             )
-            guess = job.batch + (room - peaks[job.batch]) * job.batch // self._fleeting(job)
+            guess = job.batch + (max_peak - peaks[job.batch]) * job.batch // self._batch_dependent(
+                job
+            )
             for left, right in pairwise(sorted(peaks.keys() - {1})):
                 if (rise := peaks[right] - peaks[left]) <= 0:
                     continue
-                crossing = left + (room - peaks[left]) * (right - left) // rise
+                crossing = left + (max_peak - peaks[left]) * (right - left) // rise
                 if left <= crossing < right:
                     low = max(low, crossing)
                 else:
@@ -107,20 +110,28 @@ class Sizer:
 
     def _single_options(self, job: Request) -> Iterator[Request]:
         """Yields the jobs that fit with one option changed. Bounds rule some out without a run."""
-        room, lasting, kept = self._room(job), self._lasting(job), self._kept(job)
+        max_peak, model_state, activations = (
+            self._max_peak(job),
+            self._model_state(job),
+            self._activations(job),
+        )
         total = self._run(job).total
         tried = []
-        if job.train and not job.checkpoint and lasting <= room:
+        if job.train and not job.checkpoint and model_state <= max_peak:
             tried.append(job._replace(checkpoint=True))
         if (
             job.is_mixed or (total.param_bytes or 0) > 3 * (total.params or 0)
-        ) and lasting / 2 <= room:
+        ) and model_state / 2 <= max_peak:
             tried.append(job._replace(dtype="bfloat16"))
-        if job.train and not job.lora and self._held(job, "parameters") + kept <= room:
+        if (
+            job.train
+            and not job.lora
+            and self._at_peak(job, "parameters") + activations <= max_peak
+        ):
             tried.append(job._replace(lora=USUAL_RANK))
-        if job.train and not job.fused_loss and lasting <= room:
+        if job.train and not job.fused_loss and model_state <= max_peak:
             tried.append(job._replace(fused_loss=True))
-        if job.train and not job.compile and lasting <= room:
+        if job.train and not job.compile and model_state <= max_peak:
             tried.append(job._replace(compile=True))
         yield from filter(self._fits, tried)
         if job.lora or not job.train:
@@ -129,32 +140,38 @@ class Sizer:
         if not job.train:
             split = (job._replace(tp=job.tp * n, gpus=job.gpus * n) for n in (2, 4, 8, 16))
             yield from islice(filter(self._fits, takewhile(self._can_run, split)), 1)
-        if job.optimizer == "adamw" and self._peak(job) - self._held(job, "optimizer") <= room:
+        if (
+            job.optimizer == "adamw"
+            and self._peak(job) - self._at_peak(job, "optimizer") <= max_peak
+        ):
             yield job._replace(optimizer="sgd")
         if job.train and job.layout.dp == job.gpus and job.ep == 1:
             yield from self._more_gpus(job)
-        elif job.train and job.layout.replicas > 1 and not job.is_sharded:
+        elif job.train and job.layout.replicas > 1 and not job.layout.shards_weights:
             sharded = (job._replace(shard=n) for n in ("zero1", "fsdp") if n != job.shard)
             yield from islice(filter(self._fits, sharded), 1)
 
     def _more_gpus(self, job: Request) -> Iterator[Request]:
         """Yields the job with FSDP on the fewest GPUs that make it fit, found by doubling."""
         alone = job._replace(gpus=1, shard=None)
-        whole = self._lasting(alone)
-        gradients = whole - self._held(alone, "parameters", "optimizer")
-        kept, known = self._kept(job), job if job.is_sharded else None
-        gpus = 2 * job.gpus if job.is_sharded else max(2, job.gpus)
+        whole = self._model_state(alone)
+        gradients = whole - self._at_peak(alone, "parameters", "optimizer")
+        activations, known = self._activations(job), job if job.layout.shards_weights else None
+        gpus = 2 * job.gpus if job.layout.shards_weights else max(2, job.gpus)
         while gpus <= _MOST_GPUS:
             more = job._replace(gpus=gpus, shard="fsdp")
-            room, gpus = self._room(more), 2 * gpus
-            least, most = max(whole, whole - gradients + kept * more.gpus) / more.gpus, math.inf
+            max_peak, gpus = self._max_peak(more), 2 * gpus
+            least, most = (
+                max(whole, whole - gradients + activations * more.gpus) / more.gpus,
+                math.inf,
+            )
             if known:
                 saved = 1 - known.gpus / more.gpus
-                most = self._peak(known) - saved * self._held(known, "parameters", "optimizer")
-                least = max(least, most - saved * self._held(known, "gradients"))
-            if least > room:
+                most = self._peak(known) - saved * self._at_peak(known, "parameters", "optimizer")
+                least = max(least, most - saved * self._at_peak(known, "gradients"))
+            if least > max_peak:
                 continue
-            if most <= room or self._fits(more):
+            if most <= max_peak or self._fits(more):
                 yield more
                 return
             if not self._can_run(more):
@@ -162,7 +179,7 @@ class Sizer:
             known = more
 
     def _shorter(self, job: Request, seq: int | None) -> Iterator[Request]:
-        while seq and seq >= 2 * _SHORTEST and self._lasting(job) < self._room(job):
+        while seq and seq >= 2 * _SHORTEST and self._model_state(job) < self._max_peak(job):
             job = job._replace(seq=(seq := seq // 2))
             if not self._can_run(job):
                 return
@@ -178,4 +195,4 @@ class Sizer:
         return True
 
     def _fits(self, job: Request) -> bool:
-        return self._can_run(job) and self._peak(job) <= self._room(job)
+        return self._can_run(job) and self._peak(job) <= self._max_peak(job)

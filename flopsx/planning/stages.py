@@ -6,10 +6,11 @@ from math import prod
 from typing import Any
 
 from flopsx.facade import Profile
-from flopsx.planning.editing import with_nodes
-from flopsx.planning.job import Job
+from flopsx.planning.editing import node_at, peak_bytes, with_nodes
+from flopsx.planning.job import PreparedModel
 from flopsx.planning.request import Request
 from flopsx.planning.strategies.blocks import head_of
+from flopsx.planning.strategies.data_parallel import weights_of
 from flopsx.planning.strategies.pipeline import Cut, Outline, cuts_of
 from flopsx.planning.strategies.traffic import collective
 from flopsx.result.node import Node
@@ -17,8 +18,13 @@ from flopsx.result.parts.plan import Stage
 from flopsx.result.ranks import Collective
 
 
-def pipelined(whole: Profile, job: Job, outline: Outline, run: Callable[[Cut], Profile]) -> Profile:
-    """`run` profiles one stage, with all the micro-batches that it holds at once."""
+def pipelined(
+    whole: Profile, job: PreparedModel, outline: Outline, run: Callable[[Cut], Profile]
+) -> Profile:
+    """Returns the profile of a pipeline, with the memory of its fullest stage.
+
+    `run` profiles one stage, with all the micro-batches that it holds at once.
+    """
     request, blocks = job.request, [whole[name] for name in outline.blocks]
     head = sum(whole[name].forward.macs or 0 for name in outline.after)
     cuts = cuts_of(
@@ -36,7 +42,7 @@ def pipelined(whole: Profile, job: Job, outline: Outline, run: Callable[[Cut], P
         for cut in cuts
     ]
     runs = {number: run(cuts[number]) for number in _maybe_fullest(cuts, blocks)}
-    number = max(runs, key=lambda each: getattr(runs[each].memory, "peak_bytes", 0))
+    number = max(runs, key=lambda each: peak_bytes(runs[each]))
     fullest, size = runs[number], hidden_bytes(blocks[0], job.dtype.itemsize)
     rows = [row for row in whole.collectives if row.module != "" or row.group != "data"]
     for cut, stage in zip(cuts, stages, strict=True):
@@ -50,7 +56,7 @@ def pipelined(whole: Profile, job: Job, outline: Outline, run: Callable[[Cut], P
         if not name or any(
             f"{name}.".startswith(f"{n}.") or n.startswith(f"{name}.") for n in held
         ):
-            return {"memory": (fullest.total if name is None else fullest[name]).memory}
+            return {"memory": node_at(fullest, name).memory}
         return {"memory": node.memory and replace(node.memory, at_peak_bytes=0)}
 
     assert whole.plan is not None
@@ -72,7 +78,7 @@ def transfers(cut: Cut, module: str, size: int, request: Request) -> Iterator[Co
         yield collective(name, module, phase, "pipeline", 2, size, request.accumulate)
 
 
-def tied_sums(job: Job, modules: Sequence[str]) -> Iterator[Collective]:
+def tied_sums(job: PreparedModel, modules: Sequence[str]) -> Iterator[Collective]:
     """The first and the last stage each hold a tied embedding, and sum its gradients."""
     head, request = head_of(job.model), job.request
     names = [
@@ -81,7 +87,7 @@ def tied_sums(job: Job, modules: Sequence[str]) -> Iterator[Collective]:
         if each is getattr(head, "weight", None)
     ]
     if len(names) > 1 and (weight := head.weight).requires_grad:
-        size = 4 * weight.numel() if request.has_master else weight.nbytes
+        size = weights_of([weight], False).gradient_bytes(request)
         yield from (collective("all_reduce", n, "optimizer", "pipeline", 2, size) for n in modules)
 
 
@@ -93,7 +99,11 @@ def _outside_blocks(run: Profile, stage: Stage, cut: Cut) -> Iterator[Collective
 
 
 def _maybe_fullest(cuts: Sequence[Cut], blocks: Sequence[Node]) -> Iterator[int]:
-    """A stage with no more weights than an earlier one, which has more micro-batches, is not."""
+    """Yields the stages that may have the highest peak.
+
+    An earlier stage holds more micro-batches, so a later one can exceed it only with more weights,
+    or with the loss.
+    """
     most = -1
     for number, cut in enumerate(cuts):
         size = sum(blocks[each].param_bytes or 0 for each in cut.blocks)

@@ -11,8 +11,8 @@ from flopsx.capture.memory.allocations import Allocations
 from flopsx.capture.modules.contents import tensors_in
 from flopsx.facade import Profile
 from flopsx.planning.editing import accumulated
-from flopsx.planning.job import Job
-from flopsx.planning.optimizer import Fused
+from flopsx.planning.job import PreparedModel
+from flopsx.planning.optimizer import FusedOptimizer
 from flopsx.planning.strategies.data_parallel import Unit, parallel_for
 from flopsx.planning.strategies.pipeline import StageEnd
 from flopsx.profiler import Profiler
@@ -23,7 +23,7 @@ class Step(NamedTuple):
     units: list[Unit]
 
 
-def run_step(job: Job) -> Step:
+def run_step(job: PreparedModel) -> Step:
     """Profiles one step. This changes the model, which cannot be used for another run."""
     model, request, optimizer = job.model, job.request, None
     parallel = parallel_for(model, request)
@@ -32,7 +32,7 @@ def run_step(job: Job) -> Step:
         inputs = job.inputs()
         parallel.allocate(profiler._source.context.probe(Allocations).hold)
         if request.optimizer and any(each.requires_grad for each in model.parameters()):
-            optimizer = Fused(model, request, parallel)
+            optimizer = FusedOptimizer(model, request, parallel)
         profiler.step()
 
         with job.running():
@@ -46,16 +46,12 @@ def run_step(job: Job) -> Step:
         if optimizer:
             optimizer.step()
         profiler.step()
-    profile, times = job.finished(profiler.result()), request.accumulate
-    rows = [
-        row._replace(calls=row.calls * times, bytes=(row.bytes or 0) * times)
-        for row in profile.collectives
-    ]
-    profile = replace(accumulated(profile, times), collectives=(*rows, *parallel.collectives()))
+    profile = accumulated(job.finished(profiler.result()), request.accumulate)
+    profile = replace(profile, collectives=(*profile.collectives, *parallel.collectives()))
     return Step(profile, parallel.units)
 
 
-def _forward(job: Job, inputs: Mapping[str, Any]) -> list[Tensor]:
+def _forward(job: PreparedModel, inputs: Mapping[str, Any]) -> list[Tensor]:
     """Returns the tensors to run backward from: only the loss if there is one, as in training."""
     try:
         output = job.forward(inputs)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 PLAIN = "note"
 # The kind of a caveat about work that ran but is in no op's row.
 HIDDEN_WORK = "hidden work"
+KERNEL_RECORDS_ENDED = "kernel records ended"
 # The kind of a caveat that counts the recompiles of one function.
 RECOMPILES = "recompiles"
 

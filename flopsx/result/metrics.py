@@ -47,8 +47,8 @@ METRICS = {
 # The metrics that can stand for the time of some work, the most accurate first.
 CLOCKS = ("kernel_seconds", "device_seconds", "host_seconds")
 
-# A time is too uncertain for a rate once its launches may have hidden more than this share of it.
-MOST_HIDDEN = 0.25
+# Kernels may run unseen during launches. Beyond this share of launch time, no rate is given.
+MOST_LAUNCH_SHARE = 0.25
 
 
 def add_up(values: Sequence[Any]) -> Any:
@@ -76,13 +76,13 @@ def device_seconds_of(record: object) -> float | None:
     return None if clock_of(record) == CLOCKS[-1] else seconds_of(record)
 
 
-def is_unresolved(record: object) -> bool:
+def is_too_short_for_events(record: object) -> bool:
     """Whether the kernels were too short for events to time, so that the time is a lower bound."""
     launching: float | None = getattr(record, "launch_seconds", None)
-    return bool(launching and launching > MOST_HIDDEN * (seconds_of(record) or 0.0))
+    return bool(launching and launching > MOST_LAUNCH_SHARE * (seconds_of(record) or 0.0))
 
 
 def rate_of(amount: float | None, record: object) -> float | None:
     """The amount for each second of the record's time, or None if either is not known."""
-    seconds = None if is_unresolved(record) else seconds_of(record)
+    seconds = None if is_too_short_for_events(record) else seconds_of(record)
     return amount / seconds if seconds and amount is not None else None

@@ -6,6 +6,7 @@ from flopsx.result.cost import COST_METRICS, Cost
 from flopsx.result.metrics import seconds_of
 
 Shapes = tuple[tuple[int, ...], ...]
+SHAPES_PER_OP = 16  # in one module, phase and dtype; further shapes share a row
 
 
 class Op(NamedTuple):

@@ -142,3 +142,13 @@ class ProfileData:
             | (asdict(node.memory) if node.memory else {})
             for node in self.modules
         ]
+
+
+def rank_count(profile: ProfileData) -> int:
+    """Returns the number of ranks whose figures the profile sums."""
+    return len(profile.job.ranks) if profile.job else 1
+
+
+def steps_of_all_ranks(profile: ProfileData) -> int:
+    """Returns what a total must be divided by to give one step of one rank."""
+    return max(1, profile.steps) * rank_count(profile)

@@ -12,7 +12,7 @@ from flopsx.units import where
 BUCKET_RATIO = 1.02
 
 # The causes of a slow step, and their wording in reports.
-CAUSES = {
+_CAUSES = {
     "module": "{where}",
     "loading": "waiting for data",
     "garbage collection": "in garbage collection",
@@ -80,7 +80,7 @@ class StepTimes:
             return self.median
         size = min(self.sizes, key=lambda each: abs(math.log(each.tokens / tokens)))
         commonest = max(self.sizes, key=lambda each: each.steps)
-        # A step without a like can only be said to be slow if it is so for each of its tokens.
+        # With no other step of this size, scale the median by the number of tokens.
         return size.usual or self.median * max(1.0, tokens / commonest.tokens)
 
 
@@ -88,7 +88,7 @@ class StepTimes:
 class SlowStep:
     """A slow step, and the `cause` that took the most time, `lost_seconds`, beyond a usual step's.
 
-    `cause` is a key of `CAUSES`. It is None if nothing stands out, as when a module was slow in a
+    `cause` is a key of `_CAUSES`. It is None if nothing stands out, as when a module was slow in a
     step that was not `observed`. `module`, `phase`, `region` and, in a merged profile, `rank` say
     where the time was lost.
     """
@@ -144,7 +144,7 @@ class WarmUp:
     data_seconds: float = 0.0
     garbage_seconds: float = 0.0
     excesses: tuple[Excess, ...] = field(default=(), repr=False)
-    lines: tuple[Line, ...] = field(default=(), repr=False)  # all the time that they had in it
+    lines: tuple[Line, ...] = field(default=(), repr=False)  # their whole time, not the excess
 
 
 class RunTimes(NamedTuple):
@@ -191,9 +191,9 @@ class Generation:
 
 def describe_cause(step: SlowStep) -> str | None:
     """Words the cause of a slow step, such as "in h.3.mlp (backward)" or "waiting for data"."""
-    if step.cause not in CAUSES:
+    if step.cause not in _CAUSES:
         return describe_line(step).strip() or None
-    text = CAUSES[step.cause].format(where=where(step.module))
+    text = _CAUSES[step.cause].format(where=where(step.module))
     if step.cause == "outside" and step.region:
         text = f"in the region {step.region}"
     if step.cause == "outside" and step.phase == "optimizer":

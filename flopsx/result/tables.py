@@ -134,3 +134,8 @@ def combine_rows(kind: Any, rows: Iterable[_Row]) -> tuple[_Row, ...]:
         return row
 
     return tuple(joined(alike) if len(alike) > 1 else alike[0] for alike in groups.values())
+
+
+def module_names(nodes: Columns) -> tuple[str | None, ...]:
+    """The names of a table's nodes, as an op's `module` gives them."""
+    return (None, *nodes["name"][1:])

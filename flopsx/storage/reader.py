@@ -11,7 +11,7 @@ from flopsx.result.node import SIZES
 from flopsx.result.op import Op
 from flopsx.result.profile import ProfileData
 from flopsx.result.ranks import Collective
-from flopsx.result.tables import nodes_in, rows_in
+from flopsx.result.tables import module_names, nodes_in, rows_in
 from flopsx.storage.document import FORMAT, HEAD, TABLES, VERSION, ProfileTables
 from flopsx.storage.source import Source, limit_mb
 from flopsx.storage.upgrade import from_format_1
@@ -129,7 +129,7 @@ def _tables_in(document: dict[str, Any], seen: SeenColumns) -> ProfileTables:
     head = {key: convert(document[key], HEAD[key][0], key) for key in HEAD if key in document}
     tables = {key: convert_table(document.get(key, {}), TABLES[key], key, seen) for key in TABLES}
     _check_tree(tables["nodes"]["parent"], tables["regions"]["parent"])
-    names = {None, *tables["nodes"]["name"][1:]}
+    names = set(module_names(tables["nodes"]))
     if len(names) < len(tables["nodes"]["name"]):
         raise DamageError("two nodes have the same name")
     for key in ("ops", "collectives"):

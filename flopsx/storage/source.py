@@ -6,13 +6,15 @@ import io
 import os
 import zlib
 from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
 
 from flopsx.storage.document import FORMAT
 from flopsx.storage.files import PathLike
 
 _GZIP = b"\x1f\x8b"
 _GZIP_FORMAT = 16 + zlib.MAX_WBITS
-_HEAD_BYTES = 1 << 22
+_HEAD_BYTES, _PACKED_READ_BYTES = 1 << 22, 1 << 13
 _TRACE_KEYS = (b'"traceEvents"', b'"schemaVersion"', b'"ph"')
 
 
@@ -23,7 +25,9 @@ class Source:
         self.name, self._file = name, file
         self._stored_bytes = os.fstat(file.fileno()).st_size  # 0 for a pipe
         self._is_gzipped = file.peek(2).startswith(_GZIP)
-        self._stream = gzip.GzipFile(fileobj=file) if self._is_gzipped else file
+        # The size is estimated from the file's position, and gzip would read far ahead of its need.
+        packed: Any = SimpleNamespace(read=lambda size: file.read(min(size, _PACKED_READ_BYTES)))
+        self._stream = gzip.GzipFile(fileobj=packed, mode="rb") if self._is_gzipped else file
         self.position = 0
         self.head = self.read(_HEAD_BYTES)
 

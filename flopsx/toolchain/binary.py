@@ -5,8 +5,8 @@ import os
 import sys
 from pathlib import Path
 
+from flopsx.toolchain.checksum import has_valid_checksum
 from flopsx.toolchain.compiler import BuildError, compile_extension
-from flopsx.toolchain.seal import is_whole
 from flopsx.toolchain.target import Target, binary_name
 
 
@@ -18,7 +18,7 @@ def find_or_build(target: Target) -> Path:
     paths = dict.fromkeys([*((package / name).absolute() for package in packages), cached])
     warning = ""
     for path in filter(os.path.isfile, paths):
-        if is_whole(path):
+        if has_valid_checksum(path):
             return path
         warning += (
             f"flopsx: {path} is damaged or cannot be read, so the extension must be compiled "
@@ -52,7 +52,7 @@ def _build_once(target: Target, destination: Path) -> None:
         except BlockingIOError:
             print("flopsx: waiting for another process to compile the extension", file=sys.stderr)
             fcntl.flock(lock, fcntl.LOCK_EX)
-        if not is_whole(destination):
+        if not has_valid_checksum(destination):
             wait = "a few seconds" if target.is_portable else "a minute or two"
             print(
                 f"flopsx: compiling {target.purpose} into {destination.parent} (once, {wait})",

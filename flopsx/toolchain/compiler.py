@@ -7,7 +7,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-from flopsx.toolchain.seal import sealed
+from flopsx.toolchain.checksum import with_checksum
 from flopsx.toolchain.target import Target, source_root
 
 _MOST_JOBS = 8  # each compiler process takes up to 2 GB
@@ -44,7 +44,7 @@ def compile_extension(target: Target, destination: Path) -> None:
         partial = destination.with_suffix(f".{os.getpid()}.partial")
         built = Path(folder, "_native.so")
         try:
-            partial.write_bytes(sealed(built.read_bytes()))
+            partial.write_bytes(with_checksum(built.read_bytes()))
             shutil.copymode(built, partial)
             partial.replace(destination)
         finally:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from flopsx.traces.reading.labels import Label
-from flopsx.traces.reading.messages import Message
+from flopsx.traces.reading.messages import CollectiveInfo
 
 _AROUND_CLASS = re.compile(r"^FSDP(?=[A-Z])|_\d+$")  # FSDP2 gives a module a subclass of its own
 
@@ -64,7 +64,7 @@ class Call(Totals):
     """One call of a collective. `elements` is its largest buffer, whose dtype may come later."""
 
     account: Account
-    message: Message
+    message: CollectiveInfo
     elements: int | None = None
 
 
@@ -104,7 +104,7 @@ class Ledger:
             self.totals.append(account.rows.setdefault((label, on_device), found))
         return found
 
-    def call(self, account: Account, message: Message) -> Call:
+    def call(self, account: Account, message: CollectiveInfo) -> Call:
         made = Call(account, message, number=len(self.totals), calls=1)
         self.totals.append(made)
         return made

@@ -12,7 +12,7 @@ from flopsx.traces.accounts import Account
 from flopsx.traces.host.sweep import Host, Launch
 from flopsx.traces.reading.events import Events, Kernel
 from flopsx.traces.reading.labels import Label, Role
-from flopsx.traces.reading.messages import Message, kind_of
+from flopsx.traces.reading.messages import CollectiveInfo, kind_of
 
 _LONGEST_LAUNCH = 10**6  # nanoseconds from a launch to its start on an idle device
 _BACKLOG = Label(Role.OP, f"kernel::{BACKLOG}")
@@ -67,12 +67,12 @@ def charge(events: Events, host: Host, start: int, finish: int) -> Device:
             call = None  # a collective's own copies, such as those that flatten a list
         if is_backlog:
             device.backlog_end = max(end, device.backlog_end or start)
-            call = ledger.call(outside, Message(BACKLOG)) if is_collective else None
+            call = ledger.call(outside, CollectiveInfo(BACKLOG)) if is_collective else None
         elif is_collective or call:
             # A graph replays a collective without any call on the host.
-            call = call or ledger.call(account, Message())
+            call = call or ledger.call(account, CollectiveInfo())
             call.message = call.message.joined(kernel.message).joined(
-                Message(kind_of(kernel.symbol))
+                CollectiveInfo(kind_of(kernel.symbol))
             )
         if row is None:
             row = ledger.row(account, _BACKLOG if is_backlog else label, True)

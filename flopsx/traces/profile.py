@@ -1,12 +1,12 @@
 """Reads a trace, and makes a profile of it."""
 
-import contextlib
-import gc
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from flopsx import units
+from flopsx.garbage import gc_paused
 from flopsx.reports.formats.progress import progress
 from flopsx.result.caveat import HIDDEN_WORK, Caveat, Kind
 from flopsx.result.environment import Environment, Trace
@@ -47,24 +47,12 @@ _NO_VALUES = Kind(
 def read_trace(source: Source) -> ProfileData:
     """Raises ValueError, with the cause, for a file that is not a whole trace."""
     try:
-        with _without_collection(), progress(f"reading {source.name}") as advance:
+        with gc_paused(), progress(f"reading {source.name}") as advance:
             return _read(source, advance)
     except OverflowError:
         raise ValueError(f"{source.name} is damaged: a time or an id is out of range") from None
     except MemoryError:
         raise ValueError(f"{source.name} is too large for the memory that is left") from None
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Millions of small objects are made and kept, and each collection would go through them."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _read(source: Source, advance: Callable[[float], None]) -> ProfileData:
@@ -113,12 +101,10 @@ def _read(source: Source, advance: Callable[[float], None]) -> ProfileData:
         lines=summed_lines(named) if events.has_stacks else None,
         run=run if trains else run.as_inference(),
         trace=Trace(
-            *(
-                device.kernels,
-                seconds(device.kernel_time),
-                device.copies,
-                seconds(device.copy_time),
-            ),
+            device.kernels,
+            seconds(device.kernel_time),
+            device.copies,
+            seconds(device.copy_time),
             backlog_seconds=seconds((device.backlog_end or start) - start),
             backlog_busy_seconds=seconds(device.backlog_busy),
             has_steps=bool(host.steps),
@@ -185,17 +171,15 @@ def _caveats(events: Events, header: Header, host: Host, counting: Counting) -> 
     ]
     if named := [(what, option) for is_lacking, what, option in lacks if is_lacking]:
         things, options = zip(*named, strict=True)
-        yield _LACKS(f"{_listed(things, 'or')}: give torch.profiler {_listed(options, 'and')}")
-    if counting.lack and counting.has_shapes:
-        yield _NO_TORCH(counting.lack.removesuffix(".") + ".")
+        yield _LACKS(
+            f"{units.join_words(things, 'or')}: give torch.profiler "
+            f"{units.join_words(options, 'and')}"
+        )
+    if counting.import_error and counting.has_shapes:
+        yield _NO_TORCH(counting.import_error.removesuffix(".") + ".")
     if counting.counts and not any(each.inputs and each.inputs.values for each in ops):
         yield _NO_VALUES()
     if any(map(is_compiled_call, events.labels)):
         yield _COMPILED()
     if host.unlinked_nodes and host.ledger.top.children:
         yield _UNLINKED(count=host.unlinked_nodes)
-
-
-def _listed(words: Sequence[str], conjunction: str) -> str:
-    *others, last = words
-    return f"{', '.join(others)} {conjunction} {last}" if others else last

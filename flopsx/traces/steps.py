@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from flopsx.combine.warm_up import Times, excesses_of, is_warm_up
+from flopsx.combine.warm_up import Times, excesses_of, is_warm_up, relative_work
 from flopsx.result.steps import SlowStep, StepTimes, Stretch, WarmUp, bucket_of, quantiles
 from flopsx.traces.accounts import Account, Call, Row
 from flopsx.traces.device import Device
@@ -36,8 +36,7 @@ def step_fields(host: Host, device: Device, tables: Tables, macs: int) -> dict[s
     first, later = 0, len(seconds) - 1
     if later:
         times = _times_of(seconds, 1, follows_device)
-        later_macs = macs - tables.macs_in_first_step
-        work = tables.macs_in_first_step * later / later_macs if 0 < later_macs < macs else 1.0
+        work = relative_work(tables.macs_in_first_step, macs, later)
         if is_warm_up(seconds[0], times, work):
             first, share = 1, work / later
             fields["warm_up"] = WarmUp(
@@ -71,7 +70,12 @@ def _times_of(every: Sequence[float], first: int, follows_device: bool) -> StepT
     _, p90, p99 = quantiles(histogram, min(seconds), max(seconds))
     median = statistics.median(seconds)
     return StepTimes(
-        *(len(seconds), median, max(median, p90), max(median, p99), max(seconds), min(seconds)),
+        count=len(seconds),
+        median=median,
+        p90=max(median, p90),
+        p99=max(median, p99),
+        max=max(seconds),
+        min=min(seconds),
         mean=statistics.fmean(seconds),
         deviation=statistics.stdev(seconds) if len(seconds) > 1 else 0.0,
         follows_device=follows_device,

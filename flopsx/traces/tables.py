@@ -8,7 +8,7 @@ from flopsx.hardware.kernels import kernel_family, uses_tf32
 from flopsx.result.cost import PHASES, Cost, total_cost
 from flopsx.result.environment import BACKLOG
 from flopsx.result.node import SIZES, Node
-from flopsx.result.op import Op
+from flopsx.result.op import SHAPES_PER_OP, Op
 from flopsx.result.ranks import Collective
 from flopsx.result.tables import COST_COLUMNS, combine_rows, nodes_in, tree_of
 from flopsx.traces import intervals
@@ -16,7 +16,6 @@ from flopsx.traces.accounts import Account, Call, Ledger, Module, Row
 from flopsx.traces.counts.counting import Counting
 from flopsx.traces.names import name_modules
 
-_SHAPES_PER_OP = 16
 _COUNTS = ("macs", "flops", "bytes", "masked_macs")
 # Work of these families has no arithmetic that could be missing.
 _WITHOUT_ARITHMETIC = ("communication", "copy", "fill")
@@ -59,10 +58,10 @@ class Tables:
         """As in a live profile, an op's rarer shapes share a row."""
         alike = defaultdict(list)
         for op in combine_rows(Op, self._ops):
-            alike[op[:5]].append(op)
+            alike[op.name, op.module, op.phase, op.dtype, op.device].append(op)
         ranked = (sorted(ops, key=lambda op: -(op.seconds or 0)) for ops in alike.values())
         kept = (
-            op if at < _SHAPES_PER_OP else op._replace(shapes=None)
+            op if at < SHAPES_PER_OP else op._replace(shapes=None)
             for ops in ranked
             for at, op in enumerate(ops)
         )
@@ -157,20 +156,27 @@ class Tables:
         costs = {}
         for phase in {account.phase, *(op.phase for op in ops)}:
             parts = [
-                Cost(*op[8:11], 0.0, None, 0.0, op.kernel_seconds)
+                Cost(
+                    op.macs,
+                    op.flops,
+                    op.bytes,
+                    0.0,
+                    device_wait_seconds=0.0,
+                    kernel_seconds=op.kernel_seconds,
+                )
                 for op in ops
                 if op.phase == phase
             ]
             costs[phase] = total_cost([self._nothing, *parts])
         busy = [row.busy for row in account.rows.values() if row.busy is not None]
-        times = (
-            seconds(account.host),
-            None,
-            seconds(account.idle),
-            None,
-            seconds(sum(busy) if busy else None),
+        costs[account.phase] += Cost(
+            macs=None,
+            flops=None,
+            bytes=None,
+            host_seconds=seconds(account.host),
+            device_wait_seconds=seconds(account.idle),
+            busy_seconds=seconds(sum(busy) if busy else None),
         )
-        costs[account.phase] += Cost(None, None, None, *times)
         return costs
 
     def _ops_of(self, row: Row) -> Iterator[Op]:

@@ -241,7 +241,7 @@ def test_16_bits_on_a_processor_that_is_slow_at_them():
     )
     (finding,) = about_time(profile)
     assert (finding.kind, finding.share) == ("precision", pytest.approx(0.9))
-    assert finding.text.startswith("float32 in place of")
+    assert finding.text.startswith("Computing in float32 instead of")
 
 
 @pytest.mark.parametrize(("pauses", "slow"), [([0.002] * 20, []), ([0.04], ["0"])])

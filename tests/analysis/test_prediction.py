@@ -11,8 +11,7 @@ from flopsx.calibrate import calibration
 from flopsx.hardware.traits import fitted
 from flopsx.result.hardware import MeasuredRates
 from flopsx.result.ranks import Collective
-from tests.helpers import ROOT, Calls
-from tests.planning.jobs import words
+from tests.helpers import ROOT, Calls, report_text
 from tests.result.samples import retimed, small
 
 META = {"device": "meta", "dtype": torch.bfloat16}
@@ -163,7 +162,7 @@ def test_measuring_gives_a_profile_from_the_meta_device_rates_for_its_ops(monkey
     assert {each.benchmark for each in profile.hardware.curves} == {"product", "gelu", "add"}
     assert math.isfinite(profile.analysis.predicted_seconds)
     assert profile.analysis.fits
-    assert "rates that were measured" in words(profile)
+    assert "rates that were measured" in report_text(profile)
 
 
 def test_any_training_step_is_judged_and_saved(tmp_path):
@@ -192,7 +191,7 @@ def test_a_missing_peak_is_named(peaks, lack):
     profile = product(1).with_peaks("B200")
     profile = replace(profile, hardware=None).with_peaks(peaks)
     assert profile.analysis.predicted_seconds is profile.total.forward.predicted_seconds is None
-    assert f"No time is predicted, since no peak is known for {lack}" in words(profile)
+    assert f"No time is predicted, since no peak is known for {lack}" in report_text(profile)
 
 
 def test_a_real_profile_says_how_far_it_is_from_its_prediction():
@@ -200,7 +199,7 @@ def test_a_real_profile_says_how_far_it_is_from_its_prediction():
     profile = retimed(small(steps=2), lambda op: 0.0, outside=1.0, **card)
     launching = sum(op.calls for op in profile.ops) / 2 * 15e-6
     assert profile.analysis.predicted_seconds == pytest.approx(launching)
-    assert f"A step took 500ms, {0.5 / launching:,.2f} × the predicted" in words(profile)
+    assert f"A step took 500ms, {0.5 / launching:,.2f} × the predicted" in report_text(profile)
 
 
 @pytest.mark.parametrize(

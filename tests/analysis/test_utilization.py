@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flopsx
 from flopsx.capture.assemble import environment
-from tests.helpers import ROOT, Calls, batch, linear, train
+from tests.helpers import ROOT, Calls, batch, linear, report_text, train
 from tests.result.samples import retimed, small
 
 H100 = {"device_type": "cuda", "device_name": "NVIDIA H100 80GB HBM3"}
@@ -19,18 +19,14 @@ def lasting(profile, seconds, **device):
     return retimed(profile, lambda op: 0.0, outside=seconds, **device)
 
 
-def words(profile):
-    return " ".join(str(profile).split())
-
-
 def test_mfu_leaves_out_recomputation_and_hfu_adds_it():
     model = Calls(lambda self, x: checkpoint(self.inner, x, use_reentrant=True), inner=linear())
     profile = lasting(train(model, batch(grad=True)), 0.01).with_peaks({"float32": 1e6})
     analysis = profile.analysis
     assert analysis.mfu == pytest.approx(2 * (512 + 1024) / 1e6 / 0.01)
     assert analysis.hfu == pytest.approx(2 * (512 + 1024 + 512) / 1e6 / 0.01)
-    assert "MFU 30.7%, HFU 41.0%" in words(profile)
-    assert "float32 1.00M FLOP/s" in words(profile)
+    assert "MFU 30.7%, HFU 41.0%" in report_text(profile)
+    assert "float32 1.00M FLOP/s" in report_text(profile)
 
 
 def test_achieved_rates_are_over_wall_time():
@@ -45,7 +41,7 @@ def test_each_dtype_is_held_against_its_own_peak():
     assert profile.with_peaks("fp32=1M,fp16=4M").analysis.mfu == pytest.approx(1024e-6 + 256e-6)
     partial = profile.with_peaks("fp32=1M")
     assert partial.analysis.mfu is None
-    assert "no peak is known for float16" in words(partial)
+    assert "no peak is known for float16" in report_text(partial)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +85,7 @@ def test_tf32_is_recorded_only_where_the_card_has_it(major, expected, monkeypatc
 def test_an_unknown_device_gets_no_mfu(name):
     profile = lasting(small(), 1.0, device_type="cuda", device_name=name)
     assert profile.analysis.mfu is profile.analysis.peaks is None
-    assert f"No MFU, since no peak is known for {name or 'this device'}" in words(profile)
+    assert f"No MFU, since no peak is known for {name or 'this device'}" in report_text(profile)
 
 
 def test_given_rates_replace_only_those_that_they_name():

@@ -102,6 +102,12 @@ def test_an_unpack_hook_is_told_from_a_slow_hook_just_before_it():
     assert_waits(observe(lambda: model(batch()).sum().backward(), model), middle=3, last=1)
 
 
+def test_a_saved_tensor_still_shows_its_unpack_hook():
+    with flopsx.profile(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, wait):
+        output = batch().requires_grad_().sin()
+    assert output.grad_fn._raw_saved_self.unpack_hook is wait
+
+
 @pytest.mark.parametrize("when", ["register_hook", "register_post_accumulate_grad_hook"])
 @pytest.mark.parametrize("name", ["first", "middle", "last"])
 def test_a_hook_on_a_weight_is_its_layers(name, when):

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import flopsx
+from flopsx.capture.native import native
 from tests.capture.internals import context_of
 from tests.helpers import HAS_TORCHSCRIPT, PHASES, assert_consistent
 
@@ -98,7 +99,8 @@ def test_modules_that_call_each_other_in_any_order_stop_adding_contexts():
                 route = rng.choices(list(model), k=12)
                 calls.update(route)
                 route[0](x, route[1:])
-            sizes.append(len(context_of(profiler).recording.snapshot()[0]["id"]))
+            scopes, _ = native.Snapshot(context_of(profiler).recording).columns()
+            sizes.append(len(scopes["id"]))
     assert sizes[2] - sizes[1] < 20, sizes
     profile = profiler.result()
     assert [node.forward.macs for node in profile[""].children] == [

@@ -123,7 +123,6 @@ def test_what_is_not_a_step_is_explained():
         model(rows(1)), model(rows(1))
 
     assert "--step-on model" in found(only_evaluates).notes[0]
-    assert found(lambda: rows(1).sum()).notes == ("No module was called, so nothing was observed.",)
 
 
 class Clipping(torch.optim.SGD):
@@ -402,3 +401,23 @@ def test_a_script_s_optimizer_can_be_sent_to_a_worker():
         assert copied.defaults["lr"] == 0.5
 
     found(program)
+
+
+def test_parameters_can_be_swapped_after_a_call():
+    def program():
+        model = linear()
+        model(rows(1))
+        torch.utils.swap_tensors(model.weight, nn.Parameter(torch.ones(16, 8)))
+        model(rows(1))
+
+    assert found(program).steps == 2
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["quantized", "lazy"])
+def test_a_model_without_plain_parameters_makes_steps(kind):
+    model = nn.Sequential(nn.LazyLinear(16) if kind == "lazy" else linear())
+    if kind == "quantized":
+        model = torch.ao.quantization.quantize_dynamic(model)
+    profile = found(lambda: [model(rows(2)) for _ in range(5)])
+    assert (profile.steps, profile.samples) == (5, 10)

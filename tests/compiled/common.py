@@ -32,7 +32,7 @@ def fused(profile):
     return [op for op in profile.ops if op.name.startswith("inductor::")]
 
 
-def kinds(profile):
+def caveat_kinds(profile):
     """Of its caveats, but for those that only say how long something took."""
     return {each.kind for each in profile.caveats} - {"compiling", "mapping compiled code"}
 
@@ -40,7 +40,7 @@ def kinds(profile):
 def assert_like_eager(compiled, eager):
     assert own_macs(compiled) == own_macs(eager)
     assert compiled.uncounted == ()
-    assert kinds(compiled) <= kinds(eager) | {"unknown mask"}, compiled.notes
+    assert caveat_kinds(compiled) <= caveat_kinds(eager) | {"unknown mask"}, compiled.notes
     for node in eager.modules:
         if node.all_phases.flops:
             assert compiled[node.name].calls == node.calls, node.name

@@ -6,21 +6,21 @@ from torch import nn
 from torch._inductor import config
 from torch.nn.attention.flex_attention import flex_attention
 
-from flopsx.capture.compile.graph import plan
-from tests.compiled.common import PRODUCT, kinds, layer, mlp, rows
+from flopsx.capture.compile.graph import analysis
+from tests.compiled.common import PRODUCT, caveat_kinds, layer, mlp, rows
 from tests.helpers import Calls, observe
 
 
 @pytest.fixture
 def fused_families(monkeypatch):
     """The families of the fused ops in the graphs that are planned during the test."""
-    families, build = [], plan.Plan.__init__
+    families, build = [], analysis.GraphAnalysis.__init__
 
     def build_and_note(self, *args):
         build(self, *args)
         families.extend(call.family for call in self.generated_calls if call.is_fused)
 
-    monkeypatch.setattr(plan.Plan, "__init__", build_and_note)
+    monkeypatch.setattr(analysis.GraphAnalysis, "__init__", build_and_note)
     return families
 
 
@@ -31,12 +31,12 @@ def test_an_unmatched_matrix_multiplication_gives_a_caveat_and_is_counted_once(
     monkeypatch, make, products
 ):
     # Act as if Inductor had lowered a node to a call of an op with another name.
-    listing = plan.Listing
+    listing = analysis.Listing
     renamed = lambda text: listing(text.replace("aten.mm.default", "aten._int_mm.default"))  # noqa: E731
-    monkeypatch.setattr(plan, "Listing", renamed)
+    monkeypatch.setattr(analysis, "Listing", renamed)
     model = make()
     profile = observe(lambda: torch.compile(model)(rows(grad=False)), model)
-    assert kinds(profile) == {"compiled code"}
+    assert caveat_kinds(profile) == {"compiled code"}
     assert "_int_mm could not be matched to one generated call" in " ".join(profile.notes)
     assert profile.total.forward.macs == profile[""].own.forward.macs == products * PRODUCT
 
@@ -46,7 +46,7 @@ def test_a_matrix_multiplication_of_an_empty_batch_needs_no_call():
     model = nn.Sequential(nn.Linear(32, 32), nn.Tanh())
     profile = observe(lambda: torch.compile(model)(rows(0, grad=False)), model)
     assert (profile.total.forward.macs, profile.uncounted) == (0, ())
-    assert "compiled code" not in kinds(profile)
+    assert "compiled code" not in caveat_kinds(profile)
 
 
 @torch.no_grad()

@@ -43,7 +43,7 @@ def test_another_backend_has_steps_and_totals_and_says_why_it_has_no_modules():
     profile = found_in(lambda: [predict(torch.ones(size, 8, 32)) for size in (2, 4, 6)])
     assert (profile.steps, profile.samples) == (3, 12 * 8)
     assert profile.total.forward.macs == 12 * 8 * 2 * 32 * 32
-    assert "A compiled function calls Sequential" in " ".join(profile.notes)
+    assert "Sequential runs in compiled code" in " ".join(profile.notes)
     graphs = [value for name, value in globals().items() if name.startswith("__compiled_fn")]
     assert {type(each).__name__ for each in graphs} == {"function"}
 

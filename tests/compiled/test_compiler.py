@@ -131,7 +131,7 @@ def test_another_backend_is_said_to_have_no_map():
     model = mlp()
     profile = trained(model, lambda: torch.compile(model, backend="aot_eager")(rows()).sum())
     assert macs(profile[""].own) == (2 * PRODUCT, 4 * PRODUCT, 0)
-    assert "Sequential is compiled, but no graph of Inductor's ran" in " ".join(profile.notes)
+    assert "Sequential runs in compiled code, but no Inductor graph ran" in " ".join(profile.notes)
 
 
 def test_mapping_a_graph_leaves_the_state_of_other_threads_alone(monkeypatch):

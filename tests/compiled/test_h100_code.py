@@ -2,12 +2,10 @@
 
 import importlib.util
 import os
-import subprocess
-import sys
 
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, run_pytest
 
 
 @pytest.mark.parametrize("marker", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
@@ -19,15 +17,6 @@ def test_the_code_that_inductor_generates_for_an_h100(marker):
             pytest.skip("needs Triton, which scripts/test installs into build/triton")
     checks = sorted(ROOT.glob("tests/compiled/h100/check_*.py"))
     # pytest's logging plugin would turn on the compiler's trace log, which is slow.
-    options = ["-q", "--tb=short", "-m", marker, "-pno:logging", "-ptests.compiled.h100.card"]
+    options = ["-m", marker, "-pno:logging", "-ptests.compiled.h100.card"]
     environment = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "CUDA_VISIBLE_DEVICES": ""}
-    run = subprocess.run(
-        [sys.executable, "-m", "pytest", *options, *checks],
-        cwd=ROOT,
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    print(run.stdout)
-    assert run.returncode == 0, run.stdout + run.stderr
+    run_pytest(*options, *checks, **environment)

@@ -13,8 +13,8 @@ import flopsx
 from tests.compiled.common import (
     PRODUCT,
     assert_like_eager,
+    caveat_kinds,
     fused,
-    kinds,
     layer,
     mlp,
     own_macs,
@@ -38,7 +38,7 @@ def test_a_renamed_model_on_the_same_cache_entry_has_its_own_names(compiled_firs
     if compiled_first:
         compiled(rows()).sum().backward()
     profile = trained(renamed, lambda: compiled(rows()).sum())
-    assert (counters["inductor"]["fxgraph_cache_hit"], kinds(profile)) == (2, set())
+    assert (counters["inductor"]["fxgraph_cache_hit"], caveat_kinds(profile)) == (2, set())
     assert own_macs(profile) == {"": NONE, "up": TRAINED, "squash": NONE, "down": TRAINED}
 
 

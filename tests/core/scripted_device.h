@@ -1,4 +1,4 @@
-// A one-stream device whose clock the test sets. Events are ready once the test says so.
+// A one-stream device whose clock the test sets. Events are ready at once.
 #pragma once
 
 #include <atomic>
@@ -24,14 +24,13 @@ class ScriptedDevice final : public flopsx::EventDevice {
 
   void return_to_pool(std::span<const Event>, DeviceId) noexcept override {}
   void read_safely(DeviceId, const std::function<void()>& read) override { read(); }
-  bool is_ready(Event, DeviceId) override { return ready; }
+  bool is_ready(Event, DeviceId) override { return true; }
 
   double seconds_between(Event start, Event end, DeviceId) override {
     return *static_cast<double*>(end) - *static_cast<double*>(start);
   }
 
   double clock = 0;
-  std::atomic<bool> ready{true};
   std::deque<double> events;
 };
 

@@ -59,6 +59,7 @@ def cost_of(function):
         (lambda: F.embedding_bag(ROWS, TABLE, ROWS[:1]), 3 * 8),
         (lambda: X.index_add(0, ROWS, X[:3]), 24),
         (lambda: X.index_put((ROWS,), X[0], accumulate=True), 24),
+        (lambda: X.index_put((ROWS[:, None], ROWS), X[0, :3], accumulate=True), 9),
         (lambda: torch.cdist(X, X, p=1), 3 * 16 * 8),
         (lambda: torch.fft.rfft(X), 4 * 2.5 * 8 * 3),
         (lambda: torch.fft.fft(torch.complex(X, X)), 4 * 5 * 8 * 3),

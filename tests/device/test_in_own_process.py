@@ -1,29 +1,12 @@
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
 from tests.device.simulator import build
-from tests.helpers import ROOT
-
-
-def run_suite(**environment):
-    run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/device"],
-        cwd=ROOT,
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    print(run.stdout)
-    assert run.returncode == 0, run.stdout + run.stderr
+from tests.helpers import run_pytest
 
 
 def test_the_simulated_device():
-    run_suite(FLOPSX_SIMULATOR="sim")
+    run_pytest("tests/device", FLOPSX_SIMULATOR="sim")
 
 
 @pytest.mark.skipif(
@@ -31,4 +14,4 @@ def test_the_simulated_device():
     reason="needs a CUDA build of torch and no GPU: see scripts/test-cuda-guard",
 )
 def test_torchs_cuda_guard_on_the_stand_in_runtime():
-    run_suite(FLOPSX_SIMULATOR="cuda", LD_PRELOAD=str(build("cuda")[0]))
+    run_pytest("tests/device", FLOPSX_SIMULATOR="cuda", LD_PRELOAD=str(build("cuda")[0]))

@@ -119,7 +119,9 @@ def test_a_graph_from_before_the_profile_is_counted_by_its_code(compile_for_devi
     profile = run(compiled, model, 2, timing=timing)
     assert_counts(profile, 2)
     assert (profile.total.forward.seconds, profile.analysis.is_lower_bound) == (ms(20), False)
-    assert "counted by module, but their time is that of graph::replay" in " ".join(profile.notes)
+    assert "counted by module, but their time is charged to graph::replay" in " ".join(
+        profile.notes
+    )
 
 
 @torch.no_grad()

@@ -28,9 +28,11 @@ def impatient(monkeypatch, sim):
     sim.complete_late()
 
 
-def test_a_stuck_kernel_is_named_though_the_host_is_steps_ahead(sim, capfd):
+@pytest.mark.parametrize("timing", ["events", "kernels"])
+def test_a_stuck_kernel_is_named_though_the_host_is_steps_ahead(sim, capfd, timing):
+    sim.set_cupti(refuse=1)  # so that events take over from kernel records
     model = nn.Sequential(layer(sim), nn.Tanh(), Calls(lambda _, x: x.sum()))
-    with flopsx.profile(model, hang_after=0.2) as profiler:
+    with flopsx.profile(model, hang_after=0.2, timing=timing) as profiler:
         for step in range(4):
             sim.kernels_take(tanh=math.inf if step == 2 else 1)
             model(batch(sim))

@@ -21,7 +21,7 @@ def observe(sim, function, model=None, **options):
     return observe_with(sim, function, model, timing="kernels", **options)
 
 
-def kinds(profile):
+def caveat_counts(profile):
     return [(each.kind, each.count) for each in profile.caveats]
 
 
@@ -172,7 +172,7 @@ def test_dropped_and_invalid_records_are_counted(sim):
     sim.set_cupti(drop=2, no_times=3)
     profile = observe(sim, lambda: [x.tanh() for _ in range(10)])
     assert [(op.calls, op.kernel_seconds) for op in profile.ops] == [(10, ms(5))]
-    assert (profile.dropped_timings, kinds(profile)) == (
+    assert (profile.dropped_timings, caveat_counts(profile)) == (
         *(5, [("lost records", 2), ("invalid records", 3)]),
     )
 
@@ -183,14 +183,14 @@ def test_memory_is_bounded_when_no_buffer_comes_back(sim):
     profile = observe(sim, lambda: [x.tanh() for _ in range(100)])
     # Each launch has four records, and 64 buffers are lent.
     assert profile.total.forward.kernel_seconds == ms(64)
-    assert (profile.ops[0].calls, kinds(profile)) == (100, [("lost records", 4 * 36)])
+    assert (profile.ops[0].calls, caveat_counts(profile)) == (100, [("lost records", 4 * 36)])
 
 
 def test_a_release_that_cannot_be_refused_a_buffer_always_gets_one(sim):
     x = batch(sim)
     sim.set_cupti(late=1, records_a_buffer=4, version=26)
     profile = observe(sim, lambda: [x.tanh() for _ in range(100)])
-    assert (profile.total.forward.kernel_seconds, kinds(profile)) == (ms(100), [])
+    assert (profile.total.forward.kernel_seconds, caveat_counts(profile)) == (ms(100), [])
 
 
 @pytest.mark.parametrize("version", [18, 28, 130300, 130502])
@@ -220,7 +220,7 @@ def test_unfinished_work_waits_while_the_profile_runs_and_is_counted_after(sim):
         with sim.side_stream():
             sim.launch_unseen(50)
     assert (live.total.forward.kernel_seconds, live.dropped_timings) == (ms(51), 0)
-    assert kinds(profiler.result()) == [("invalid records", 1)]
+    assert caveat_counts(profiler.result()) == [("invalid records", 1)]
 
 
 def test_two_profiles_do_not_get_each_others_kernels(sim):
@@ -278,7 +278,7 @@ def test_torch_profiler_gets_its_data_during_a_profile(sim, theirs):
     profile = observe(sim, run, model)
     assert sim.cupti("seen by the other client") == 2
     assert (profile[""].forward.seconds, profile[""].forward.device_seconds) == (ms(16), ms(12))
-    assert kinds(profile) == [("kernel records ended", None)]
+    assert caveat_counts(profile) == [("kernel records ended", None)]
 
 
 def test_torch_profiler_keeps_cupti_from_its_warm_up_on(sim, theirs):
@@ -286,7 +286,7 @@ def test_torch_profiler_keeps_cupti_from_its_warm_up_on(sim, theirs):
     profile = observe(sim, lambda: batch(sim).tanh())
     theirs.__exit__(None, None, None)
     assert (sim.cupti("seen by the other client"), profile.total.forward.seconds) == (1, ms(1))
-    assert kinds(profile) == [("no kernel records", None)]
+    assert caveat_counts(profile) == [("no kernel records", None)]
     assert observe_with(sim, lambda: batch(sim).tanh(), timing="kernels").ops[0].kernel_seconds
 
 

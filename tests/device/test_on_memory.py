@@ -3,9 +3,6 @@
 import concurrent.futures
 import ctypes
 import gc
-import hashlib
-import os
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -13,25 +10,15 @@ import torch
 from torch import nn
 
 import flopsx
+from tests.building import compile_against_torch
 from tests.device.common import batch, layer
-from tests.helpers import ROOT, Calls
-from tests.memory.allocator import checked, follow, kinds, recorded_peak, torch_profiler
+from tests.helpers import Calls
+from tests.memory.allocator import bytes_by_kind, checked, follow, recorded_peak, torch_profiler
 
 
 @pytest.fixture(scope="module")
 def library():
-    source, root = Path(__file__).with_name("caching_allocator.cpp"), Path(torch.__file__).parent
-    digest = hashlib.sha256(source.read_bytes()).hexdigest()[:12]
-    path = ROOT / "build" / f"caching-{torch.__version__}-{digest}.so"
-    if not path.exists():
-        path.parent.mkdir(exist_ok=True)
-        compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC", "-DNDEBUG"]
-        compiler += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
-        libraries = [f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"]
-        subprocess.run(
-            [*compiler, "-isystem", root / "include", source, *libraries, "-o", path], check=True
-        )
-    return ctypes.CDLL(str(path))
+    return ctypes.CDLL(compile_against_torch(Path(__file__).with_name("caching_allocator.cpp")))
 
 
 @pytest.fixture
@@ -54,7 +41,10 @@ def test_training_has_the_allocators_peak(sim, caching):
     memory = profile.memory
     assert (memory.peak_bytes, memory.device) == (caching.caching_take_peak(), f"{sim.kind}:0")
     assert (memory.peak_phase, memory.reserved_bytes) == ("backward", 2**20)
-    assert kinds(profile).items() >= {"parameters": 512, "gradients": 512, "before": 512}.items()
+    assert (
+        bytes_by_kind(profile).items()
+        >= {"parameters": 512, "gradients": 512, "before": 512}.items()
+    )
     assert [profile[name].memory.activation_bytes for name in "01"] == [0, 512]
     assert "The allocator reserved" in " ".join(str(profile).split())
     assert sim.count("synchronizations") <= 2  # for the result
@@ -64,7 +54,7 @@ def test_what_was_there_before_may_be_freed(sim, caching):
     model = allocating(sim)
     old = [model(4096)]
     profile = follow(lambda: (old.clear(), model(1024)), model)
-    assert kinds(profile) == {"before": 4096}
+    assert bytes_by_kind(profile) == {"before": 4096}
 
 
 def test_the_device_with_the_highest_peak_is_the_main_one(sim, caching):

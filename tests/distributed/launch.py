@@ -1,6 +1,6 @@
 """Runs a job on two CPU ranks, which talk over loopback only.
 
-A job is a module whose `__main__` block calls `serve(function)`. A test calls `launch(module)`, and
+A job is a module whose `__main__` block calls `serve(function)`. A test calls `launch()`, and
 gets what the function returned on each rank.
 """
 
@@ -10,13 +10,13 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent.parent
+_RANKS = 2
 
 
-def torchrun(*arguments, ranks=2, timeout=300):
+def torchrun(*arguments):
     """Returns the exit status, and all that was printed."""
     environment = {
         **os.environ,
@@ -25,7 +25,7 @@ def torchrun(*arguments, ranks=2, timeout=300):
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
     }
     command = [
-        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
+        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={_RANKS}"),
         *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
         *("--rdzv-conf=is_host=1", *map(str, arguments)),
     ]
@@ -38,20 +38,18 @@ def torchrun(*arguments, ranks=2, timeout=300):
         text=True,
     ) as job:
         try:
-            output, _ = job.communicate(timeout=timeout)
+            output, _ = job.communicate(timeout=300)
         except subprocess.TimeoutExpired:
             job.send_signal(signal.SIGTERM)  # unlike a kill, torchrun passes it to the ranks
             raise AssertionError(f"the job hung:\n{job.communicate()[0]}") from None
     return job.returncode, output
 
 
-def launch(module, *, ranks=2, timeout=300, folder=None):
+def launch(module, folder):
     """The job finds its folder in sys.argv[1]."""
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = folder or temporary
-        status, output = torchrun("-m", module, folder, ranks=ranks, timeout=timeout)
-        assert status == 0, output
-        return [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(ranks)]
+    status, output = torchrun("-m", module, folder)
+    assert status == 0, output
+    return [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(_RANKS)]
 
 
 def serve(function):

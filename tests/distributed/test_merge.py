@@ -88,6 +88,17 @@ def test_a_slow_warm_up_makes_no_straggler_and_hides_none():
     assert flopsx.merge([late, waiting]).job.stragglers == ((1, 1.0, 1 / 3, "b", 1.0),)
 
 
+def test_a_renamed_stage_takes_its_warm_up_along():
+    def stage(number, seconds, params, **changes):
+        total = node("total", 0.0, node("", 0.0, node("1", seconds, params=params)))
+        place = Rank(number, 2, "j", (number,))
+        return rank(number, 2, total=total, collectives=(), rank=place, **changes)
+
+    warm_up = WarmUp(SlowStep(0, 9.0), 1.0, excesses=(Excess("1", "forward", None, 8.0, 0.0),))
+    job = flopsx.merge([stage(0, 1.0, 10), stage(1, 9.0, 20, warm_up=warm_up)])
+    assert [each.module for each in job.warm_up.excesses] == ["1@stage1"]
+
+
 def test_ranks_are_compared_by_the_step():
     merged = flopsx.merge([rank(0, 2), rank(1, 2, a=2.0, b=2.0, steps=2)])
     assert merged.job.stragglers == ()

@@ -12,7 +12,7 @@ from tests.helpers import ROOT
 PACKAGE = ROOT / "flopsx"
 # Each layer may use those on earlier lines.
 LAYERS = [
-    {"version", "toolchain", "units", "options"},
+    {"version", "toolchain", "units", "garbage", "options"},
     {"result"},
     {"storage"},
     {"hardware"},

@@ -33,8 +33,8 @@ ATTRIBUTES = [
     ("formulas.py", "torch._library.custom_ops:CustomOpDef._qualname"),
     ("formulas.py", "torch.utils.flop_counter:flop_registry"),
     ("inputs.py", "torch.utils._pytree:tree_map_only"),
-    ("uncompiled.py", "torch._C._dynamo.eval_frame:set_code_exec_strategy"),
-    ("uncompiled.py", "torch._C._dynamo.eval_frame:_FrameExecStrategy"),
+    ("dynamo.py", "torch._C._dynamo.eval_frame:set_code_exec_strategy"),
+    ("dynamo.py", "torch._C._dynamo.eval_frame:_FrameExecStrategy"),
     ("emulation.py", "torch.utils.checkpoint:_infer_device_type"),
     ("emulation.py", "torch.optim.optimizer:_get_foreach_kernels_supported_devices"),
     ("emulation.py", "torch._dynamo.eval_frame:_callback_from_stance"),
@@ -62,7 +62,7 @@ FIELDS = [
     *(("contents.py", "torch.nn:Module", name) for name in ("_modules", "_parameters", "_buffers")),
     ("checkpoints.py", "torch.utils.checkpoint:_CheckpointFrame", "recompute_fn"),
     *(
-        ("plan.py", "torch._inductor.output_code:CompiledFxGraph", name)
+        ("analysis.py", "torch._inductor.output_code:CompiledFxGraph", name)
         for name in ("source_code", "fx_kwargs")
     ),
     ("emulation.py", "torch:autocast", "_enabled"),

@@ -9,7 +9,7 @@ import time
 import pytest
 import torch
 
-from flopsx.toolchain import binary, compiler, seal
+from flopsx.toolchain import binary, checksum, compiler
 from flopsx.toolchain.target import binary_name, target_of
 from tests.helpers import ROOT
 
@@ -95,7 +95,7 @@ def test_a_cache_that_cannot_be_written_names_the_setting(other_torch, tmp_path)
     "damage", [lambda b: b"", lambda b: b[:500], lambda b: b[:-1], lambda b: b"\0" + b[1:]]
 )
 def test_a_damaged_binary_is_rebuilt_or_refused(other_torch, tmp_path, monkeypatch, place, damage):
-    path, whole = tmp_path / place / binary_name(other_torch), seal.sealed(b"x" * 1000)
+    path, whole = tmp_path / place / binary_name(other_torch), checksum.with_checksum(b"x" * 1000)
     monkeypatch.syspath_prepend(tmp_path)
     path.parent.mkdir()
     path.write_bytes(whole)

@@ -91,7 +91,9 @@ def test_the_whole_run_and_its_work_are_known_and_each_rank_has_its_files(tmp_pa
     monkeypatch.setattr(Model, "training_step", lambda self, x: elapse(1) or training_step(self, x))
     monkeypatch.setattr(Model, "validation_step", lambda self, x: elapse(10))
     monkeypatch.setattr(Model, "on_save_checkpoint", lambda self, _: elapse(100))
-    monkeypatch.setattr("flopsx.capture.distributed.rank._place_from_launcher", lambda: (0, 2))
+    monkeypatch.setattr(
+        "flopsx.capture.distributed.rank._rank_and_size_from_launcher", lambda: (0, 2)
+    )
     train(tmp_path, FlopsxCallback(ranks="all"))
     profile = flopsx.load(tmp_path / "flopsx.rank0.json")
     assert (profile.run, profile.samples) == ((12, 0, 120, 200, 0, 0, 0, 0), 5 * 8)

@@ -13,7 +13,7 @@ from tests.jobs.programs import TRAINING, start
 PLANTED = Path(__file__).with_name("planted.py")
 HOLD = next(n for n, line in enumerate(PLANTED.read_text().split("\n"), 1) if "of the hold" in line)
 RUN = ["-m", "flopsx", "run", "--hang-after", "1", "-o", "p.json", "-o", "p.txt", "-o", "p.md"]
-GONE_ON = "flopsx: the job has gone on, so that was no hang\n"
+GONE_ON = "flopsx: the job is making progress again\n"
 
 
 @contextlib.contextmanager

@@ -46,6 +46,22 @@ def test_so_may_those_on_a_path_that_the_script_adds(tmp_path):
     assert_runs_as_under_python(tmp_path, "job.py")
 
 
+def test_the_path_may_hold_an_entry_that_is_no_string(tmp_path):
+    (tmp_path / "job.py").write_text(
+        f"import pathlib, sys, torch\nsys.path.append(pathlib.Path('lib'))\n{WORK}"
+    )
+    assert_runs_as_under_python(tmp_path, "job.py")
+
+
+def test_a_failure_to_load_flopsx_is_named_and_the_program_goes_on(tmp_path):
+    (tmp_path / "job.py").write_text(
+        f"import sys, torch\nsys.modules['flopsx.capture.native'] = None\n{WORK}\nprint('done')"
+    )
+    run = python(tmp_path, "-m", "flopsx", "run", "job.py")
+    assert (run.returncode, run.stdout) == (0, "done\n")
+    assert "runs without profiling: import of flopsx.capture.native halted" in run.stderr
+
+
 def test_libraries_that_flopsx_has_loaded_work_as_ever(tmp_path):
     (tmp_path / "job.py").write_text(
         "import html.parser, importlib, importlib.util, json.decoder, pathlib, pickle, signal\n"

@@ -44,5 +44,5 @@ def checked(profile):
     return profile
 
 
-def kinds(profile):
+def bytes_by_kind(profile):
     return {kind: size for kind, size in profile.memory.by_kind.items() if size}

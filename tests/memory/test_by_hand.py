@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flopsx
 from tests.helpers import Calls, batch, linear
-from tests.memory.allocator import checked, follow, kinds
+from tests.memory.allocator import bytes_by_kind, checked, follow
 
 WEIGHT = 8 * 16 * 4
 HIDDEN = 4 * 16 * 4
@@ -59,7 +59,7 @@ def test_the_peak_and_its_parts(device):
         model, x = nn.Sequential(linear(), nn.ReLU(), linear(16, 8)), batch()
         model.register_buffer("table", torch.ones(10))
     profile = flopsx.measure(model, x, memory=True)
-    assert kinds(checked(profile)) == {
+    assert bytes_by_kind(checked(profile)) == {
         "parameters": 2 * WEIGHT,
         "buffers": 40,
         "temporaries": 2 * HIDDEN,
@@ -114,7 +114,7 @@ def test_gradients_and_optimizer_state_however_old(given, warm):
     ] == [*((WEIGHT, state), (WEIGHT, state), (0, 0), (0, 0))]
     assert profile.memory.peak_phase == "optimizer"
     assert (
-        kinds(profile).items()
+        bytes_by_kind(profile).items()
         >= {"parameters": 2 * WEIGHT, "gradients": WEIGHT, "optimizer": state}.items()
     )
 
@@ -124,7 +124,7 @@ def test_an_optimizer_that_does_not_step_still_has_its_state():
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
     model(batch()).sum().backward()
     optimizer.step()
-    assert kinds(trained(model))["optimizer"] == 2 * WEIGHT
+    assert bytes_by_kind(trained(model))["optimizer"] == 2 * WEIGHT
 
 
 @pytest.mark.parametrize("given", [True, False])
@@ -134,7 +134,7 @@ def test_a_tied_weight_counts_once(given):
     x = batch()
     profile = follow(lambda: model(x).sum().backward(), model if given else None)
     assert [each.memory.gradient_bytes for each in profile.modules] == [256] * 3
-    assert kinds(profile)["parameters"] == 256
+    assert bytes_by_kind(profile)["parameters"] == 256
     assert profile["0"].memory.at_peak_bytes >= 256
 
 
@@ -143,7 +143,7 @@ def test_parameters_that_are_views_of_one_buffer():
     model[0].weight = nn.Parameter(flat[:128].view(16, 8))
     model[2].weight = nn.Parameter(flat[128:256].view(8, 16))
     profile = follow(lambda: None, model)
-    assert kinds(profile) == {"parameters": 2 * WEIGHT, "before": 44 * 4}
+    assert bytes_by_kind(profile) == {"parameters": 2 * WEIGHT, "before": 44 * 4}
     assert profile["2"].memory.at_peak_bytes == WEIGHT
 
 
@@ -152,7 +152,7 @@ def test_weights_that_torch_did_not_allocate():
     model.weight = nn.Parameter(
         torch.frombuffer(bytearray(WEIGHT), dtype=torch.float32).view(16, 8)
     )
-    assert kinds(trained(model, steps=2))["parameters"] == WEIGHT
+    assert bytes_by_kind(trained(model, steps=2))["parameters"] == WEIGHT
 
 
 def test_mapped_weights_count_until_they_are_freed(tmp_path):
@@ -160,16 +160,16 @@ def test_mapped_weights_count_until_they_are_freed(tmp_path):
     torch.save(model.state_dict(), tmp_path / "weights.pt")
     model.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), assign=True)
     profile = follow(lambda: model.bfloat16()(x), model, steps=3, skip=1)
-    assert kinds(profile)["parameters"] == WEIGHT // 2
+    assert bytes_by_kind(profile)["parameters"] == WEIGHT // 2
     assert profile.memory.peak_bytes == (WEIGHT + INPUT + HIDDEN) // 2
 
 
 def test_earlier_inputs_count_once_wherever_they_are_in_the_arguments():
     model, x = Calls(lambda *_: None), batch()
     cache = types.SimpleNamespace(layers=[{"keys": torch.ones(100), "again": x[1:]}])
-    assert kinds(follow(lambda: model(x, cache), model, steps=3)) == {"before": INPUT + 400}
+    assert bytes_by_kind(follow(lambda: model(x, cache), model, steps=3)) == {"before": INPUT + 400}
     measured = flopsx.measure(model, (x,), memory=True, repeat=3)
-    assert (kinds(measured), measured.memory.growth) == ({"before": INPUT}, None)
+    assert (bytes_by_kind(measured), measured.memory.growth) == ({"before": INPUT}, None)
 
 
 def test_inputs_that_torch_did_not_allocate_count_while_they_live():
@@ -318,7 +318,7 @@ def test_a_cache_that_outlives_its_call_is_no_temporary(region):
         with region():
             generate()
 
-    held = kinds(follow(step, model))
+    held = bytes_by_kind(follow(step, model))
     assert (held["activations"], held["temporaries"]) == (15 * OUTPUT + 2 * 4, 5 * OUTPUT)
 
 
@@ -347,7 +347,7 @@ def test_gradients_that_are_set_by_hand():
         optimizer.zero_grad()
 
     profile = follow(step, model, steps=8)
-    assert kinds(profile)["gradients"] == profile[""].memory.gradient_bytes == WEIGHT
+    assert bytes_by_kind(profile)["gradients"] == profile[""].memory.gradient_bytes == WEIGHT
 
 
 def test_a_buffer_that_is_replaced_after_some_steps():
@@ -359,4 +359,4 @@ def test_a_buffer_that_is_replaced_after_some_steps():
         model(batch())
 
     model.register_buffer("table", torch.empty(1))
-    assert kinds(follow(step, model, steps=7))["buffers"] >= 4000
+    assert bytes_by_kind(follow(step, model, steps=7))["buffers"] >= 4000

@@ -34,8 +34,8 @@ def test_the_report_says_who_asked_and_who_held_the_rest(tmp_path):
     assert (failure.by_kind["activations"], failure.holders) == (512, (("*", 1024), (None, 128)))
     assert profile.analysis.findings[0].text == (
         "Out of memory on cpu: 1.13 PB was asked for in layer 2 (forward). 1.15 kB was held: "
-        "512 B parameters, 512 B activations, 128 B there before. "
-        "The most: 1.02 kB in the numbered layers, "
+        "512 B parameters, 512 B activations, 128 B allocated before profiling. "
+        "Largest holders: 1.02 kB in the numbered layers, "
         "128 B outside any module."
     )
     profile.save(tmp_path / "p.json")

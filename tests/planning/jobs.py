@@ -54,7 +54,3 @@ def planned(folder, config, options=""):
     (folder / "config.json").write_text(json.dumps(config))
     status = main(["model", str(folder), "-o", f"{folder}/p.json", *options.split()])
     return status or flopsx.load(folder / "p.json")
-
-
-def words(profile):
-    return " ".join(str(profile).split())

@@ -1,6 +1,7 @@
 """Trains small models on two gloo ranks. test_real_ranks.py compares their plans with this."""
 
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -51,7 +52,12 @@ def trained(name, model, step, optimizer=None):
 
 
 def plain(model):
-    return lambda tokens: model(tokens, labels=tokens, use_cache=False).loss.backward()
+    def step(tokens):
+        loss = model(tokens, labels=tokens, use_cache=False).loss
+        time.sleep(0.1)  # gloo's threads free the buffers of a finished call a moment later
+        loss.backward()
+
+    return step
 
 
 class Stage(torch.nn.Module):

@@ -11,7 +11,8 @@ from flopsx.cli.main import main
 from flopsx.planning import configs
 from flopsx.planning.request import Request
 from flopsx.planning.runner import Runner
-from tests.planning.jobs import CONFIGS, LLAMA_8B, planned, words
+from tests.helpers import report_text
+from tests.planning.jobs import CONFIGS, LLAMA_8B, planned
 
 LLAMA = CONFIGS["llama"]
 PARAMS = 2 * 1024 * 128 + 3 * (4 * 128 * 128 + 3 * 128 * 256 + 2 * 128) + 128
@@ -37,7 +38,7 @@ def test_a_token_takes_longer_than_reading_the_weights(tmp_path):
     token = profile.analysis.prediction.token
     reading = 2 * (8_030_261_248 - 128256 * 4096) / 3.35e12
     assert reading < token.low < token.seconds < 6 * reading
-    assert "waiting for the host" in words(profile)
+    assert "waiting for the host" in report_text(profile)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +96,7 @@ def test_the_cache_holds_keys_and_values_within_the_window(window, held, tmp_pat
     options = "--batch 8 --seq 4 --new-tokens 500"
     profile = planned(tmp_path, config | {"sliding_window": window}, options)
     assert profile.plan.cache_bytes == 3 * 2 * 8 * 2 * held * 32 * 4
-    assert "key-value cache" in words(profile)
+    assert "key-value cache" in report_text(profile)
 
 
 @pytest.mark.parametrize("job", [TRAIN, f"{TRAIN} --checkpoint", "--new-tokens 8"])
@@ -122,7 +123,7 @@ def test_each_remedy_makes_it_fit(job, megabytes, expected, tmp_path):
     remedies = profile.plan.sizing.remedies
     assert profile.analysis.fits is False
     assert {each.split()[0] for each in remedies} == expected
-    assert f"It would fit with {remedies[0]}" in words(profile)
+    assert f"It would fit with {remedies[0]}" in report_text(profile)
     for remedy in remedies:
         assert planned(tmp_path, LLAMA, f"{job} {remedy}").memory.peak_bytes <= megabytes * 1e6
 
@@ -141,11 +142,11 @@ def test_the_fewest_gpus_are_suggested(start, tmp_path):
 
 def test_a_saved_plan_is_judged_against_another_card(tmp_path):
     profile = planned(tmp_path, LLAMA, f"{TRAIN} --gpus 8 {card_with(1)}")
-    assert "No batch fits. No option makes it fit" in words(profile)
+    assert "No batch fits. No option makes it fit" in report_text(profile)
     other = profile.with_peaks("B200")
     assert other.analysis.fits
-    assert "batch fits" not in words(other)
-    assert "Fits on B200" in words(other)
+    assert "batch fits" not in report_text(other)
+    assert "Fits on B200" in report_text(other)
 
 
 @pytest.mark.parametrize(

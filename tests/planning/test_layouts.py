@@ -1,15 +1,18 @@
-"""Parallel layouts, and the search for them, against figures worked out by hand."""
+"""Parallel layouts, and the search for them, against arithmetic."""
 
 import contextlib
 import json
 
 import pytest
+import torch
+import transformers
 
 from flopsx.planning.estimates import Estimator
 from flopsx.planning.planner import runner_for
 from flopsx.planning.request import Request
 from flopsx.planning.strategies.pipeline import cuts_of
-from tests.planning.jobs import CONFIGS, LLAMA_8B, planned, words
+from tests.helpers import report_text
+from tests.planning.jobs import CONFIGS, LLAMA_8B, planned
 
 LLAMA = CONFIGS["llama"]
 WIDE = LLAMA_8B | {"num_hidden_layers": 4, "vocab_size": 1024}
@@ -34,7 +37,7 @@ def test_sequence_parallelism_divides_all_activations(tmp_path):
     assert split.total.forward.macs == alone.total.forward.macs / 4
     # Each of a block's two halves scatters once in each pass, and the head once.
     assert rows(split, "tensor", "reduce_scatter") == (13, 13 * 2 * HIDDEN)
-    assert "4-way tensor and sequence parallelism" in words(split)
+    assert "4-way tensor and sequence parallelism" in report_text(split)
 
 
 def test_checkpoints_keep_no_gathered_sequence(tmp_path):
@@ -58,7 +61,11 @@ def test_context_parallelism_divides_the_work_evenly(window, tmp_path):
 def test_tensor_parallelism_divides_a_cache(tmp_path):
     alone, split = (planned(tmp_path, LLAMA, f"--new-tokens 9 {more}") for more in ("", "--tp 2"))
     assert split.plan.cache_bytes == alone.plan.cache_bytes / 2
-    assert rows(split, "tensor", "all_reduce") == (9 * 7, 7 * 4 * 128 * (128 + 8))
+    # Each of the 3 blocks has two. Newer releases of Transformers split the embedding too.
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1))
+    sums = 6 + ("model.embed_tokens" in model._tp_plan)
+    assert rows(split, "tensor", "all_reduce") == (9 * sums, sums * 4 * 128 * (128 + 8))
     assert split.with_peaks("H100 SXM").analysis.prediction.token.seconds > 0
 
 
@@ -89,7 +96,7 @@ def test_the_last_stage_is_fullest_with_a_large_vocabulary(tmp_path):
     profile = planned(tmp_path, config, f"{TRAIN} --pp 2 --accumulate 2 --gpus 4 --tp 2")
     assert (profile.plan.fullest_stage, profile.plan.stages[1].blocks) == (1, 0)
     assert rows(profile, "pipeline", "all_reduce") == (2, 2 * 4 * 65536 * 128 / 2)
-    assert "of stage 1, the fullest" in words(profile)
+    assert "of stage 1, the fullest" in report_text(profile)
 
 
 def test_tensor_parallelism_across_nodes_is_slow(tmp_path):
@@ -113,6 +120,7 @@ def test_tensor_parallelism_across_nodes_is_slow(tmp_path):
         ("llama", "--search --gpus 4", "--search needs --global-batch N and --peaks CARD"),
         ("llama", "--search --gpus 11 --global-batch 1 --peaks T4", "cannot be divided"),
         ("llama", "--search --gpus 2 --global-batch 2 --peaks T4 --dtype mixed", "for bfloat16"),
+        ("llama", "--search --gpus 2 --global-batch 2 --peaks T4 --quantize", "add --lora"),
         ("llama", "--gpus 99999999", "at most 1,048,576"),
         ("mixtral", "--ep 3", "--ep 3 does not divide the model's 8 experts"),
         ("mixtral", "--ep 4 --gpus 6", "--ep 4 does not divide 6"),
@@ -154,7 +162,7 @@ def test_a_search_lists_options_that_fit_fastest_first(tmp_path):
     assert 3 < len(layouts) < found.plan.search.tried
     assert [each.seconds for each in layouts] == sorted(each.seconds for each in layouts)
     assert found.analysis.predicted_seconds == layouts[0].seconds
-    assert f"The fastest is {layouts[0].options}." in words(found)
+    assert f"The fastest is {layouts[0].options}." in report_text(found)
     for each in (layouts[0], layouts[len(layouts) // 2], layouts[-1]):
         plan = planned(tmp_path, WIDE, f"{job} {each.options}")
         layout = plan.plan.layout
@@ -173,4 +181,28 @@ def test_a_search_says_that_nothing_fits(tmp_path):
     job = "--search --gpus 2 --global-batch 2 --peaks H100-SXM,memory=2G"
     found = planned(tmp_path, WIDE, job)
     assert (found.plan.search.layouts, found.analysis.fits) == ((), False)
-    assert "This is the smallest" in words(found)
+    assert "This one is closest" in report_text(found)
+
+
+def test_a_search_in_mixed_float16_needs_no_peak_for_bfloat16(tmp_path):
+    job = "--search --gpus 2 --global-batch 2 --tp 1 --pp 1 --dtype mixed-float16 --peaks T4"
+    assert any("fsdp" in n.options for n in planned(tmp_path, LLAMA, job).plan.search.layouts)
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("mixed", 4), ("bfloat16-master", 2)])
+def test_frozen_shards_are_float32_only_in_mixed_precision(dtype, width, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | {"num_hidden_layers": 12}))
+    request = Request(str(tmp_path), train=True, optimizer="adamw", lora=1, dtype=dtype)
+    request = request._replace(gpus=2, shard="fsdp")
+    runner = runner_for(request, contextlib.nullcontext)
+    full, estimate = runner.run(request), Estimator(runner, request, "H200").estimate(request)
+    frozen = (full.total.params - full.total.trainable_params) * width / 2
+    # At the peak, the head and the embedding are gathered twice, and the first block once.
+    gathered = 2 * (4 * 128256 * 4096 + full["model.layers.0"].params)
+    assert full.memory.peak_bytes == pytest.approx(frozen + gathered, rel=0.01)
+    assert estimate.peak_bytes == pytest.approx(full.memory.peak_bytes, rel=0.1)
+
+
+def test_a_global_batch_without_training_is_refused_by_its_own_name(tmp_path, capsys):
+    assert planned(tmp_path, LLAMA, "--global-batch 8") == 2
+    assert "--global-batch applies to training" in capsys.readouterr().err

@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import flopsx
-from tests.helpers import Calls
-from tests.planning.jobs import CONFIGS, planned, words
+from tests.helpers import Calls, report_text
+from tests.planning.jobs import CONFIGS, planned
 
 LLAMA = CONFIGS["llama"] | {"dtype": "bfloat16"}
 MIXTRAL = CONFIGS["mixtral"]
@@ -82,6 +82,7 @@ def test_a_fused_loss_keeps_no_logits(more, tmp_path):
         ("", {"quant_method": "bitsandbytes", "load_in_4bit": True}, 0.5 + 4 / 64),
         ("", {"quant_method": "fp8"}, 1),
         ("", {"quant_method": "fp8", "modules_to_not_convert": ["model.layers.*.mlp"]}, 1.6),
+        ("", {"quant_method": "fp8", "ignore": ["re:.*model.layers.*mlp.*"]}, 1.6),
         ("", {"config_groups": {"group_0": {"weights": {"num_bits": 8, "type": "int"}}}}, 1),
     ],
 )
@@ -178,7 +179,7 @@ def test_a_config_with_a_vision_tower_generates_text(tmp_path):
     config = {"model_type": "llava", "text_config": LLAMA, "vision_config": vision}
     profile = planned(tmp_path, config | {"image_token_index": 9}, "--new-tokens 2")
     assert profile["lm_head"].forward.macs == 2 * 128 * 1024
-    assert "LlavaForConditionalGeneration" in words(profile)
+    assert "LlavaForConditionalGeneration" in report_text(profile)
 
 
 def mlp(*more):
@@ -221,6 +222,14 @@ def test_a_plan_from_python_has_a_gpus_dropout_and_optimizer():
 def test_a_compiled_model_on_the_meta_device_has_eager_counts():
     profile = flopsx.measure(torch.compile(mlp()), ROWS, backward=True)
     assert (profile.total.forward.macs, profile.total.backward.macs) == (2**20, 3 * 2**19)
+    assert not any("backend" in note for note in profile.notes)
+
+
+def test_autocast_on_the_meta_device_casts_the_other_16_bit_dtype():
+    model = mlp().half()
+    with flopsx.profile(model) as profiler, torch.autocast("cuda", torch.bfloat16):
+        model(ROWS.half())
+    assert {op.dtype for op in profiler.result().ops if op.macs} == {"bfloat16"}
 
 
 def test_a_model_that_gets_its_weights_later_is_left_alone():

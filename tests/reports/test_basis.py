@@ -12,7 +12,7 @@ from flopsx.analysis.breakdown import breakdown
 from flopsx.cli.main import main
 from flopsx.result.ranks import Collective, Job
 from flopsx.result.steps import Excess, RunTimes, SlowStep, WarmUp
-from tests.planning.jobs import words
+from tests.helpers import report_text
 from tests.result.samples import retimed
 
 
@@ -34,7 +34,7 @@ def cells(profile, **options):
 def test_a_table_has_one_step_unless_totals_are_asked_for(profile):
     assert cells(profile) == ("1.02k", "100ms")
     assert cells(profile, per="total") == ("4.10k", "400ms")
-    assert "The tables show one step (the mean of 4)." in words(profile)
+    assert "The tables show one step (the mean of 4)." in report_text(profile)
     assert "The tables show the total of 4 steps." in profile.report(per="total")
     assert profile.rows()[0]["forward_macs"] == 4096
     with pytest.raises(ValueError, match="per must be one of"):
@@ -44,7 +44,7 @@ def test_a_table_has_one_step_unless_totals_are_asked_for(profile):
 def test_a_jobs_table_has_one_rank(profile):
     job = replace(profile, job=Job(2, (0, 1), (), (), ()))
     assert cells(job) == ("512", "50.0ms")
-    assert "one step (the mean of 4) of one rank (the mean of 2)." in words(job)
+    assert "one step (the mean of 4) of one rank (the mean of 2)." in report_text(job)
 
 
 def test_one_step_leaves_out_the_warm_up(profile):
@@ -89,4 +89,4 @@ def test_a_steps_parts_add_up_to_it(profile):
         expected | {"waiting for data": 0.125, "other code": 0.075}
     )
     parts = "20% forward, 30% backward, 10% communication, 25% waiting for data, 15% other code"
-    assert f"A mean step takes 500ms: {parts}." in words(job)
+    assert f"A mean step takes 500ms: {parts}." in report_text(job)

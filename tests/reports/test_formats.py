@@ -67,7 +67,7 @@ def test_every_report_says_what_its_numbers_rest_on(profile, suffix, tmp_path):
     text = " ".join(written(retimed(profile, lambda op: 1.0), tmp_path / f"p.{suffix}").split())
     assert "MACs plus all other arithmetic" in text
     assert "float32 100G FLOP/s" in text
-    assert "25.0% of the time" in text[text.index("Uncounted") :]
+    assert "25.0% of the time" in text[text.index("Not counted") :]
     assert "7 device timings dropped" in text
 
 

@@ -73,7 +73,10 @@ def test_side_by_side_in_a_spreadsheet(paths, tmp_path):
 
 def test_a_diff_names_the_side_that_lacks_work(paths, capsys):
     assert main(["diff", *map(str, paths.values())]) == 0
-    assert "After: Uncounted, for want of a formula: vendor::gemm." in capsys.readouterr().out
+    assert (
+        "After: Not counted, because flopsx has no formula for them: vendor::gemm."
+        in capsys.readouterr().out
+    )
 
 
 def test_one_rank_makes_the_job_a_lower_bound(tmp_path):

@@ -15,12 +15,8 @@ from torch.utils.checkpoint import checkpoint
 import flopsx
 from flopsx import units
 from flopsx.reports.table.view import GROUPINGS
-from tests.helpers import ROOT, Calls, batch, linear, observe, train
+from tests.helpers import ROOT, Calls, batch, linear, observe, report_text, train
 from tests.result.samples import FORMAT_1, retimed
-
-
-def words(profile):
-    return " ".join(str(profile).split())
 
 
 def nested(depth, name):
@@ -80,8 +76,8 @@ def test_communication_that_was_not_timed_has_no_waits():
     rows = tuple(
         row._replace(host_seconds=None, device_seconds=None) for row in profile.collectives
     )
-    assert "calls bytes waited" in words(profile)
-    text = words(replace(profile, collectives=rows, wall_seconds=None))
+    assert "calls bytes waited" in report_text(profile)
+    text = report_text(replace(profile, collectives=rows, wall_seconds=None))
     assert "calls bytes blocks.0.up: all_reduce" in text
     assert "a rank waited" not in text
 
@@ -89,8 +85,8 @@ def test_communication_that_was_not_timed_has_no_waits():
 def test_caveats_appear_only_where_they_apply():
     profile = retimed(flopsx.measure(linear(), batch()), lambda op: 1.0)
     slight, heavy = (replace(profile, overhead_seconds=each) for each in (0.001, 0.2))
-    assert "flopsx itself took about 200ms (20.0%)" in words(heavy)
-    assert not re.search("flopsx itself|×N|hidden|marks|recompute|loss|shared", words(slight))
+    assert "flopsx itself took about 200ms (20.0%)" in report_text(heavy)
+    assert not re.search("flopsx itself|×N|hidden|marks|recompute|loss|shared", report_text(slight))
 
 
 @pytest.mark.parametrize("widths", [[8] * 201, range(200, 401)], ids=["alike", "growing"])
@@ -100,7 +96,7 @@ def test_blocks_fold_before_the_cut(widths, tmp_path):
         model = nn.Sequential(*(nn.Sequential(OrderedDict(up=linear(*each))) for each in sizes))
     profile = flopsx.measure(model, input_shape=(1, widths[0]))
     total = units.count(sum(a * b for a, b in sizes))
-    assert f"*.up ×200 (Linear) {total} 200 {total} " in words(profile.report(by="module"))
+    assert f"*.up ×200 (Linear) {total} 200 {total} " in report_text(profile, by="module")
     for by in ("tree", "module"):
         profile.save(tmp_path / "p.md", by=by)
         text = (tmp_path / "p.md").read_text()
@@ -121,9 +117,11 @@ def timed_loss(model):
 def test_the_top_modules_own_time_is_called_the_loss_on_evidence():
     said = "Calls's own code, without its children, took 4.00s (100.0%): the loss."
     model = Calls(with_loss, head=linear())
-    assert said in words(timed_loss(model))
-    assert said in words(timed_loss(nn.Sequential(nn.Sequential(model))))
-    text = words(timed_loss(Calls(lambda self, x: self.head(x).log_softmax(1), head=linear())))
+    assert said in report_text(timed_loss(model))
+    assert said in report_text(timed_loss(nn.Sequential(nn.Sequential(model))))
+    text = report_text(
+        timed_loss(Calls(lambda self, x: self.head(x).log_softmax(1), head=linear()))
+    )
     assert "took 2.00s (100.0%): aten::_log_softmax" in text
     assert "the loss" not in text
 
@@ -131,7 +129,7 @@ def test_the_top_modules_own_time_is_called_the_loss_on_evidence():
 def test_a_loss_outside_the_model_is_named():
     model = Calls(None, head=linear())
     profile = retimed(observe(lambda: with_loss(model, batch()), model), lambda op: 1.0)
-    assert re.search(r"Outside any module, .* the loss 2\.00s", words(profile))
+    assert re.search(r"Outside any module, .* the loss 2\.00s", report_text(profile))
 
 
 def test_the_recompute_row_of_fused_attention_is_explained():
@@ -142,14 +140,14 @@ def test_the_recompute_row_of_fused_attention_is_explained():
         return checkpoint(lambda x: (x @ x.mT).tanh(), x, use_reentrant=False)
 
     x = torch.ones(1, 2, 4, 8, requires_grad=True)
-    assert "The recompute row is fused attention" in words(train(Calls(attend), x))
-    assert "fused attention" not in words(train(Calls(square), x))
+    assert "The recompute row is fused attention" in report_text(train(Calls(attend), x))
+    assert "fused attention" not in report_text(train(Calls(square), x))
     both = Calls(lambda self, x: attend(self, x).sum() + square(self, x).sum())
-    assert f"Of recompute, {2 * 4 * 4 * 8} MACs are fused attention" in words(train(both, x))
+    assert f"Of recompute, {2 * 4 * 4 * 8} MACs are fused attention" in report_text(train(both, x))
 
 
 def test_a_profile_of_nothing_says_so():
-    text = words(observe(lambda: None))
+    text = report_text(observe(lambda: None))
     assert "No op or module ran" in text
     assert not re.search("Achieved|MFU", text)
 
@@ -165,9 +163,9 @@ def test_measure_states_its_inputs_and_mode(tmp_path):
     assert (
         "Measured Net([4×8] float32, extra=([2] int64, None), note=str, scale=0.5) in train mode, "
         "with backward."
-    ) in words(flopsx.load(tmp_path / "p.json"))
+    ) in report_text(flopsx.load(tmp_path / "p.json"))
     made_up = flopsx.measure(model.eval(), input_shape=(3, 8))
-    assert "Measured Net([3×8] float32) in eval mode, under no_grad." in words(made_up)
+    assert "Measured Net([3×8] float32) in eval mode, under no_grad." in report_text(made_up)
 
 
 def test_shared_time_is_marked():
@@ -187,7 +185,7 @@ def test_the_gpus_idle_time_is_put_down_to_a_module_by_name():
     profile = flopsx.measure(nn.Sequential(linear(8, 8), nn.Tanh(), linear(8, 2)), batch())
     profile = retimed(profile, lambda op: 8.0 if op.module == "1" else 1.0, waiting=0.5)
     busy = replace(profile.total.forward, busy_seconds=5.0)
-    text = words(replace(profile, total=replace(profile.total, forward=busy)))
+    text = report_text(replace(profile, total=replace(profile.total, forward=busy)))
     assert "It waited 5.00s for the host, most of all for code in layer 1: 4.00s." in text
 
 
@@ -196,4 +194,4 @@ def test_a_module_with_work_and_no_call_has_a_row(by):
     profile = flopsx.measure(Calls(lambda self, x: self.part(x), part=linear()), batch())
     model = replace(profile[""], children=(replace(profile["part"], calls=0),))
     profile = replace(profile, total=replace(profile.total, children=(model,)))
-    assert "part (Linear) 128 0 512" in words(profile.report(by=by, columns="params,calls,macs"))
+    assert "part (Linear) 128 0 512" in report_text(profile, by=by, columns="params,calls,macs")

@@ -45,7 +45,7 @@ def test_unlike_blocks_are_not_folded():
 
 def test_other_phases_can_be_chosen(eighty_layers):
     assert "rec" in eighty_layers.report(phases=["recompute"]).split()
-    with pytest.raises(ValueError, match="one or two of"):
+    with pytest.raises(ValueError, match="must be among"):
         eighty_layers.report(phases=["sideways"])
 
 

@@ -83,6 +83,7 @@ def test_the_last_steps_are_kept_and_a_stall_long_before_them():
     nap = max((each for each in slices if each.path[-1] == "nap"), key=lambda each: each.duration)
     assert step.start < nap.start < nap.start + 3e5 <= step.start + step.duration
     assert len(paths(slices, "module")) == 2 * len(steps)
+    assert step.arguments["lost time"] == "in nap (forward)"
 
 
 def test_only_observed_steps_are_kept():

@@ -252,11 +252,11 @@ def test_what_the_compiler_traces_is_not_counted(tmp_path):
 
 
 def test_a_registered_formula_counts(tmp_path):
-    @torch.library.custom_op("traces::double", mutates_args=())
-    def double(x: torch.Tensor) -> torch.Tensor:
-        return x * 2
-
-    double.register_fake(torch.empty_like)
+    # torch 2.16 leaves a call of a `custom_op` on the CPU out of its trace.
+    torch.library.define("traces::double", "(Tensor x) -> Tensor")
+    torch.library.impl("traces::double", "cpu", lambda x: x * 2)
+    torch.library.register_fake("traces::double", torch.empty_like)
+    double = torch.ops.traces.double
     assert [op.name for op in traced(lambda: double(batch()), tmp_path).uncounted] == [
         "traces::double"
     ]

@@ -1,6 +1,7 @@
 """What a report says of a GPU run. Each case is one in which a real trace got a false finding."""
 
-from tests.traces.written import ADD, GEMM, Trace, kinds, report
+from tests.helpers import report_text
+from tests.traces.written import ADD, GEMM, Trace, finding_kinds
 
 LARGE = [8192, 8192], [8192, 8192]  # 1,112 µs at the peak of an H100
 MI300X = "AMD Instinct MI300X"
@@ -9,14 +10,14 @@ MI300X = "AMD Instinct MI300X"
 def test_a_busy_gpu_with_fast_products_has_no_finding(tmp_path):
     trace = Trace()
     trace.run("aten::mm", 0, 5, 1600, *LARGE)
-    assert kinds(trace.load(tmp_path)) == []
+    assert finding_kinds(trace.load(tmp_path)) == []
 
 
 def test_a_product_is_judged_by_what_the_card_can_reach(tmp_path):
     def findings(microseconds):
         trace = Trace(MI300X)
         trace.run("aten::mm", 0, 5, microseconds, *LARGE)
-        return kinds(trace.load(tmp_path))
+        return finding_kinds(trace.load(tmp_path))
 
     assert (findings(2000), findings(4000)) == ([], ["roofline"])  # 42% and 21% of its peak
 
@@ -35,14 +36,14 @@ def test_a_hidden_collective_costs_nothing(tmp_path):
     trace = Trace(rank=0)
     trace.run("aten::mm", 0, 5, 1600, *LARGE)
     trace.all_reduce(10, 20, 1500)
-    assert kinds(trace.load(tmp_path)) == []
+    assert finding_kinds(trace.load(tmp_path)) == []
 
 
 def test_a_librarys_own_all_reduce_is_communication(tmp_path):
     trace = Trace()
     trace.run("aten::mm", 0, 5, 1600, *LARGE)
     trace.run("symm_mem::one_shot_all_reduce", 10, 1605, 1000, [64], kernel="one_shot")
-    assert kinds(trace.load(tmp_path)) == ["communication"]
+    assert finding_kinds(trace.load(tmp_path)) == ["communication"]
 
 
 def test_products_that_were_not_counted_are_not_called_other_ops(tmp_path):
@@ -50,9 +51,9 @@ def test_products_that_were_not_counted_are_not_called_other_ops(tmp_path):
     trace.run("aten::mm", 0, 5, 5, [8, 8], [8, 8])
     trace.kernel(GEMM, 10, 5000, trace.launch(5, name="cudaGraphLaunch"))
     profile = trace.load(tmp_path)
-    assert kinds(profile) == []
-    assert "the MFU is not known" in report(profile)
-    assert "Kernel time: 100% matrix products." in report(profile)
+    assert finding_kinds(profile) == []
+    assert "the MFU is not known" in report_text(profile)
+    assert "Kernel time: 100% matrix products." in report_text(profile)
 
 
 def test_a_gpu_that_waits_is_found_without_modules(tmp_path):
@@ -91,7 +92,7 @@ def test_loading_costs_only_what_the_gpu_waits(tmp_path):
             "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", 5, kernel_start - 15
         )
         trace.run("aten::mm", kernel_start - 5, kernel_start, 1600, *LARGE)
-        return kinds(trace.load(tmp_path))
+        return finding_kinds(trace.load(tmp_path))
 
     assert (findings(1605), findings(4000)) == ([], ["loading"])
 
@@ -100,8 +101,8 @@ def test_work_that_was_cut_from_the_start_is_a_backlog_too(tmp_path):
     trace = Trace()
     trace.run("aten::mm", 0, 8000, 1600, *LARGE)
     profile = trace.load(tmp_path)
-    assert (kinds(profile), profile.total.all_phases.device_wait_seconds) == ([], 0)
-    assert "busy for 1.60ms (100%)" in report(profile)
+    assert (finding_kinds(profile), profile.total.all_phases.device_wait_seconds) == ([], 0)
+    assert "busy for 1.60ms (100%)" in report_text(profile)
 
 
 def test_an_op_that_two_classes_share_hides_neither(tmp_path):

@@ -3,7 +3,8 @@
 import pytest
 
 import flopsx
-from tests.traces.written import ADD, GEMM, NCCL, Trace, microseconds, one_product, report
+from tests.helpers import report_text
+from tests.traces.written import ADD, GEMM, NCCL, Trace, microseconds, one_product
 
 
 def kernel_times(profile):
@@ -108,7 +109,7 @@ def test_work_that_was_launched_in_time_is_not_blamed_on_the_host(tmp_path):
     trace.run("aten::mm", 100, 50_000, 10, [8, 8], [8, 8])
     profile = trace.load(tmp_path)
     assert microseconds(profile.total.all_phases.device_wait_seconds) == 5 + (102 - 15)
-    assert "it had work queued and yet ran nothing" in report(profile)
+    assert "it had work queued and yet ran nothing" in report_text(profile)
 
 
 def backward_on_its_own_thread():
@@ -166,7 +167,7 @@ def test_steps_follow_the_device_and_a_backlog_is_no_part_of_them(tmp_path):
     )
     assert profile.analysis.flops_per_second == pytest.approx(2 * 512**3 / 1e-3)
     assert not profile.analysis.is_lower_bound
-    assert "For the first 500us, the GPU had a backlog" in report(profile)
+    assert "For the first 500us, the GPU had a backlog" in report_text(profile)
 
 
 def test_a_slow_first_step_is_a_warm_up(tmp_path):

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from tests.counting.masks import kept
-from tests.traces.written import Trace, report
+from tests.helpers import report_text
+from tests.traces.written import Trace
 
 BF16, FP8, INT = "c10::BFloat16", "c10::Float8_e4m3fn", "int"
 
@@ -100,7 +101,7 @@ def test_vllms_attention_without_its_lengths_is_an_upper_bound(tmp_path):
     assert (op.macs, op.accuracy) == (4 * 40 * 64, "upper bound")
     assert op.bytes == 2 * 256 + 2 * 40 * 64 + (3 + 3 + 2 + 18) * 4
     assert not profile.analysis.is_lower_bound
-    assert "MFU at most" in report(profile)
+    assert "MFU at most" in report_text(profile)
 
 
 def test_vllms_attention_is_uncounted_if_it_launches_its_own_kernel(tmp_path):

@@ -101,9 +101,5 @@ def microseconds(seconds):
     return round(seconds * 1e6, 3)
 
 
-def kinds(profile):
+def finding_kinds(profile):
     return [each.kind for each in profile.analysis.findings]
-
-
-def report(profile, **options):
-    return " ".join(profile.report(**options).split())

@@ -25,7 +25,8 @@ void optimizer_step(const Call& call, Cost& cost) {
   const bool has_name = call[2].kind == Operand::Kind::text;
   const auto name = has_name ? std::string_view(call[2].text, call[2].rank) : "";
   const unsigned states = 1 + call[1].is_tensor();
-  const unsigned flops = states == 2 ? 13 : name == "momentum" || name == "lars" ? 3 : 8;
+  const bool is_momentum = name == "momentum" || name == "lars";
+  const unsigned flops = states == 2 ? kAdamFlops : is_momentum ? 3 : kAdagradFlops;
   cost.other_flops = elements_of(call[0]) * (flops + call[3].is_set() + states * call.factor);
 }
 
@@ -43,12 +44,11 @@ void add_bitsandbytes_rules(Rules& rules) {
   const auto pointwise = [&](std::string_view ops, std::string_view operands, unsigned flops) {
     rules.add(Family::pointwise, ops, {per_input_element, operands, flops});
   };
-  constexpr unsigned kWithMaximum = 1 + kQuantizeFlops;
   pointwise(
       "bitsandbytes::quantize_4bit bitsandbytes::quantize_blockwise "
       "bitsandbytes::int8_vectorwise_quant",
-      "A", kWithMaximum);
-  pointwise("bitsandbytes::int8_double_quant", "A", 2 * kWithMaximum);
+      "A", kDynamicQuantizeFlops);
+  pointwise("bitsandbytes::int8_double_quant", "A", 2 * kDynamicQuantizeFlops);
   pointwise(
       "bitsandbytes::dequantize_blockwise bitsandbytes::int8_vectorwise_dequant "
       "bitsandbytes::int8_mm_dequant",
@@ -60,7 +60,7 @@ void add_bitsandbytes_rules(Rules& rules) {
             .factor = 0,
             .updated = "p state1 state2 absmax1 absmax2"};
   rules.add(Family::optimizer, "bitsandbytes::optimizer_update_32bit", step);
-  step.factor = kQuantizeFlops + kWithMaximum;
+  step.factor = kQuantizeFlops + kDynamicQuantizeFlops;
   rules.add(Family::optimizer, "bitsandbytes::optimizer_update_8bit_blockwise", step);
 }
 

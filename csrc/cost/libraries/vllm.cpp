@@ -28,7 +28,7 @@ void paged_attention(const Call& call, Cost& cost) {
   cost.other_flops = scores * kFlopsPerScore;
   const Count stored = call[1].size(0) * call[4].count();
   const Count caches = Count{call[1].bytes} + call[2].bytes;
-  if (keys < stored) cost.bytes -= caches - caches * keys / stored;
+  subtract_unused(cost, caches, keys, stored);
   if (call[6].is_set() && call[6].count() > 1) cost.mask = Mask::unknown;
 }
 
@@ -57,7 +57,6 @@ void gated(const Call& call, Cost& cost) {
 }
 
 constexpr unsigned kSiluFlops = kSigmoidFlops + 1;
-constexpr unsigned kDynamicQuantizeFlops = 1 + kQuantizeFlops;  // it first finds the maximum
 
 void add_norms(Rules& rules) {
   const auto add = [&](std::string_view ops, unsigned flops, std::string_view updated) {

@@ -53,9 +53,7 @@ Routing at_most(Count rows, Count experts, Cost& cost) {
 // Leaves out the bytes of idle experts, from operands that have a slice for each expert.
 void read_experts(std::initializer_list<const Operand*> stacked, Count used, Cost& cost) {
   const Count experts = (*stacked.begin())->size(0);
-  for (const Operand* each : stacked) {
-    if (used < experts) cost.bytes -= each->bytes - each->bytes * used / experts;
-  }
+  for (const Operand* each : stacked) subtract_unused(cost, each->bytes, used, experts);
 }
 
 // Both products of the experts, and the activation between them. Operands: hidden_states, w1, w2,

@@ -109,7 +109,7 @@ Count most_keys(const Call& call) {
 // Of a cache, only the keys and values in use are read.
 void read_from_cache(const Call& call, Count keys, Cost& cost) {
   const Count stored = call[kKey].leading(2), whole = Count{call[kKey].bytes} + call[kValue].bytes;
-  if (keys < stored) cost.bytes -= whole - whole * keys / stored;
+  subtract_unused(cost, whole, keys, stored);
 }
 
 // Counts sequences of different lengths, laid out as (tokens..., heads, width). Returns false if

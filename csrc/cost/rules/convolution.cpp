@@ -46,10 +46,6 @@ void time_batch_channel_convolution(const Call& call, Cost& cost) {
   cost.other_flops = call.result().numel;
 }
 
-Rule contraction(Formula formula, std::string_view operands, unsigned fused_steps = 0) {
-  return {formula, operands, fused_steps, 2};
-}
-
 }  // namespace
 
 void add_convolution_rules(Rules& rules) {

@@ -54,20 +54,38 @@ void scatter(const Call& call, Cost& cost) {
   update(call, call[1].numel, call.factor != 0 || call[2].is_set(), cost);
 }
 
+// The number of elements that the integer indices have once they are broadcast against each other.
+Count broadcast_size(std::span<const Operand> indices) {
+  std::int64_t rank = 0;
+  for (const Operand& index : indices) rank = std::max<std::int64_t>(rank, index.rank);
+  Count positions = 1;
+  for (std::int64_t back = 1; back <= rank; ++back) {
+    Count size = 1;
+    for (const Operand& index : indices) {
+      const bool has_dimension = index.is_tensor() && !index.is_mask && index.rank >= back;
+      if (has_dimension && index.size(-back) != 1) size = index.size(-back);
+    }
+    positions *= size;
+  }
+  return positions;
+}
+
 // Operands: self, indices, values, accumulate. The values may be broadcast over the indices.
 void index_put(const Call& call, Cost& cost) {
-  Count positions = 1, slice = call[0].numel;
+  Count slice = call[0].numel, masked = 0;
   std::int64_t dim = 0;
   for (const Operand& index : call[1].list()) {
-    // A mask's number of true values is on the device, so the mask's full size is used instead.
     const std::uint32_t spanned = index.is_mask ? index.rank : 1;
     for (std::uint32_t step = 0; step < spanned; ++step, ++dim) {
       if (index.is_tensor() && slice != 0) slice /= call[0].size(dim);
     }
-    if (index.is_tensor()) positions = std::max<Count>(positions, index.numel);
+    if (index.is_mask) masked = std::max<Count>(masked, index.numel);
   }
-  const bool one_value_each = call[2].numel > slice;
-  update(call, one_value_each ? Count{call[2].numel} : positions * slice, call[3].is_set(), cost);
+  // A mask's number of true values is on the device. Unless there is a value for each of them, the
+  // mask's full size is used instead.
+  const bool has_value_each = masked != 0 && call[2].numel > slice;
+  const Count positions = std::max(masked, broadcast_size(call[1].list()));
+  update(call, has_value_each ? Count{call[2].numel} : positions * slice, call[3].is_set(), cost);
 }
 
 }  // namespace

@@ -75,19 +75,16 @@ void grouped_matmul(const Call& call, Cost& cost) {
   const Occupancy used = call.lengths ? occupancy_of((*call.lengths)[0], length)
                                       : Occupancy{length, std::min(groups, length)};
   cost.lacks_lengths = cost.upper_bound = !call.lengths;
-  const auto share = [](Count whole, Count part, Count of) { return of ? whole * part / of : 0; };
-  const auto leave_out = [&](Count bytes, Count part, Count of) {
-    cost.bytes -= std::min(cost.bytes, bytes - share(bytes, part, of));
-  };
-  cost.macs = share(cost.macs, used.length, length);
+  const auto in_use = [&](Count whole) { return length ? whole * used.length / length : 0; };
+  cost.macs = in_use(cost.macs);
   if (a.rank == 2 && b.rank == 2) {
     // This is the gradient of the experts' weights, and an idle expert's zeros are written too.
-    return leave_out(Count{a.bytes} + b.bytes, used.length, length);
+    return subtract_unused(cost, Count{a.bytes} + b.bytes, used.length, length);
   }
   const Count left = Count{a.bytes} + call[4].bytes, right = Count{b.bytes} + call[5].bytes;
-  leave_out((a.rank == 2 ? left : right) + result.bytes, used.length, length);
-  leave_out((a.rank == 2 ? right : left) + call[2].bytes, used.groups, groups);
-  cost.other_flops = share(cost.other_flops, used.length, length);
+  subtract_unused(cost, (a.rank == 2 ? left : right) + result.bytes, used.length, length);
+  subtract_unused(cost, (a.rank == 2 ? right : left) + call[2].bytes, used.groups, groups);
+  cost.other_flops = in_use(cost.other_flops);
 }
 
 // Operands: input, weight, bias. The weight may be packed in any way: its shape is not used.
@@ -142,10 +139,6 @@ void sparse_reduce_backward(const Call& call, Cost& cost) {
 
 void linear_combination(const Call& call, Cost& cost) {
   cost.macs = call[0].numel * call[1].size(0);
-}
-
-Rule contraction(Formula formula, std::string_view operands, unsigned fused_steps = 0) {
-  return {formula, operands, fused_steps, 2};
 }
 
 Rule grouped(unsigned fused_steps) {

@@ -1,13 +1,13 @@
 // Fused optimizer steps, in FLOPs for each parameter element.
 #include "cost/rule.h"
+#include "cost/rules/per_element.h"
 
 namespace flopsx::cost {
 namespace {
 
-// Operands: self, weight_decay, amsgrad. The two moments take 3 and 4 FLOPs, the denominator 3 and
-// the update 3, as in the unfused step.
+// Operands: self, weight_decay, amsgrad. The FLOPs are those of the unfused step.
 void adam(const Call& call, Cost& cost) {
-  cost.other_flops = call[0].elements() * (13 + call[1].is_set() + call[2].is_set());
+  cost.other_flops = call[0].elements() * (kAdamFlops + call[1].is_set() + call[2].is_set());
 }
 
 // Operands: self, weight_decay, momentum, nesterov.
@@ -17,7 +17,7 @@ void sgd(const Call& call, Cost& cost) {
 }
 
 void adagrad(const Call& call, Cost& cost) {
-  cost.other_flops = call[0].elements() * (8 + call[1].is_set());
+  cost.other_flops = call[0].elements() * (kAdagradFlops + call[1].is_set());
 }
 
 // The schemas mark the gradients as written, but that only happens when they are unscaled.

@@ -63,7 +63,7 @@ void EventQueue::poll(bool is_final) {
     // Acquire: pairs with the release in add().
     const std::uint64_t begin = read_.load(), end = published_.load(std::memory_order_acquire);
     const Tick now = clock::now();
-    const std::uint64_t ready = count_ready(begin, end);
+    const std::uint64_t ready = end_of_ready(begin, end);
     const bool has_backlog = ready != end && note_pending(at(next_with_event(ready)), now);
     subtract(begin, ready);
     const bool has_waited = ready == begin ? waits_for_host() : charge(begin, ready);
@@ -83,7 +83,7 @@ std::uint64_t EventQueue::next_with_event(std::uint64_t index) const {
 
 // Returns the index after the last finished event. A stream completes its events in order, so a
 // binary search finds it. The first probe is the oldest event, which settles a long backlog.
-std::uint64_t EventQueue::count_ready(std::uint64_t begin, std::uint64_t end) {
+std::uint64_t EventQueue::end_of_ready(std::uint64_t begin, std::uint64_t end) {
   for (std::uint64_t middle = begin; begin < end; middle = begin + (end - begin) / 2) {
     const std::uint64_t probed = next_with_event(middle);
     device_.is_ready(at(probed).event, stream_.device) ? begin = probed + 1 : end = middle;

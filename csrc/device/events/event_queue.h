@@ -51,7 +51,7 @@ class EventQueue {
   Mark& at(std::uint64_t index) const { return marks_[index % capacity_]; }
   std::uint64_t reusable() const;
   std::uint64_t next_with_event(std::uint64_t index) const;
-  std::uint64_t count_ready(std::uint64_t begin, std::uint64_t end);
+  std::uint64_t end_of_ready(std::uint64_t begin, std::uint64_t end);
   bool note_pending(Mark& mark, Tick now);
   void subtract(std::uint64_t begin, std::uint64_t end);
   bool charge(std::uint64_t begin, std::uint64_t end);

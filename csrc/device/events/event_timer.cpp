@@ -20,7 +20,7 @@ constexpr std::uint64_t kCheckPeriod = 4093, kCheckedMarks = 128;
 
 // An op loses its event once this many of its calls were brief. Some of those calls keep theirs,
 // since the lead is measured from the events that find the stream idle.
-constexpr std::uint32_t kLeastBriefCalls = 4, kBriefOpsForAnEvent = 17;
+constexpr std::uint32_t kLeastBriefCalls = 4, kBriefOpsPerEvent = 17;
 
 }  // namespace
 
@@ -141,7 +141,7 @@ void EventTimer::end_op(Ticket ticket, Row& row, std::uint64_t bytes, Tick now) 
   Track& track = *reinterpret_cast<Track*>(ticket);
   is_in_op_ = false;
   bytes = std::max<std::uint64_t>(bytes, 1);
-  const bool has_event = !is_brief(track, row, bytes) || ++brief_ops_ % kBriefOpsForAnEvent == 0;
+  const bool has_event = !is_brief(track, row, bytes) || ++brief_ops_ % kBriefOpsPerEvent == 0;
   const Interval interval = has_event ? Interval::op : Interval::brief_op;
   mark(track, {.interval = interval, .row = &row, .began = began_, .bytes = bytes});
   if (owner_) open_span(track.queue.stream(), now, true);

@@ -22,7 +22,7 @@ constexpr std::size_t kMostBuffers = 64;
 
 constexpr std::uint32_t kRecordKinds[] = {activity::kKernel, activity::kCopy, activity::kPeerCopy,
                                           activity::kFill, activity::kLink};
-constexpr std::uint32_t kMostCalls = 2000;
+constexpr std::uint32_t kMostCallbackIds = 2000;
 
 template <class T>
 T field(const std::uint8_t* record, std::size_t offset) {
@@ -114,7 +114,7 @@ std::string Cupti::load() {
   // Launch calls are found by name, so that entry points newer than this code are included.
   const auto launch_calls = [&](std::uint32_t domain) {
     std::vector<std::uint32_t> ids;
-    for (std::uint32_t id = 1; id < kMostCalls; ++id) {
+    for (std::uint32_t id = 1; id < kMostCallbackIds; ++id) {
       const char* name = nullptr;
       if (call_.callback_name(domain, id, &name) == 0 && name && launches_work(name))
         ids.push_back(id);

@@ -28,6 +28,8 @@ class KernelSource final : public TimeSource {
   void end_step() override { events_.end_step(); }
   void stop() override;
   void for_each_stream(const std::function<void(const StreamId&)>& visit) override;
+  void collect() override { events_.collect(); }
+  const Row* oldest_unfinished() override { return events_.oldest_unfinished(); }
   std::uint64_t unfinished() override { return events_.unfinished(); }
   std::uint64_t drain() override;
   void give_way(const std::string& reason) override;

@@ -27,11 +27,6 @@ using namespace flopsx;
 
 namespace {
 
-py::object own(PyObject* object) {
-  if (!object) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(object);
-}
-
 std::optional<cost::Cost> to_cost(const py::object& triple) {
   if (triple.is_none()) return std::nullopt;
   cost::Cost cost;
@@ -41,7 +36,8 @@ std::optional<cost::Cost> to_cost(const py::object& triple) {
 
 // A name may hold lone surrogates, as a file name does if it is not UTF-8.
 OpId op_named(const py::str& name) {
-  return op_id(py::bytes(own(PyUnicode_AsEncodedString(name.ptr(), "utf-8", "surrogatepass"))));
+  return op_id(
+      py::bytes(steal_or_throw(PyUnicode_AsEncodedString(name.ptr(), "utf-8", "surrogatepass"))));
 }
 
 // The address of the C++ object behind one of torch's pybind11 objects. For any other object the
@@ -101,11 +97,6 @@ void bind_recording(py::module_& module) {
       .def("steps_used", [](const Recording& self,
                             std::size_t parameter) { return self.gradients.steps_used(parameter); })
       .def("optimizer_steps", [](const Recording& self) { return self.optimizer_steps.load(); })
-      .def("snapshot",
-           [](const Recording& self) {
-             Route::settle_all();
-             return own(to_python(Snapshot(self)));
-           })
       .def(
           "drain",
           [](Recording& self) {
@@ -145,7 +136,7 @@ bool tell_range_listener(SiteNumber site, Token token) {
       PyObject_CallFunction(range_listener, "IK", site, static_cast<unsigned long long>(token));
   const bool is_handled = answer == Py_True;
   Py_XDECREF(answer);
-  if (PyErr_Occurred()) settle_error();
+  if (PyErr_Occurred()) clear_or_defer_error();
   PyGILState_Release(gil);
   return is_handled;
 }
@@ -169,7 +160,7 @@ void bind_guards(py::module_& module) {
       const py::error_scope pending;
       lock.attr("release")();
     }
-    return own(result);
+    return steal_or_throw(result);
   });
   module.def("guarded_method", [](const py::function& method, const py::function& on_failure) {
     const py::cpp_function call([=](const py::args& arguments) {
@@ -180,7 +171,7 @@ void bind_guards(py::module_& module) {
         throw;
       }
     });
-    return own(PyInstanceMethod_New(call.ptr()));
+    return steal_or_throw(PyInstanceMethod_New(call.ptr()));
   });
 }
 

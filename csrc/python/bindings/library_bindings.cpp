@@ -150,7 +150,7 @@ void bind_libraries(py::module_& module) {
       .def("call", &FunctionTap::call);
   module.def("would_count_op", [] {
     const ThreadState& state = ThreadState::current();
-    return state.armed() && !state.in_claimed_op && !state.muted;
+    return state.observes_ops();
   });
   module.def("is_in_any_region", [] { return open_regions(ThreadState::current()) != kOutside; });
   module.def("is_in_region", [](SiteNumber site) {

@@ -2,6 +2,7 @@
 
 #include "core/vtable_override.h"
 #include "python/bindings/parts.h"
+#include "python/output_shapes.h"
 #include "torch/memory/accelerators.h"
 #include "torch/memory/allocators.h"
 #include "torch/memory/following.h"
@@ -14,10 +15,9 @@ namespace {
 
 using namespace memory;
 
-c10::TensorImpl* tensor_of(py::handle tensor) {
-  static PyObject* const address = PyUnicode_InternFromString("_cdata");
-  return reinterpret_cast<c10::TensorImpl*>(
-      tensor.attr(py::handle(address)).cast<std::uintptr_t>());
+c10::TensorImpl* required_tensor(py::handle value) {
+  if (c10::TensorImpl* tensor = tensor_of(value.ptr())) return tensor;
+  throw py::type_error("expected a tensor");
 }
 
 // Assigns the tensor of each (holder, tensor) pair to its holder. The list keeps the tensors alive.
@@ -26,7 +26,7 @@ std::vector<std::pair<Holder, Holder>> hold_all(Follower& self, int use, const p
   std::vector<std::pair<Holder, c10::TensorImpl*>> tensors;
   for (const py::handle each : pairs) {
     const auto pair = py::reinterpret_borrow<py::tuple>(each);
-    tensors.emplace_back(pair[0].cast<Holder>(), tensor_of(pair[1]));
+    tensors.emplace_back(pair[0].cast<Holder>(), required_tensor(pair[1]));
   }
   return self.locked([&](Ledger& ledger) {
     std::vector<std::pair<Holder, Holder>> shared;
@@ -88,7 +88,7 @@ void bind_memory(py::module_& module) {
            })
       .def("note_use",
            [](Follower& self, const py::list& tensors, bool are_new) {
-             for (const py::handle each : tensors) note_use(self, *tensor_of(each), are_new);
+             for (const py::handle each : tensors) note_use(self, *required_tensor(each), are_new);
            })
       .def("name_modules",
            [](Follower& self, const std::vector<std::pair<Address, SiteNumber>>& sites) {
@@ -107,7 +107,7 @@ void bind_memory(py::module_& module) {
       });
   memory.def("listen_on_this_thread", listen_on_this_thread);
   memory.def("resize_on_meta", [](py::handle tensor, std::size_t size) {
-    resize_on_meta(*tensor_of(tensor)->storage().unsafeGetStorageImpl(), size);
+    resize_on_meta(*required_tensor(tensor)->storage().unsafeGetStorageImpl(), size);
   });
   memory.def("leave_slot", leave_slot);
   memory.def("is_in_any_slot", is_in_any_slot);

@@ -58,8 +58,8 @@ py::dict slow_step(const Step& step, const Reading& reading) {
                   "host_seconds"_a = step.host_seconds - usual.host_seconds,
                   "loading"_a = step.loading - usual.loading,
                   "collecting"_a = step.collecting - usual.collecting,
-                  "compiling"_a = step.compiling - usual.compiling, "losses"_a = slowdowns,
-                  "device_loss"_a =
+                  "compiling"_a = step.compiling - usual.compiling, "slowdowns"_a = slowdowns,
+                  "device_slowdown"_a =
                       on_device ? py::object(slowdown_to_python(on_device->key, on_device->seconds))
                                 : py::none());
 }
@@ -161,11 +161,8 @@ void bind_steps(py::module_& module) {
         Route::settle_all();
         return KeptSnapshot{recording, Snapshot(*recording)};
       }))
-      .def("columns", [](const KeptSnapshot& self) {
-        PyObject* columns = to_python(self.snapshot);
-        if (!columns) throw py::error_already_set();
-        return py::reinterpret_steal<py::object>(columns);
-      });
+      .def("columns",
+           [](const KeptSnapshot& self) { return steal_or_throw(to_python(self.snapshot)); });
 
   module.def("has_run_backward", [](const Recording& recording) {
     return engine_calls_so_far() != recording.backward.calls_before;

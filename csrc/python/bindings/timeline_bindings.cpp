@@ -25,14 +25,9 @@ std::optional<SiteNumber> ask_for_region(std::string_view name) {
   std::optional<SiteNumber> site;
   if (answer && PyLong_Check(answer)) site = PyLong_AsUnsignedLongMask(answer);
   Py_XDECREF(answer);
-  if (PyErr_Occurred()) settle_error();
+  if (PyErr_Occurred()) clear_or_defer_error();
   PyGILState_Release(gil);
   return site;
-}
-
-py::object taken(PyObject* object) {
-  if (!object) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(object);
 }
 
 // Turns kept steps into Python values, with times in nanoseconds since `origin`.
@@ -44,7 +39,7 @@ class Listing {
     return static_cast<double>(static_cast<std::int64_t>(tick - origin_)) * seconds_per_tick_;
   }
 
-  // flopsx/capture/timeline/recorder.py names the fields.
+  // flopsx/capture/timeline/tracks.py names the fields.
   py::tuple step(const TracedStep& step, bool is_slowest) {
     py::list on_host, on_streams;
     for (const HostWork& work : step.on_host) {
@@ -54,8 +49,8 @@ class Listing {
     for (const StreamWork& work : step.on_streams) {
       const double start = seconds_at(step.start.host) + step.offset_of(work, seconds_per_tick_);
       on_streams.append(py::make_tuple(std::llround(start * 1e9), work.nanoseconds,
-                                       number(work.row), taken(op_name(work.kernel)), work.device,
-                                       work.stream));
+                                       number(work.row), steal_or_throw(op_name(work.kernel)),
+                                       work.device, work.stream));
     }
     return py::make_tuple(step.index, at(step.start.host), at(step.end.host), is_slowest,
                           step.dropped, on_host, on_streams);
@@ -67,7 +62,8 @@ class Listing {
     py::dict found;
     table.for_each([&](const Key& key, const Row& row) {
       if (!rows_.contains(&row)) return;
-      found[py::int_(reinterpret_cast<std::uintptr_t>(&row))] = taken(to_python(key, row.shapes));
+      found[py::int_(reinterpret_cast<std::uintptr_t>(&row))] =
+          steal_or_throw(to_python(key, row.shapes));
     });
     return found;
   }

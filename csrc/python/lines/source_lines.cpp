@@ -5,7 +5,7 @@ namespace {
 
 // A program may generate code without end, and a stack that is read in flux may have a loop.
 constexpr std::size_t kMostCodes = 1 << 14, kMostLines = 1 << 16, kMostFrames = 1024;
-constexpr std::size_t kMostBeyond = 16, kUsesToACheck = 16;
+constexpr std::size_t kMostBeyond = 16, kUsesPerCheck = 16;
 constexpr std::size_t kGeneratedNameLength = 55;  // Inductor names a file "c", a hash and ".py"
 
 }  // namespace
@@ -34,7 +34,7 @@ SourceLines::Known* SourceLines::known(const FrameReader& reader, const void* ad
                                        Kind least_checked) {
   const auto found = codes_.find(address);
   if (found != codes_.end() && found->second.kind < least_checked &&
-      ++found->second.unchecked_uses % kUsesToACheck) {
+      ++found->second.unchecked_uses % kUsesPerCheck) {
     return &found->second;
   }
   const auto identity = reader.identity_of(address);

@@ -59,7 +59,9 @@ PyObject* watched(PyObject* self, PyObject* arguments, Keywords... keywords) {
   is_reading = true;
   const auto done = c10::make_scope_exit([] { is_reading = false; });
   PyObject* result = original(self, arguments, keywords...);
-  if (result) note_method(kMethod, self, result, (static_cast<PyObject*>(nullptr), ..., keywords));
+  PyObject* given = nullptr;
+  ((given = keywords), ...);
+  if (result) note_method(kMethod, self, result, given);
   return result;
 }
 

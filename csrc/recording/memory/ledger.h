@@ -87,9 +87,9 @@ struct Owner {
   ScopeId scope = kOutside;
   Phase phase = Phase::forward;
   bool is_skipped = false;  // as in Origin
+  std::uint64_t key = 0;
   // The owners that allocated and freed next, the last time. They likely will again, so they are
   // prefetched.
-  std::uint64_t key = 0;
   Owner* next_to_allocate = nullptr;
   Owner* next_to_free = nullptr;
   alignas(64) ByUse live{};

@@ -8,7 +8,7 @@
 namespace flopsx {
 namespace {
 
-constexpr std::size_t kPairsForAnUpdate = 8, kMostPairs = 512;
+constexpr std::size_t kPairsPerUpdate = 8, kMostPairs = 512;
 // This share of the pairs is left out at each end, since a stall may hit either step.
 constexpr double kTrimmed = 0.2;
 constexpr double kLargestFixedShare = 0.02, kStepsAveraged = 32;
@@ -30,7 +30,7 @@ void ObservationCost::add(const StepFacts& step) {
   if (plain <= 0) return;
   ratios_.resize(std::min<std::size_t>(pairs_ + 1, kMostPairs));
   ratios_[pairs_++ % kMostPairs] = static_cast<float>(std::log(step.seconds / plain));
-  if (pairs_ % kPairsForAnUpdate == 0) update();
+  if (pairs_ % kPairsPerUpdate == 0) update();
 }
 
 // The error of a trimmed mean follows from the variance of the values, with those that were trimmed

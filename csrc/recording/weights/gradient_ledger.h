@@ -16,10 +16,13 @@ class GradientLedger {
  public:
   using Cursor = InsertOnlyMap<std::atomic<bool>>::Cursor;
 
-  // Any thread may call these two.
-  void note_gradient(std::uintptr_t address) { note(received_.find({address, 0})); }
+  // Any thread may call this.
   void note_gradient(std::uintptr_t address, Cursor& cursor) {
-    note(received_.find({address, 0}, cursor));
+    std::atomic<bool>* received = received_.find({address, 0}, cursor);
+    if (!received) return;
+    // Relaxed: backward has returned, and so synchronized, by the time that a step ends.
+    received->store(true, std::memory_order_relaxed);
+    any_received_.store(true, std::memory_order_relaxed);
   }
 
   // The other methods are for one thread at a time. watch() returns the parameter's number.
@@ -33,13 +36,6 @@ class GradientLedger {
   std::uint64_t steps_used(std::size_t parameter) const;
 
  private:
-  void note(std::atomic<bool>* received) {
-    if (!received) return;
-    // Relaxed: backward has returned, and so synchronized, by the time that a step ends.
-    received->store(true, std::memory_order_relaxed);
-    any_received_.store(true, std::memory_order_relaxed);
-  }
-
   struct Parameter {
     bool has_gradient() const { return received->load(std::memory_order_relaxed); }
 

@@ -21,9 +21,11 @@ VtableOverride<Engine> engine_override;
 std::atomic<int> passes_creating_graphs{0};
 std::atomic<std::uint64_t> engine_calls{0};
 
+// `Rest` are the parameters that newer releases of torch have added.
+template <class... Rest>
 variable_list execute(Engine* engine, const edge_list& roots, const variable_list& inputs,
-                      bool keep_graph, bool create_graph, bool accumulate,
-                      const edge_list& outputs) {
+                      bool keep_graph, bool create_graph, bool accumulate, const edge_list& outputs,
+                      Rest... rest) {
   passes_creating_graphs += create_graph;
   ++engine_calls;
   ThreadState& caller = ThreadState::current();
@@ -40,8 +42,20 @@ variable_list execute(Engine* engine, const edge_list& roots, const variable_lis
     }
     leave(outer);
   });
-  return engine_override.original(&Engine::execute, execute)(engine, roots, inputs, keep_graph,
-                                                             create_graph, accumulate, outputs);
+  const auto original = engine_override.original(&Engine::execute, execute<Rest...>);
+  return original(engine, roots, inputs, keep_graph, create_graph, accumulate, outputs, rest...);
+}
+
+template <class... Rest>
+auto replacement_for(variable_list (Engine::*)(const edge_list&, const variable_list&, bool, bool,
+                                               bool, const edge_list&, Rest...)) {
+  return &execute<Rest...>;
+}
+
+template <class Hooks>
+std::optional<c10::SafePyObject> unpack_hook_of(const Hooks& hooks) {
+  if constexpr (requires { hooks.retrieve_unpack_hook(); }) return hooks.retrieve_unpack_hook();
+  return std::nullopt;
 }
 
 // Unpacking may take long, as when it fetches an offloaded tensor, and comes before the node's op.
@@ -61,6 +75,9 @@ class ObservedHooks final : public SavedVariableHooks {
     return hooks_->retrieve_unpack_hook_data();
   }
 
+  // This overrides a method that only newer releases of torch have.
+  std::optional<c10::SafePyObject> retrieve_unpack_hook() const { return unpack_hook_of(*hooks_); }
+
  private:
   const std::unique_ptr<SavedVariableHooks> hooks_;
 };
@@ -74,7 +91,7 @@ class ObservedHooks final : public SavedVariableHooks {
 template <class Op>
 [[gnu::hot]] at::Tensor note_arrival(c10::DispatchKeySet keys, const at::Tensor& gradient) {
   ThreadState& state = ThreadState::current();
-  if (state.armed() && !state.in_claimed_op && !state.muted) {
+  if (state.observes_ops()) {
     follow_backward(state, task_of(state));
   }
   return Op::redispatch(keys_below_tap(keys), gradient);
@@ -90,7 +107,7 @@ c10::KernelFunction arrival_tap() {
 void watch_engine(bool on) {
   Engine& engine = Engine::get_default_engine();
   if (!on) return engine_override.uninstall(engine);
-  engine_override.install(engine, {{&Engine::execute, execute},
+  engine_override.install(engine, {{&Engine::execute, replacement_for(&Engine::execute)},
                                    {&Engine::get_default_saved_variable_hooks, saved_hooks}});
 }
 
@@ -101,7 +118,7 @@ bool is_creating_graph() { return passes_creating_graphs.load() != 0; }
 Token enter_node_code() {
   if (!is_armed() || current_backward_task() == kNoTask) return 0;
   ThreadState& state = ThreadState::current();
-  if (!state.armed() || state.muted || state.in_claimed_op) return 0;
+  if (!state.observes_ops()) return 0;
   Frame frame = continuing_frame(state);
   // Within another frame, such as a region, the code is already where it belongs.
   return state.thread_recording->stack.top().follows_nodes ? enter(state, frame) : 0;

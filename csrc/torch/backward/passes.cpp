@@ -21,7 +21,7 @@ constexpr double kLongSilenceSeconds = 100e-6;
 
 // Searching the graph for hooks and C++ functions takes about 50 ns a node. It is done for one pass
 // in this many, for a silence that dwarfs that cost, and for every pass once any have been found.
-constexpr std::uint32_t kPassesForASearch = 16;
+constexpr std::uint32_t kPassesPerSearch = 16;
 constexpr double kSilenceForASearch = 1e-3;
 
 Row& account_of(ThreadState& state, ScopeId scope) {
@@ -133,7 +133,7 @@ void end_pass(std::uint64_t token) {
 }
 
 void search_now_and_then(BackwardThreads& threads, int task) {
-  if (threads.has_cpp_functions || threads.passes++ % kPassesForASearch != 0) return;
+  if (threads.has_cpp_functions || threads.passes++ % kPassesPerSearch != 0) return;
   const auto is_cpp = [](const Node* each) { return is_cpp_function(*each); };
   if (std::ranges::any_of(search_graph(threads, task), is_cpp)) threads.has_cpp_functions = true;
 }

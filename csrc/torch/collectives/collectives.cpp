@@ -122,8 +122,8 @@ class OpenFrame {
   Token token_;
 };
 
-bool is_observed(ThreadState& state) {
-  return state.armed() && !state.muted && !state.in_claimed_op && !is_in_fake_kernel() &&
+bool observes_collectives(ThreadState& state) {
+  return state.observes_ops() && !is_in_fake_kernel() &&
          !state.thread_recording->capture.is_capturing();
 }
 
@@ -167,7 +167,7 @@ void time_wait_at_end_of_backward(const void* work) {
   if (!leaf_of(current_node()) || current_backward_task() == kNoTask) return;
   torch::autograd::Engine::get_default_engine().queue_callback([work] {
     ThreadState& state = ThreadState::current();
-    if (!is_observed(state)) return;
+    if (!observes_collectives(state)) return;
     const auto launch = launches.find(work, state.epoch(), /*forget=*/true);
     if (!launch) return;
     // If a callback in between throws, the frame closes when this callback is destroyed.
@@ -266,7 +266,7 @@ class CollectiveTap final : public c10::OperatorKernel {
     // A back end may build one collective out of others.
     state.in_collective |= is_logged;
     const auto done = c10::make_scope_exit([&] { state.in_collective &= !is_logged; });
-    if (!is_observed(state)) return run();
+    if (!observes_collectives(state)) return run();
 
     const c10::FunctionSchema& schema = op.schema();
     const auto arguments = torch::jit::last(*stack, schema.arguments().size());
@@ -366,7 +366,7 @@ std::optional<c10::KernelFunction> collective_tap(const c10::OperatorName& name)
 
 Token enter_on_behalf(ScopeId scope) {
   ThreadState& state = ThreadState::current();
-  if (!state.armed() || state.muted) return 0;
+  if (!state.observes()) return 0;
   Frame frame = continuing_frame(state);
   if (frame.place.scope == scope) return 0;
   frame.place.scope = state.recording()->scopes.during(scope, frame.place.regions);
@@ -375,13 +375,13 @@ Token enter_on_behalf(ScopeId scope) {
 
 Token enter_wait(const void* work) {
   ThreadState& state = ThreadState::current();
-  if (!is_observed(state)) return 0;
+  if (!observes_collectives(state)) return 0;
   return enter_wait_for(launches.find(work, state.epoch(), /*forget=*/true));
 }
 
 Token enter_wait_in_scope() {
   ThreadState& state = ThreadState::current();
-  if (!is_observed(state) || state.thread_recording->stack.top().communicates) return 0;
+  if (!observes_collectives(state) || state.thread_recording->stack.top().communicates) return 0;
   const SiteNumber module =
       state.recording()->scopes.innermost_module(continuing_frame(state).place.scope);
   return enter_wait_for(
@@ -391,13 +391,13 @@ Token enter_wait_in_scope() {
 Token enter_broadcasts(std::int64_t group_size, const std::string& group_name) {
   static const OpId broadcast = op_id("broadcast");
   ThreadState& state = ThreadState::current();
-  if (!is_observed(state)) return 0;
+  if (!observes_collectives(state)) return 0;
   return enter_launch(state, launch_here(state, broadcast, group_size, group_name));
 }
 
 Token enter_coalesced() {
   ThreadState& state = ThreadState::current();
-  if (!is_observed(state) || last_launch.epoch != state.epoch()) return 0;
+  if (!observes_collectives(state) || last_launch.epoch != state.epoch()) return 0;
   return enter_launch(state, last_launch);
 }
 

@@ -24,10 +24,6 @@ struct LastBackward {
 thread_local LastBackward last_backward;
 std::atomic<bool> has_run_backward{false};  // spares eager programs the thread-local
 
-bool is_observed(const ThreadState& state) {
-  return state.armed() && !state.muted && !state.in_claimed_op;
-}
-
 std::unordered_set<Route*>& tallying() {
   static auto& routes = *new std::unordered_set<Route*>;
   return routes;
@@ -56,7 +52,7 @@ std::optional<ScopeId> scope_of_compiled_leaf(const Recording& recording, int ta
 
 std::optional<Place> observed_place() {
   ThreadState& state = ThreadState::current();
-  if (!is_observed(state)) return std::nullopt;
+  if (!state.observes_ops()) return std::nullopt;
   return continuing_frame(state).place;
 }
 
@@ -93,7 +89,7 @@ GeneratedRun::GeneratedRun(Route& route, std::shared_ptr<const ShareCosts> costs
   if (state.recording() != route.recording.get() || !state.thread_recording) return;
   current_run = this;
   frame_.token = state.thread_recording->stack.new_token();
-  is_observed_ = is_observed(state);
+  is_observed_ = state.observes_ops();
   if (!is_observed_) return;
   const Frame around = continuing_frame(state);
   frame_.place = around.place;
@@ -151,7 +147,7 @@ void GeneratedRun::release_ops(ThreadState& state) {
   index_ = index;
   release_ops(state);
   if (index >= route_.calls.size() || state.recording() != route_.recording.get() ||
-      !is_observed(state)) [[unlikely]] {
+      !state.observes_ops()) [[unlikely]] {
     return end_call();
   }
   ScopeStack& stack = state.thread_recording->stack;

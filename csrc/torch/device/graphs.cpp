@@ -6,7 +6,7 @@ namespace flopsx {
 
 std::shared_ptr<CapturedGraph> begin_capture(bool follows_nodes) {
   ThreadState& state = ThreadState::current();
-  if (!state.armed() || state.muted) return nullptr;
+  if (!state.observes()) return nullptr;
   const auto stream = state.thread_recording->capture.likely_target().captured_stream;
   if (!stream) return nullptr;
   const Place place = continuing_frame(state).place;

@@ -9,7 +9,7 @@ namespace flopsx {
 inline Token enter_stream_wait() {
   ThreadState& state = ThreadState::current();
   // Within an op or a collective, the wait is part of that call's time.
-  if (!state.armed() || state.muted || state.in_claimed_op) return 0;
+  if (!state.observes_ops()) return 0;
   if (state.thread_recording->stack.top().communicates) return 0;
   Frame frame = continuing_frame(state);
   frame.spans_device = false;

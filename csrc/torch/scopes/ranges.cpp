@@ -22,7 +22,7 @@ Token token_of_range(const c10::IValue& range) {
 }
 
 void enter_optimizer(ThreadState& state, Token token, bool is_step) {
-  if (!state.armed() || state.muted) return;
+  if (!state.observes()) return;
   if (is_step) state.recording()->optimizer_steps.add(1);
   Frame frame = continuing_frame(state);
   frame.token = token;

@@ -6,7 +6,7 @@
 namespace flopsx {
 
 inline bool counts_reads(const ThreadState& state) {
-  return state.armed() && !state.muted && state.recording()->lines;
+  return state.observes() && state.recording()->lines;
 }
 
 [[gnu::noinline]] inline void note_read(const ThreadState& state, bool is_on_device) {

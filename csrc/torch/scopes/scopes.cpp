@@ -159,13 +159,13 @@ void set_excluded(SiteNumber region, bool on) {
 
 std::optional<ScopeId> current_scope() {
   ThreadState& state = ThreadState::current();
-  if (!state.armed() || state.muted) return std::nullopt;
+  if (!state.observes()) return std::nullopt;
   return continuing_frame(state).place.scope;
 }
 
 Token enter_recompute(ScopeId scope) {
   ThreadState& state = ThreadState::current();
-  if (!state.armed() || state.muted) return 0;
+  if (!state.observes()) return 0;
   Frame frame = continuing_frame(state);
   frame.place.scope = state.recording()->scopes.during(scope, frame.place.regions);
   frame.place.phase = Phase::recompute;
@@ -175,7 +175,7 @@ Token enter_recompute(ScopeId scope) {
 
 Token enter_opaque(OpId op, const std::optional<cost::Cost>& declared) {
   ThreadState& state = ThreadState::current();
-  if (!state.armed() || state.muted || state.in_claimed_op) return 0;
+  if (!state.observes_ops()) return 0;
   Recording& recording = *state.recording();
   Table* table =
       state.thread_recording->capture.is_capturing() ? capturing_table(state) : &recording.table;

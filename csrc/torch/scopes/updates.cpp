@@ -77,7 +77,7 @@ bool is_amid_update(ThreadState& state) {
 
 Token enter_update() {
   ThreadState& state = ThreadState::current();
-  if (!state.armed() || state.muted) return 0;
+  if (!state.observes()) return 0;
   Frame frame = continuing_frame(state);
   frame.place.phase = Phase::optimizer;
   frame.forward_under_grad = true;

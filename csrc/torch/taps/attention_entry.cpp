@@ -23,10 +23,10 @@ bool is_being_traced() {
          });
 }
 
-bool is_observed() {
+bool observes_attention() {
   if (!is_armed()) return false;
   const ThreadState& state = ThreadState::current();
-  return state.armed() && !state.in_claimed_op && !state.muted && !is_being_traced();
+  return state.observes_ops() && !is_being_traced();
 }
 
 // Checkpointing requires a recomputation to save what the forward pass saved, even if observation
@@ -34,7 +34,7 @@ bool is_observed() {
 bool should_fuse_on_meta() {
   constinit thread_local bool fused_in_forward = false;
   if (current_backward_task() != kNoTask) return fused_in_forward && !is_being_traced();
-  return fused_in_forward = is_observed();
+  return fused_in_forward = observes_attention();
 }
 
 at::Tensor enter_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -47,7 +47,7 @@ at::Tensor enter_attention(const at::Tensor& query, const at::Tensor& key, const
   if (!is_armed()) return call.as_torch_does();
   const std::uint64_t noted = masks_noted;
   at::Tensor output = call.as_torch_does();
-  if ((causal || call.has_mask()) && masks_noted == noted && is_observed()) {
+  if ((causal || call.has_mask()) && masks_noted == noted && observes_attention()) {
     Recording& recording = *ThreadState::current().recording();
     if (recording.counts_ops) recording.unknown_masks.add(1);
   }

@@ -214,7 +214,7 @@ void OpCall::use(const LengthTensors& lengths) {
 }
 
 [[gnu::hot, gnu::flatten]] bool OpCall::repeat() {
-  if (!is_observed()) [[unlikely]] {
+  if (!is_same_epoch()) [[unlikely]] {
     return true;
   }
   if (captured_ || (Tap::has_any_replaced_rule.load(std::memory_order_relaxed) &&

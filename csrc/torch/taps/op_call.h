@@ -49,7 +49,7 @@ class OpCall {
   OpCall(const OpCall&) = delete;
   OpCall& operator=(const OpCall&) = delete;
 
-  bool is_wanted() const { return state_.armed() && !state_.in_claimed_op && !state_.muted; }
+  bool is_wanted() const { return state_.observes_ops(); }
 
   // False if the op is to run without being counted.
   bool begin(c10::DispatchKeySet keys, const Survey& survey);
@@ -66,7 +66,7 @@ class OpCall {
   // False if the profile stopped while the op ran.
   bool stop() {
     read_clock();
-    return is_observed();
+    return is_same_epoch();
   }
 
   // A typed tap calls read_clock(), fills in `signature`, and calls count() only if repeat() does
@@ -81,7 +81,7 @@ class OpCall {
   Signature signature;
 
  private:
-  bool is_observed() const { return state_.is_current() && state_.epoch() == epoch_; }
+  bool is_same_epoch() const { return state_.is_current() && state_.epoch() == epoch_; }
   bool begin_on_device(c10::Device device);
   void count_captured(const cost::Call& call, unsigned shaped, const cost::Cost& cost);
   bool begin_frame(bool uncounted, SiteNumber owner, const Survey& survey);

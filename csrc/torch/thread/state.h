@@ -52,6 +52,8 @@ class ThreadState {
   bool is_current() const { return epoch_ == observer_epoch.load(std::memory_order_relaxed); }
   std::uint32_t epoch() const { return epoch_; }
   bool armed() const { return epoch_ & 1; }
+  bool observes() const { return armed() && !muted; }
+  bool observes_ops() const { return armed() && !in_claimed_op && !muted; }
 
   // torch's thread-local state, without the look-up.
   bool has_grad_mode() const { return autograd_.get_grad_mode(); }

@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from functools import cached_property
 
-from flopsx.analysis.op_groups import describe_ops, grouped, module_of, slowest_first, sum_by_key
+from flopsx.analysis.op_groups import describe_ops, module_of, slowest_first
 from flopsx.analysis.roofline import Roofline
+from flopsx.result.grouping import grouped, sum_by_key
 from flopsx.result.metrics import device_seconds_of
 from flopsx.result.op import Op
 from flopsx.result.parts.lines import Line, OpLine, by_line, describe_line
-from flopsx.result.profile import ProfileData
+from flopsx.result.profile import ProfileData, rank_count, steps_of_all_ranks
 from flopsx.units import block_pattern, describe_seconds, where
 
 COMPILED = ("inductor::", "kernel::triton_")
@@ -20,25 +21,26 @@ class Evidence:
     """A profile, with the totals and indexes that the searches for findings share.
 
     `wall` and `steps` are summed over the ranks, as a merged profile's times are. `wall` is 0 if
-    nothing was timed. `ops` are those that ran on the main device, outside the optimizer. `ops_in`
-    has all ops by module, and `waits_in` the waits for other ranks by module and phase.
+    nothing was timed, and `steady_wall` leaves out the stalls. `ops` are those that ran on the main
+    device, outside the optimizer. `ops_in` has all ops by module, and `waits_in` the waits for
+    other ranks by module and phase.
     """
 
     def __init__(
         self, profile: ProfileData, roofline: Roofline, wall: float | None, stalled: float = 0.0
     ) -> None:
         """`stalled` seconds are in `wall`, but have been taken out of the profile's other times."""
-        ranks = len(profile.job.ranks) if profile.job else 1
+        ranks = rank_count(profile)
         self.profile = profile
         self.roofline = roofline
         self.wall = (wall or 0.0) * ranks
         self.steady_wall = max(0.0, self.wall - stalled * ranks)
-        self.steps = max(1, profile.steps) * ranks
+        self.steps = steps_of_all_ranks(profile)
         self.on_device = device_seconds_of(profile.total.all_phases) is not None
         # Only kernel records measure how long the device waited for the host.
         whole = profile.total.all_phases
-        self.idle = None if whole.busy_seconds is None else whole.device_wait_seconds
-        self.marker = "record_function()" if profile.trace else "flopsx.region()"
+        self.device_idle_seconds = None if whole.busy_seconds is None else whole.device_wait_seconds
+        self.a_step = " a step" * (profile.steps > 1)  # follows a figure that is for one step
         self.garbage_seconds = profile.garbage_seconds or 0.0
         self.is_compiled = any(op.name.startswith(COMPILED) for op in profile.ops)
         self.types: dict[str | None, str] = {node.name: node.type for node in profile.modules}
@@ -46,26 +48,28 @@ class Evidence:
         self.ops = [
             op for op in profile.ops if op.phase != "optimizer" and roofline.is_on_device(op)
         ]
-        self.trains = any(op.phase == "backward" for op in profile.ops)
+        self.has_backward = any(op.phase == "backward" for op in profile.ops)
         self._op_lines = {each[:3]: each for each in profile.op_lines}
         self.waits_in = sum_by_key(
             ((row.module, row.phase), row.wait_seconds or 0.0) for row in profile.collectives
         )
 
     @property
-    def for_data(self) -> float:
+    def data_wait_seconds(self) -> float:
         """The time that is lost to data loading. A device with queued work loses nothing."""
         if not ((run := self.profile.run) and run.data):
             return 0.0
         seconds = self.steady_wall * run.data / run.in_steps
-        return seconds if self.idle is None else min(seconds, self.idle)
+        return (
+            seconds if self.device_idle_seconds is None else min(seconds, self.device_idle_seconds)
+        )
 
     def share(self, seconds: float) -> float:
         return min(1.0, seconds / self.wall)
 
-    def time(self, seconds: float) -> str:
+    def describe_time(self, seconds: float) -> str:
         """Describes a part of the wall time, as in "43% of the time (12.3 ms a step)"."""
-        each = describe_seconds(seconds / self.steps) + " a step" * (self.profile.steps > 1)
+        each = describe_seconds(seconds / self.steps) + self.a_step
         return f"{self.share(seconds):.0%} of the time ({each})"
 
     def type_of(self, ops: Iterable[Op]) -> str | None:
@@ -78,7 +82,7 @@ class Evidence:
         is_numbered = (block_pattern(module) or "").partition(".")[0] == "*"
         if module is None or not (with_type or is_numbered):
             return where(module)
-        kinds = [self.types[module]] if module in self.types else self._types_like[module]
+        kinds = [self.types[module]] if module in self.types else self._types_by_pattern[module]
         if len(set(kinds)) != 1:
             return where(module)
         if module == "*":
@@ -86,13 +90,13 @@ class Evidence:
         return f"{where(module)} ({kinds[0]})"
 
     @cached_property
-    def _types_like(self) -> defaultdict[str | None, list[str]]:
+    def _types_by_pattern(self) -> defaultdict[str | None, list[str]]:
         found = defaultdict(list)
         for name, kind in self.types.items():
             found[block_pattern(name)].append(kind)
         return found
 
-    def places(self, ops: Sequence[Op]) -> tuple[str | None, str]:
+    def locate(self, ops: Sequence[Op]) -> tuple[str | None, str]:
         """Returns the module with most of the ops' time, and a phrase for where they all ran."""
         by_place = slowest_first(ops, lambda op: block_pattern(op.module))
         module, at = module_of(by_place[0]), describe_line(self.line_of(by_place[0]))

@@ -1,14 +1,16 @@
 """Finds time within the model that goes to slow Python code, or to the overhead of small ops."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.findings.remedies import NOT_COMPILED, for_small_calls
-from flopsx.analysis.op_groups import grouped, has_ops, module_of, seconds_of, sum_by_key
+from flopsx.analysis.op_groups import has_ops, module_of, seconds_of
 from flopsx.result.cost import PHASES, by_phase
+from flopsx.result.grouping import grouped, sum_by_key
 from flopsx.result.node import Node
+from flopsx.result.op import Op
 from flopsx.result.parts.lines import describe_line
 from flopsx.units import block_pattern, describe_seconds, where
 
@@ -59,7 +61,7 @@ def slow_python(evidence: Evidence) -> Iterator[Finding]:
             line = evidence.main_line(lost, seconds)
             remedy = _AT_A_LINE if line else _IN_A_CLASS
             text = (
-                f"{kind}'s own code takes {evidence.time(seconds)} outside any op, {place}"
+                f"{kind}'s own code takes {evidence.describe_time(seconds)} outside any op, {place}"
                 f"{describe_line(line)}. {remedy}"
             )
             yield Finding("host", evidence.share(seconds), text, module, type=kind).at(line)
@@ -93,7 +95,7 @@ def small_calls(evidence: Evidence, slow: Iterable[Finding]) -> Iterator[Finding
     nodes = [node for node in evidence.profile.modules if node.type not in explained]
     lost = {node.name: evidence.roofline.host_seconds(node) for node in nodes}
     seconds = sum(lost.values())
-    least = _LEAST_OVERHEAD if evidence.idle is None else _LEAST_IDLE
+    least = _LEAST_OVERHEAD if evidence.device_idle_seconds is None else _LEAST_IDLE
     if seconds - evidence.garbage_seconds < least * evidence.wall:
         return
     module = _worst(nodes, lost)
@@ -101,12 +103,10 @@ def small_calls(evidence: Evidence, slow: Iterable[Finding]) -> Iterator[Finding
     subject = "Waiting for the host takes" if evidence.on_device else "Python and dispatch take"
     line = evidence.main_line(lost, seconds)
     place = evidence.where(module) + describe_line(line)
-    text = f"{subject} {evidence.time(seconds)} within the model, most of all {place}."
-    timed = ops if evidence.idle is None else [op for op in ops if op.kernel_seconds]
-    if calls := sum(op.calls for op in timed):
-        each = describe_seconds(seconds_of(timed) / calls)
-        unit = " a step" if evidence.profile.steps > 1 else ""
-        text += f" It makes {calls / evidence.steps:,.0f} op calls{unit}, of {each} on average."
+    text = f"{subject} {evidence.describe_time(seconds)} within the model, most of all {place}."
+    timed = ops if evidence.device_idle_seconds is None else [op for op in ops if op.kernel_seconds]
+    if any(op.calls for op in timed):
+        text += f" {_describe_calls(evidence, timed)}"
     reads = grouped((op for op in ops if op.name in _READS), lambda op: block_pattern(op.module))
     if evidence.on_device and reads:
         most = max(reads.values(), key=lambda group: sum(op.calls for op in group))
@@ -125,12 +125,12 @@ def small_calls(evidence: Evidence, slow: Iterable[Finding]) -> Iterator[Finding
 def idle_device(evidence: Evidence, found: Iterable[Finding]) -> Iterator[Finding]:
     """Finds a device that waits for the host where no module is known, as in some traces."""
     profile = evidence.profile
-    if evidence.idle is None or any(node.calls for node in profile.modules):
+    if evidence.device_idle_seconds is None or any(node.calls for node in profile.modules):
         return
     explained = {each.kind for each in found}
     phases = [each for each in PHASES if each not in explained]
     waits = {phase: getattr(profile.total, phase).device_wait_seconds for phase in phases}
-    for_data = evidence.for_data if "loading" in explained else 0.0
+    for_data = evidence.data_wait_seconds if "loading" in explained else 0.0
     waits["forward"] = max(0.0, waits["forward"] - for_data)
     if (seconds := sum(waits.values())) < _LEAST_IDLE * evidence.wall:
         return
@@ -140,7 +140,7 @@ def idle_device(evidence: Evidence, found: Iterable[Finding]) -> Iterator[Findin
     }
     region = max(in_regions, key=in_regions.__getitem__, default=None)
     region = region if region and 2 * in_regions[region] > waits[phase] else None
-    text = f"The GPU waits for the host {evidence.time(seconds)}"
+    text = f"The GPU waits for the host {evidence.describe_time(seconds)}"
     if any(not op.name.startswith("kernel::") for op in profile.ops):
         text += f", most of all in {f'the region {region} ({phase})' if region else phase}"
     text += f". {_cause_of_waiting(evidence, seconds)}"
@@ -156,11 +156,13 @@ def _cause_of_waiting(evidence: Evidence, seconds: float) -> str:
     calls = sum(op.calls for op in launching)
     if seconds > calls * _SLOW_CALL_SECONDS or seconds_of(launching) > calls * _LONG_KERNEL_SECONDS:
         return "That is more than its launches explain: look for Python code, I/O and waits."
-    unit = " a step" if evidence.profile.steps > 1 else ""
-    return (
-        f"It makes {calls / evidence.steps:,.0f} op calls{unit}, of "
-        f"{describe_seconds(seconds_of(launching) / calls)} on average. {for_small_calls(evidence)}"
-    )
+    return f"{_describe_calls(evidence, launching)} {for_small_calls(evidence)}"
+
+
+def _describe_calls(evidence: Evidence, ops: Sequence[Op]) -> str:
+    calls = sum(op.calls for op in ops)
+    count, each = calls / evidence.steps, describe_seconds(seconds_of(ops) / calls)
+    return f"It makes {count:,.0f} op calls{evidence.a_step}, of {each} on average."
 
 
 def _worst(nodes: Iterable[Node], lost: dict[str, float]) -> str:

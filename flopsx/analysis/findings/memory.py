@@ -48,7 +48,7 @@ def _failure(failure: OutOfMemory) -> str:
     if held := sum(failure.by_kind.values()):
         holders = (f"{describe_bytes(size)} {where(name)}" for name, size in failure.holders)
         text += f" {describe_bytes(held)} was held: {describe_kinds(failure.by_kind)}."
-        text += f" The most: {', '.join(holders)}."
+        text += f" Largest holders: {', '.join(holders)}."
     return text
 
 

@@ -22,15 +22,16 @@ def garbage(evidence: Evidence) -> Iterator[Finding]:
     if (seconds := evidence.garbage_seconds) >= _LEAST_GARBAGE * evidence.wall:
         line = evidence.main_line([None], 3 * seconds)  # only a call of gc.collect() has so much
         text = (
-            f"Python's garbage collection takes {evidence.time(seconds)}{describe_line(line)}. "
-            "Call gc.freeze() once the model and the data are set up, and gc.collect() less often."
+            f"Python's garbage collection takes {evidence.describe_time(seconds)}"
+            f"{describe_line(line)}. Call gc.freeze() once the model and the data are set up, "
+            "and gc.collect() less often."
         )
         yield Finding("garbage collection", evidence.share(seconds), text).at(line)
 
 
 def is_of_generate(evidence: Evidence, op: Op) -> bool:
     """In a job that only generates, the ops outside the model are those of generate() itself."""
-    return op.module is None and bool(evidence.profile.generation) and not evidence.trains
+    return op.module is None and bool(evidence.profile.generation) and not evidence.has_backward
 
 
 def outside(evidence: Evidence, reads: Sequence[Finding]) -> Iterator[Finding]:
@@ -38,14 +39,16 @@ def outside(evidence: Evidence, reads: Sequence[Finding]) -> Iterator[Finding]:
     profile, least = evidence.profile, _LEAST_OUTSIDE * evidence.wall
     if not any(node.calls for node in profile.modules):
         return
-    left = _seconds_outside(evidence) - evidence.garbage_seconds - evidence.for_data
+    left = _seconds_outside(evidence) - evidence.garbage_seconds - evidence.data_wait_seconds
     left -= sum(each.share for each in reads if each.module is None) * evidence.wall
 
     # A region may lie within a module. Those outside must fit into the total's own time.
     own = profile.total.own
     room = (own.all_phases.host_seconds or 0.0) - (own.optimizer.host_seconds or 0.0)
     waits = {
-        node.name: math.inf if evidence.idle is None else node.all_phases.device_wait_seconds
+        node.name: math.inf
+        if evidence.device_idle_seconds is None
+        else node.all_phases.device_wait_seconds
         for node in profile.regions
     }
     stages = _OF_GENERATE if profile.generation else ()
@@ -60,7 +63,7 @@ def outside(evidence: Evidence, reads: Sequence[Finding]) -> Iterator[Finding]:
             yield (_generate if name in stages else _region)(evidence, name, seconds)
 
     left -= seconds_of(op for op in evidence.ops_in.get(None, ()) if op.phase != "optimizer")
-    if evidence.idle is not None:
+    if evidence.device_idle_seconds is not None:
         left = min(left, profile.total.own.all_phases.device_wait_seconds)
     if left >= least:
         yield _elsewhere(evidence, left, [(each.file, each.line) for each in reads])
@@ -69,7 +72,7 @@ def outside(evidence: Evidence, reads: Sequence[Finding]) -> Iterator[Finding]:
 def _region(evidence: Evidence, name: str, seconds: float) -> Finding:
     line = evidence.main_line([None], 2 * seconds)
     text = (
-        f"The region {name} takes {evidence.time(seconds)} outside the model"
+        f"The region {name} takes {evidence.describe_time(seconds)} outside the model"
         f"{describe_line(line)}. {_REMEDY}"
     )
     return Finding("outside", seconds / evidence.wall, text, region=name).at(line)
@@ -83,13 +86,14 @@ def _generate(evidence: Evidence, name: str, seconds: float) -> Finding:
     if draws and 2 * seconds_of(ops) > seconds:
         line = evidence.line_of(main)
         text = (
-            f"Sampling in generate() takes {evidence.time(seconds)}, most of all {main[0].name}"
+            f"Sampling in generate() takes {evidence.describe_time(seconds)}, "
+            f"most of all {main[0].name}"
             f"{describe_line(line)}. Each draw passes over the whole vocabulary, even with top_k: "
             "draw only among the topk() logits, or decode greedily if that will do."
         )
     else:
         text = (
-            f"generate() itself takes {evidence.time(seconds)} outside the model"
+            f"generate() itself takes {evidence.describe_time(seconds)} outside the model"
             f"{describe_line(line)}. That is its logits processors, stopping criteria and "
             "streamer: use fewer of those, or a larger batch."
         )
@@ -99,7 +103,7 @@ def _generate(evidence: Evidence, name: str, seconds: float) -> Finding:
 def _elsewhere(
     evidence: Evidence, seconds: float, named: list[tuple[str | None, int | None]]
 ) -> Finding:
-    profile, time = evidence.profile, evidence.time(seconds)
+    profile, time = evidence.profile, evidence.describe_time(seconds)
     own = (each for each in profile.lines or () if each.module is None and not each.in_loader)
     lines = by_line(each for each in own if each[:2] not in named)
     lines = [each for each in lines[:_MOST_LINES] if each.seconds >= _LEAST_OF_A_LINE * seconds]

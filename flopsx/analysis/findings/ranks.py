@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
-from flopsx.analysis.op_groups import sum_by_key
+from flopsx.result.grouping import sum_by_key
 from flopsx.result.parts.lines import describe_line
 from flopsx.result.ranks import Collective
 from flopsx.units import block_pattern, describe_bytes, describe_seconds
@@ -29,8 +29,8 @@ def communication(evidence: Evidence) -> Iterator[Finding]:
         rows = [row for row in profile.collectives if _kind_of(row) == (name, module)]
         line = evidence.line_of_call(name, module, rows[0].phase) if rows else None
         text = (
-            f"{evidence.time(seconds)} is spent waiting for communication, most of all for {name} "
-            f"{evidence.where(module)}{describe_line(line)}. "
+            f"{evidence.describe_time(seconds)} is spent waiting for communication, most of all "
+            f"for {name} {evidence.where(module)}{describe_line(line)}. "
             f"{_rate(evidence, rows)}{_remedy(evidence, name, rows)}"
         )
         yield Finding("communication", evidence.share(seconds), text, module, name).at(line)

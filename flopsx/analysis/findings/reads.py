@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
-from flopsx.analysis.op_groups import grouped, module_of
+from flopsx.analysis.op_groups import module_of
+from flopsx.result.grouping import grouped
 from flopsx.result.parts.lines import Line, by_line, describe_line
 
 _ITEM = "aten::_local_scalar_dense"
@@ -36,7 +37,7 @@ def value_reads(evidence: Evidence) -> Iterator[Finding]:
             module, unit = module_of(ops), " a step" * (profile.steps > 1)
             text = (
                 f"Reading {reads / evidence.steps:,.0f} values{unit} one at a time, as item() "
-                f"does, takes {evidence.time(seconds)} {evidence.where(module, True)}"
+                f"does, takes {evidence.describe_time(seconds)} {evidence.where(module, True)}"
                 f"{describe_line(line)}. {_REMEDY}"
             )
             yield Finding("host", evidence.share(seconds), text, module, _ITEM, type=kind).at(line)

@@ -6,6 +6,7 @@ from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.op_groups import matrix_sizes, seconds_of, slowest_first
 from flopsx.analysis.prediction.benchmarks import benchmark_of
 from flopsx.result.op import Op
+from flopsx.units import join_words
 
 NOT_COMPILED = ("RNN", "GRU", "LSTM")  # torch.compile does not compile these modules
 
@@ -63,8 +64,7 @@ def for_small_calls(evidence: Evidence) -> str:
     if not evidence.is_compiled:
         ways.append("torch.compile" + " with a static cache" * bool(evidence.profile.generation))
     ways += ["CUDA graphs"] * (evidence.profile.environment.device_type == "cuda")
-    *others, last = ways
-    return f"Use {', '.join(others)} or {last}." if others else f"Use {last}, or fewer ops."
+    return f"Use {join_words(ways, 'or')}{', or fewer ops' * (len(ways) == 1)}."
 
 
 def for_other_ops(evidence: Evidence, ops: Sequence[Op]) -> str:
@@ -85,7 +85,7 @@ def for_other_ops(evidence: Evidence, ops: Sequence[Op]) -> str:
         is_usual = 2 * seconds_of(op for op in ops if op.family == main[0].family) >= seconds_of(
             ops
         )
-        if family == "dropout" and not evidence.trains:
+        if family == "dropout" and not evidence.has_backward:
             return "Dropout runs though nothing is trained: call eval()."
         if family == "fill" and main[0].phase == "backward":
             return _SLICES
@@ -93,7 +93,7 @@ def for_other_ops(evidence: Evidence, ops: Sequence[Op]) -> str:
             return _TIED
         if remedy := _REMEDIES.get(name) or (_REMEDIES.get(family) if is_usual else None):
             return remedy.format(it="It" if len(by_name) == 1 else name)
-        if benchmark_of(main[0]) == "batch_norm" and not evidence.trains:
+        if benchmark_of(main[0]) == "batch_norm" and not evidence.has_backward:
             return "For inference, call eval() and fold the norm into the layer before it."
     if evidence.is_compiled:
         return "torch.compile did not fuse it: look for graph breaks, or code outside its reach."
@@ -123,7 +123,7 @@ def for_product(evidence: Evidence, op: Op) -> str:
     if roofline.op_bound(op) == "host":
         return f"The calls are too small. {for_small_calls(evidence)}"
     if on_cpu and (op.dtype or "").endswith("float16"):
-        return "Few CPUs have fast 16-bit products: try float32."
+        return "Few CPUs multiply 16-bit matrices fast: try float32."
     if op.family == "convolution" and len(shapes) >= 2 and len(shapes[0]) == len(shapes[1]) > 2:
         return _for_convolution(op, shapes[0], shapes[1])
     if sizes := matrix_sizes(op):

@@ -1,15 +1,15 @@
-"""Finds the steps that took far longer than their like, and takes a rare one out of a profile."""
+"""Finds steps that took far longer than comparable ones, and removes rare stalls from a profile."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from flopsx.analysis.findings.finding import Finding
-from flopsx.combine.warm_up import without
+from flopsx.combine.warm_up import without_extra_time
 from flopsx.result.metrics import device_seconds_of
 from flopsx.result.op import Op
 from flopsx.result.parts.lines import Line
-from flopsx.result.profile import ProfileData
+from flopsx.result.profile import ProfileData, rank_count
 from flopsx.result.ranks import Collective
 from flopsx.result.steps import Excess, SlowStep, StepTimes, WarmUp, describe_cause, middle_of
 
@@ -35,7 +35,7 @@ _IN_A_VIEWER = "To see where, open the trace at that step in a viewer."
 
 
 class Stalls(NamedTuple):
-    """So many `steps` lost `seconds`. The profile keeps only the `slowest`, with what each lost."""
+    """`steps` steps stalled and lost `seconds`. `slowest` has those kept, with what each lost."""
 
     slowest: list[tuple[SlowStep, float]]
     steps: int
@@ -61,9 +61,8 @@ def stalls_in(profile: ProfileData) -> Stalls | None:
     if times.sizes:
         return Stalls(stalls, count, lost)
     if len(slow) == len(known):  # there may be more
-        # A merged profile's histogram has each step once for each rank.
-        copies = max(1, sum(number for _, number in times.histogram) / times.count)
-        above = [(middle_of(each), number / copies) for each, number in times.histogram]
+        ranks = _ranks_in_histogram(times)
+        above = [(middle_of(each), number / ranks) for each, number in times.histogram]
         above = [(seconds, n) for seconds, n in above if seconds >= _least(times.median)]
         excused = sum(each for _, each in slow) - lost
         count = max(count, round(sum(number for _, number in above)) - len(slow) + count)
@@ -86,7 +85,7 @@ def _occasional_generation(profile: ProfileData, times: StepTimes) -> float:
     seconds = first.mean * first.count + (between.mean * between.count if between else 0.0)
     # Speculative decoding has no times between tokens.
     stages = (each for each in profile.regions if each.name in ("prefill", "decode"))
-    ranks = max(1, sum(number for _, number in times.histogram) / times.count)
+    ranks = _ranks_in_histogram(times)
     seconds = max(seconds, sum(each.all_phases.host_seconds or 0.0 for each in stages) / ranks)
     is_rare = 2 * first.count <= times.count or seconds / first.count > times.median
     return seconds if is_rare else 0.0
@@ -142,7 +141,7 @@ def without_stalls(profile: ProfileData, stalls: Stalls | None) -> tuple[Profile
         if step.phase:
             by_place[step.module, step.phase] += lost
     wall = min(profile.wall_seconds, sum(lost for _, lost in observed))
-    ranks = len(profile.job.ranks) if profile.job else 1
+    ranks = rank_count(profile)
     excesses = [each for at, lost in by_place.items() for each in _excesses(profile, *at, lost)]
     extra = WarmUp(
         stalls.slowest[0][0],
@@ -152,7 +151,7 @@ def without_stalls(profile: ProfileData, stalls: Stalls | None) -> tuple[Profile
         (*excesses, *_waits_of_others(profile, wall * (ranks - 1))),
         tuple(each for step, lost in observed for each in _lines(profile, step, lost)),
     )
-    return without(profile, extra), wall
+    return without_extra_time(profile, extra), wall
 
 
 def _excesses(profile: ProfileData, module: str | None, phase: str, lost: float) -> list[Excess]:
@@ -181,3 +180,8 @@ def _waits_of_others(profile: ProfileData, seconds: float) -> Iterator[Excess]:
 def _lines(profile: ProfileData, step: SlowStep, lost: float) -> list[Line]:
     alike = (x for x in profile.lines or () if (x.file, x.line) == (step.file, step.line))
     return [each._replace(seconds=lost) for each in alike][:1]
+
+
+def _ranks_in_histogram(times: StepTimes) -> float:
+    """A merged profile's histogram has each step once for each rank."""
+    return max(1, sum(number for _, number in times.histogram) / times.count)

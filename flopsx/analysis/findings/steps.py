@@ -19,11 +19,12 @@ def step_findings(evidence: Evidence) -> Iterator[Finding]:
     profile = evidence.profile
     if profile.step_times:
         yield from _drift(profile.step_times)
-    if evidence.wall and (seconds := evidence.for_data) >= _LEAST_LOADING * evidence.wall:
+    if evidence.wall and (seconds := evidence.data_wait_seconds) >= _LEAST_LOADING * evidence.wall:
         line = evidence.main_line([None], seconds, in_loader=True)
         text = (
-            f"Waiting for data takes {evidence.time(seconds)}{describe_line(line)}. Give the "
-            "DataLoader more workers and persistent_workers=True, or prepare the data beforehand."
+            f"Waiting for data takes {evidence.describe_time(seconds)}{describe_line(line)}. "
+            "Give the DataLoader more workers and persistent_workers=True, or prepare the data "
+            "beforehand."
         )
         yield Finding("loading", evidence.share(seconds), text).at(line)
     if profile.padding and profile.padding >= _LEAST_PADDING:

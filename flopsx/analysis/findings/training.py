@@ -36,7 +36,7 @@ def recompute(evidence: Evidence) -> Iterator[Finding]:
         stakes = (
             [f"{macs:.0%} of the MACs"] if ops and profile.total.forward.macs is not None else []
         )
-        stakes += [evidence.time(seconds)] if wall else []
+        stakes += [evidence.describe_time(seconds)] if wall else []
         text = (
             f"Recomputation takes {' and '.join(stakes)}"
             f"{f', most of all {evidence.where(module)}' if ops else ''}. "
@@ -61,7 +61,7 @@ def optimizer(evidence: Evidence) -> Iterator[Finding]:
     if ops and is_elementwise and not any(op.family in ("optimizer", "fused") for op in ops):
         remedy += ", or pass fused=True if it has that option"
     line = evidence.line_of(ops)
-    text = f"The optimizer takes {evidence.time(seconds)}{describe_line(line)}. {remedy}."
+    text = f"The optimizer takes {evidence.describe_time(seconds)}{describe_line(line)}. {remedy}."
     module, name = (main.module, main.name) if main else (None, None)
     found = Finding("optimizer", evidence.share(seconds), text, module, name, phase="optimizer")
     yield found.at(line)

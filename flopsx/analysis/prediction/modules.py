@@ -5,14 +5,14 @@ from dataclasses import replace
 from itertools import cycle
 from typing import TypeVar
 
-from flopsx.analysis.op_groups import sum_by_key
-from flopsx.analysis.prediction.step import STRETCH_OF, Prediction, predict
+from flopsx.analysis.prediction.step import PHASE_INDEX, Prediction, predict
 from flopsx.analysis.roofline import Roofline
 from flopsx.result.cost import PHASES
+from flopsx.result.grouping import sum_by_key
 from flopsx.result.node import Node
 from flopsx.result.op import Op
 from flopsx.result.profile import ProfileData
-from flopsx.result.tables import node_table, nodes_in, with_descendants
+from flopsx.result.tables import module_names, node_table, nodes_in, with_descendants
 
 _Profile = TypeVar("_Profile", bound=ProfileData)
 
@@ -28,17 +28,17 @@ def with_predicted_times(profile: _Profile) -> _Profile:
     ops = tuple(_timed_ops(profile.ops, prediction))
     own = sum_by_key(((op.module, op.phase), op.predicted_seconds or 0.0) for op in ops)
     # Waits for other devices lie outside any module.
-    for phase, each in zip(cycle(("forward", "backward", "optimizer")), prediction.stretches):
+    for phase, each in zip(cycle(("forward", "backward", "optimizer")), prediction.phase_times):
         own[None, phase] += max(0.0, each.estimate.seconds - each.working)
     return replace(profile, ops=ops, total=_timed(profile.total, own))
 
 
 def _timed_ops(ops: Sequence[Op], prediction: Prediction) -> Iterator[Op]:
     """Gives each op its device time, plus an equal part per call of any wait for the host."""
-    times = [(STRETCH_OF[op.phase], prediction.model.seconds(op)) for op in ops]
-    device, calls = sum_by_key(times), sum_by_key((STRETCH_OF[op.phase], op.calls) for op in ops)
-    count = len(set(STRETCH_OF.values()))
-    working = sum_by_key((n % count, each.working) for n, each in enumerate(prediction.stretches))
+    times = [(PHASE_INDEX[op.phase], prediction.model.seconds(op)) for op in ops]
+    device, calls = sum_by_key(times), sum_by_key((PHASE_INDEX[op.phase], op.calls) for op in ops)
+    count = len(set(PHASE_INDEX.values()))
+    working = sum_by_key((n % count, each.working) for n, each in enumerate(prediction.phase_times))
     for op, (index, seconds) in zip(ops, times, strict=True):
         if working[index] > device[index] and calls[index]:
             seconds += (working[index] - device[index]) * op.calls / calls[index]
@@ -50,7 +50,7 @@ def _timed_ops(ops: Sequence[Op], prediction: Prediction) -> Iterator[Op]:
 def _timed(total: Node, own: dict[tuple[str | None, str], float] | None) -> Node:
     """Returns the tree with `own` as the nodes' own predicted times. None removes the times."""
     table = node_table(total)
-    names = (None, *table["name"][1:])
+    names = module_names(table)
     for phase in PHASES:
         times = [None if own is None else own.get((name, phase), 0.0) for name in names]
         table[f"own.{phase}.predicted_seconds"] = times

@@ -76,7 +76,7 @@ class OpTimeModel:
         traits = self._traits(op)
         if not op.macs:
             traffic = moved / (self._bandwidth * kernels.BANDWIDTH_SHARE)
-            arithmetic = self._roofline.plain_seconds(op, op.flops or 0)
+            arithmetic = self._roofline.non_matmul_seconds(op, op.flops or 0)
             return op.calls * self._latency + math.hypot(arithmetic, traffic)
         if op.family == "attention" and not op.calls:
             return 0.0  # fused attention's recomputation is timed with its backward op

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from flopsx.analysis.op_groups import grouped
 from flopsx.analysis.prediction.links import can_overlap, collective_seconds
 from flopsx.analysis.prediction.op_times import OpTimeModel, UnknownPeakError
 from flopsx.analysis.roofline import Roofline
 from flopsx.hardware.traits import card_of
+from flopsx.result.grouping import grouped
 from flopsx.result.hardware import Hardware
 from flopsx.result.op import Op
 from flopsx.result.parts.plan import Layout, Plan, Stage
-from flopsx.result.profile import ProfileData
+from flopsx.result.profile import ProfileData, steps_of_all_ranks
 from flopsx.result.ranks import Collective
 
 # The host's time per op: Python, the dispatcher, the driver, and the views between two ops.
@@ -26,8 +26,8 @@ _IN_A_MODEL, _COPY_IN_A_MODEL, _FEW_KERNELS = 1.25, 1.6, 32
 # The part of its own time by which a hidden collective slows the kernels beside it.
 _CONTENTION = 0.5
 _FASTER, _SLOWER, _SLOWER_HOST = 0.85, 1.35, 2.0
-# A step has three stretches that run one after the other. This maps each phase to its stretch.
-STRETCH_OF = {"forward": 0, "backward": 1, "recompute": 1, "optimizer": 2}
+# Forward, backward and the optimizer run one after the other. Recomputation is part of backward.
+PHASE_INDEX = {"forward": 0, "backward": 1, "recompute": 1, "optimizer": 2}
 
 
 class Estimate(NamedTuple):
@@ -44,7 +44,7 @@ class Estimate(NamedTuple):
         return Estimate(*(each / count for each in self))
 
 
-class Stretch(NamedTuple):
+class PhaseTimes(NamedTuple):
     """The predicted seconds of the forward pass, the backward pass or the optimizer.
 
     `waited` is communication that blocks, and `hidden` is communication that can overlap with
@@ -57,13 +57,13 @@ class Stretch(NamedTuple):
     hidden: float = 0.0
     longest: float = 0.0
 
-    def plus(self, other: "Stretch", times: float) -> "Stretch":
-        total = Stretch(*(a + b * times for a, b in zip(self, other, strict=True)))
+    def plus(self, other: "PhaseTimes", times: float) -> "PhaseTimes":
+        total = PhaseTimes(*(a + b * times for a, b in zip(self, other, strict=True)))
         return total._replace(longest=max(self.longest, other.longest))
 
 
 class Timed(NamedTuple):
-    """A stretch's kernels' time, that time with the waits for the host, and its whole time."""
+    """A phase's kernel time, that time with the waits for the host, and its whole time."""
 
     device: float
     working: float
@@ -74,7 +74,7 @@ class Timed(NamedTuple):
 class Prediction:
     """The prediction for one step on one device.
 
-    Generation also has the times of the `prompt` and of each later `token`. `stretches` cover all
+    Generation also has the times of the `prompt` and of each later `token`. `phase_times` cover all
     the profile's steps and a pipeline's stages. `peak_seconds` is the time of a step at 100% MFU,
     and `bubble` the share of a step in which a stage waits for the others, on average.
     """
@@ -84,7 +84,7 @@ class Prediction:
     prompt: Estimate | None
     token: Estimate | None
     bubble: float
-    stretches: tuple[Timed, ...] = field(repr=False)
+    phase_times: tuple[Timed, ...] = field(repr=False)
     model: "StepModel" = field(repr=False, compare=False)
 
 
@@ -109,16 +109,16 @@ class StepModel:
         slowdown = _COPY_IN_A_MODEL if op.family == "copy" else _IN_A_MODEL
         return self.op_times.seconds(op) * (1 + (slowdown - 1) * self._load)
 
-    def stretches(
+    def phase_times(
         self, ops: Iterable[Op], rows: Iterable[Collective], steps: int = 1
-    ) -> list[Stretch]:
-        device, host, waited, hidden, longest = ([0.0] * 3 for _ in Stretch._fields)
+    ) -> list[PhaseTimes]:
+        device, host, waited, hidden, longest = ([0.0] * 3 for _ in PhaseTimes._fields)
         for op in ops:
-            at = STRETCH_OF[op.phase]
+            at = PHASE_INDEX[op.phase]
             device[at] += self.seconds(op)
             host[at] += op.calls * self.launch_seconds
         for row in rows:
-            at, stride = STRETCH_OF[row.phase], self.layout.stride(row.group)
+            at, stride = PHASE_INDEX[row.phase], self.layout.stride(row.group)
             seconds = collective_seconds(row, stride, self.hardware, self.card.traits)
             host[at] += row.calls * self.launch_seconds * _LAUNCHES_TO_A_COLLECTIVE
             if can_overlap(row):
@@ -126,13 +126,13 @@ class StepModel:
                 longest[at] = max(longest[at], seconds * steps / max(steps, row.calls))
             else:
                 waited[at] += seconds
-        return list(map(Stretch, device, host, waited, hidden, longest))
+        return list(map(PhaseTimes, device, host, waited, hidden, longest))
 
-    def timed(self, stretch: Stretch) -> Timed:
-        device, host, waited, hidden, longest = stretch
+    def timed(self, phase_time: PhaseTimes) -> Timed:
+        device, host, waited, hidden, longest = phase_time
         # DDP and ZeRO-1 reduce the gradients in the last micro-batch, the others in each one.
         passes = self.layout.accumulate
-        is_once = self.layout.shard not in ("zero2", "fsdp")
+        is_once = not self.layout.shards_gradients
         longest *= 1 if is_once else passes
 
         def together(device: float, host: float) -> float:
@@ -148,14 +148,16 @@ class StepModel:
         )
         return Timed(device, together(device + waited, host) - waited, estimate)
 
-    def step(self, stages: Sequence[Sequence[Stretch]]) -> Estimate:
+    def step(self, stages: Sequence[Sequence[PhaseTimes]]) -> Estimate:
         """The first micro-batch passes all stages, and the slowest sets the pace for the rest."""
         passes, ends = [], []
         for forward, backward, optimizer in stages:
             whole = _sum(self.timed(each) for each in (forward, backward, optimizer))
             if len(stages) == 1:
                 return whole
-            alone = (Stretch(each.device, each.host, each.waited) for each in (forward, backward))
+            alone = (
+                PhaseTimes(each.device, each.host, each.waited) for each in (forward, backward)
+            )
             passes.append(_sum(map(self.timed, alone)).over(self.layout.accumulate))
             ends.append(
                 [a - b * self.layout.accumulate for a, b in zip(whole, passes[-1], strict=True)]
@@ -183,21 +185,21 @@ def predict(profile: ProfileData, roofline: Roofline) -> tuple[Prediction | None
 
 def _predict(profile: ProfileData, roofline: Roofline) -> Prediction:
     plan = profile.plan
-    steps = max(1, profile.steps) * (len(profile.job.ranks) if profile.job else 1)
+    steps = steps_of_all_ranks(profile)
     kernels = sum(op.calls for op in profile.ops) / steps
     model = StepModel(roofline, profile.environment.device_type == "meta", plan, kernels)
     prompt = token = None
     if plan and plan.new_tokens:
         parts = [
-            model.stretches(plan.prefill_ops, plan.prefill_collectives),
-            model.stretches(plan.decode_ops, plan.decode_collectives),
+            model.phase_times(plan.prefill_ops, plan.prefill_collectives),
+            model.phase_times(plan.decode_ops, plan.decode_collectives),
         ]
         prompt, rest = (model.step([each]) for each in parts)
         token = rest.over(plan.new_tokens - 1) if plan.new_tokens > 1 else None
     elif plan and plan.stages:
         parts = _by_stage(profile, plan.stages, model)
     else:
-        parts = [model.stretches(profile.ops, profile.collectives, steps)]
+        parts = [model.phase_times(profile.ops, profile.collectives, steps)]
     timed = tuple(model.timed(each) for part in parts for each in part)
     step, bubble, stages = _sum(timed), 0.0, model.layout.pp
     if stages > 1:
@@ -212,7 +214,7 @@ def _predict(profile: ProfileData, roofline: Roofline) -> Prediction:
 
 def _by_stage(
     profile: ProfileData, stages: Sequence[Stage], model: StepModel
-) -> list[list[Stretch]]:
+) -> list[list[PhaseTimes]]:
     """The loss belongs to the last stage, and the stages share the optimizer equally."""
     numbers = {name: number for number, stage in enumerate(stages) for name in stage.modules}
 
@@ -223,18 +225,18 @@ def _by_stage(
         return None if name is None else numbers.get(name, len(stages) - 1)
 
     ops, rows = grouped(profile.ops, stage_of), grouped(profile.collectives, stage_of)
-    shared = model.stretches(ops.get(None, ()), rows.get(None, ()))
-    own = (model.stretches(ops.get(n, ()), rows.get(n, ())) for n in range(len(stages)))
+    shared = model.phase_times(ops.get(None, ()), rows.get(None, ()))
+    own = (model.phase_times(ops.get(n, ()), rows.get(n, ())) for n in range(len(stages)))
     return [summed([(each, 1), (shared, 1 / len(stages))]) for each in own]
 
 
-def summed(parts: Iterable[tuple[Sequence[Stretch], float]]) -> list[Stretch]:
-    """Adds up pairs of a step's stretches and how many times they run."""
-    total = [Stretch() for _ in set(STRETCH_OF.values())]
-    for stretches, times in parts:
-        total = [a.plus(b, times) for a, b in zip(total, stretches, strict=True)]
+def summed(parts: Iterable[tuple[Sequence[PhaseTimes], float]]) -> list[PhaseTimes]:
+    """Adds up pairs of a step's phase times and how many times they run."""
+    total = [PhaseTimes() for _ in set(PHASE_INDEX.values())]
+    for phase_times, times in parts:
+        total = [a.plus(b, times) for a, b in zip(total, phase_times, strict=True)]
     return total
 
 
-def _sum(stretches: Iterable[Timed]) -> Estimate:
-    return Estimate(*map(sum, zip(*(each.estimate for each in stretches), strict=True)))
+def _sum(phase_times: Iterable[Timed]) -> Estimate:
+    return Estimate(*map(sum, zip(*(each.estimate for each in phase_times), strict=True)))

@@ -31,7 +31,7 @@ class Draft:
         self._sites = sites = context.sites
         scopes, columns = totals.columns()
         self.places = locate(scopes, sites, self.tree)
-        self._excluded = [region for region in sites.regions.values() if not region.counts]
+        self._excluded = [region for region in sites.regions.values() if not region.is_in_steps]
         rows = self._all_rows = Rows.of_snapshot(columns, self.places, context.options.counts_ops)
         self.dry_run: Rows | None = None  # a real job's ops on the meta device, in no other rows
         if "meta" in rows.columns["device"] and is_plan(rows, context.model):

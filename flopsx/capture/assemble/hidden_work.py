@@ -13,12 +13,12 @@ from flopsx.result.caveat import HIDDEN_WORK, Caveat, Kind
 
 _NO_PRODUCTS = Kind(
     HIDDEN_WORK,
-    "{subject} ran with no product that could be seen. If its kernel bypasses the dispatcher, its "
-    "MACs are missing: declare them with flopsx.region().",
+    "{subject} ran, but no matrix multiplication was seen in it. If its kernel bypasses the "
+    "dispatcher, its MACs are missing: declare them with flopsx.region().",
 )
 
 _LAYERS = (nn.Linear, nn.Bilinear, nn.modules.conv._ConvNd)
-_TELLING = re.compile(r"(?P<attention>(?:Attention|Attn|MHA)\d*$)|Linear|Conv")
+_ROLE_IN_CLASS_NAME = re.compile(r"(?P<attention>(?:Attention|Attn|MHA)\d*$)|Linear|Conv")
 # Another library's layer has one of these attributes, which a PiecewiseLinear, say, lacks.
 _SIZES = ("in_features", "infeatures", "input_size", "nf", "kernel_size")
 # These attributes tell real attention from a gate such as ChannelAttention.
@@ -77,7 +77,7 @@ def _role_of(site: Site) -> str | None:
         return "layer"
     if isinstance(module, nn.MultiheadAttention):
         return "attention"
-    match = _TELLING.search(site.type)
+    match = _ROLE_IN_CLASS_NAME.search(site.type)
     if match is None:
         return None
     fields = {} if module is None else vars(module)

@@ -44,7 +44,7 @@ def region_nodes(rows: Rows, sites: Sites) -> tuple[Node, ...]:
     if not names:
         return ()
     # Work that was excluded under no name is in no figure at all.
-    rows = rows.outside([each for each in regions if not each.name and not each.counts])
+    rows = rows.outside([each for each in regions if not each.name and not each.is_in_steps])
     places, count = rows.columns["place"], len(names)
     calls: Counter[str] = Counter()
     for place, phase, amount in rows.accounts():

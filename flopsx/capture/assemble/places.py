@@ -16,6 +16,10 @@ class Place:
     in_wrapper: bool = False
     fused_op: int | None = None  # the scope of the enclosing fused op, if that spans modules
 
+    @property
+    def is_in_steps(self) -> bool:
+        return all(each.is_in_steps for each in self.regions)
+
 
 def locate(scopes: Columns, sites: Sites, tree: Tree) -> dict[int, Place]:
     places = {0: Place(tree.top, frozenset())}

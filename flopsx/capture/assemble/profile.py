@@ -12,7 +12,7 @@ from flopsx.result.profile import ProfileData
 
 _MOVED = Kind(
     "moved interface",
-    "The installed library has no {subject}, so work that runs through it is not told apart.",
+    "The installed library has no {subject}, so flopsx cannot attribute the work in it.",
 )
 _STUCK = Kind(
     "stuck device",

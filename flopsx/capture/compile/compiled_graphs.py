@@ -8,22 +8,22 @@ import torch
 
 from flopsx.capture.assemble.draft import Draft
 from flopsx.capture.compile.compiler import Compiler
-from flopsx.capture.compile.graph.callers import find_modules
-from flopsx.capture.compile.graph.marks import Marks
-from flopsx.capture.compile.graph.plan import (
+from flopsx.capture.compile.graph.analysis import (
     COMPILED_AUTOGRAD,
     UNSEEN_FORWARD,
-    Plan,
-    describe,
+    GraphAnalysis,
+    describe_error,
     may_be_captured,
 )
+from flopsx.capture.compile.graph.callers import find_modules
+from flopsx.capture.compile.graph.marks import Marks
 from flopsx.capture.compile.routes import Binding, make_route
-from flopsx.capture.compile.uncompiled import never_compiled, passes_through
 from flopsx.capture.formulas import FAMILIES
 from flopsx.capture.modules.sites import Site
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import never_compiled, only_callees_compiled
 from flopsx.capture.probe.patches import Method, Patch
 from flopsx.result.caveat import Kind
 from flopsx.result.cost import PHASES
@@ -55,17 +55,17 @@ _LOST = Kind(
     "Modules inside a compiled graph could not be found, such as {subject}, so their work counts "
     "as their caller's. Make them attributes of the model.",
 )
-_OTHER_BACKEND = Kind(
+OTHER_BACKEND = Kind(
     "compiled modules",
-    "{subject} is compiled, but no graph of Inductor's ran. If it has another backend, the work "
-    "inside it is all its own: use the default one, or compile block by block.",
+    "{subject} runs in compiled code, but no Inductor graph ran. With another backend, work is not "
+    "split among the modules in compiled code: use the default backend, or compile block by block.",
 )
 # For one graph, the limit on forward calls that await their backward, and on sets of weights.
 _REMEMBERED = 4096
 
-# Each graph's plan, or the reason that it has none, by id(). All profiles share these.
-_plans: dict[int, Plan | str] = {}
-_planning = threading.RLock()
+# Each graph's analysis, or the reason that it has none, by id(). All profiles share these.
+_analyses: dict[int, GraphAnalysis | str] = {}
+_analyzing = threading.RLock()
 
 
 class _Routes:
@@ -82,7 +82,9 @@ class CompiledGraphs(Probe):
         graph = ("torch._inductor.output_code", "CompiledFxGraph")
         super().__init__(context, [Patch(*graph, "__call__", self._call)])
         self._sites, self._compiler = context.sites, context.probe(Compiler)
-        self._routes: weakref.WeakKeyDictionary[Plan, _Routes] = weakref.WeakKeyDictionary()
+        self._routes: weakref.WeakKeyDictionary[GraphAnalysis, _Routes] = (
+            weakref.WeakKeyDictionary()
+        )
         self._marks = Marks()
         self.has_run = False
 
@@ -92,14 +94,15 @@ class CompiledGraphs(Probe):
         self._routes.clear()
 
     def contribute(self, draft: Draft) -> None:
-        sites = () if self.has_run else list(self._sites.modules.values())
-        if compiled := next(filter(_is_compiled, sites), None):
-            draft.caveats.append(_OTHER_BACKEND(compiled.unwrapped().type))
+        if self.has_run or draft.environment.device_type == "meta":  # which runs it eagerly
+            return
+        if compiled := next(filter(_is_compiled, list(self._sites.modules.values())), None):
+            draft.caveats.append(OTHER_BACKEND(compiled.unwrapped().type))
 
-    @passes_through
+    @only_callees_compiled
     def _call(self, call: Method, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
         place, self.has_run = native.observed_place(), True
-        # Device graphs are captured during warm-up, which is the very thing that is skipped.
+        # CUDA graphs are captured during warm-up, so follow them even in skipped steps.
         is_followed = (place or may_be_captured(graph)) and len(args) == 1 and not kwargs
         if is_followed and (found := self._route(graph, args[0], place)):
             return found[0].run(found[1], call, graph, args[0])
@@ -116,63 +119,71 @@ class CompiledGraphs(Probe):
         self, graph: Any, inputs: Any, place: tuple[int, int] | None
     ) -> tuple[native.Route, native.ShareCosts] | None:
         try:
-            plan = _plans.get(id(graph)) or self._plan(graph, inputs)
-            if isinstance(plan, str):
+            analysis = _analyses.get(id(graph)) or self._analyze(graph, inputs)
+            if isinstance(analysis, str):
                 return None
-            place = place or (0, PHASES.index("backward" if plan.is_backward else "forward"))
-            routes = self._routes.get(plan)
+            place = place or (0, PHASES.index("backward" if analysis.is_backward else "forward"))
+            routes = self._routes.get(analysis)
             binding = None
-            if plan.forward and (forward := self._routes.get(plan.forward)):
+            if analysis.forward and (forward := self._routes.get(analysis.forward)):
                 number = torch._C._current_autograd_node()._sequence_nr()
                 binding = forward.by_node.get(number, forward.latest)
             key: object = place, binding
-            if plan.weights and not plan.is_backward:
-                key = place, id(inputs[plan.weights[0]]), id(inputs[plan.weights[1]])
-            elif plan.telling:
-                key = place, *map(id, find_modules(plan.telling).values())
+            if (weights := analysis.first_and_last_weight) and not analysis.is_backward:
+                key = place, id(inputs[weights[0]]), id(inputs[weights[1]])
+            elif analysis.identifying_paths:
+                key = place, *map(id, find_modules(analysis.identifying_paths).values())
             found = routes.by_caller.get(key) if routes else None
             if routes is None or found is None or (found[1] and found[1].is_stale()):
-                routes, found = self._new_route(graph, plan, binding, place, key)
-            if plan.trains:
+                routes, found = self._new_route(graph, analysis, binding, place, key)
+            if analysis.has_backward:
                 routes.latest = found[1]
                 _remember(routes.by_node, torch._C._autograd._get_sequence_nr() - 1, found[1])
-            return found[0], plan.costs_for(inputs)
+            return found[0], analysis.costs_for(inputs)
         except Exception as error:
-            _keep(graph, describe(error))
+            _keep(graph, describe_error(error))
             return None
 
-    def _plan(self, graph: Any, inputs: Any) -> Plan | str:
+    def _analyze(self, graph: Any, inputs: Any) -> GraphAnalysis | str:
         node = torch._C._current_autograd_node()
         with (
             self._compiler.excluding("mapping"),
-            _planning,
+            _analyzing,
             torch._C.DisableTorchFunctionSubclass(),
         ):
-            return _plans.get(id(graph)) or _keep(graph, Plan(graph, inputs, node))
+            return _analyses.get(id(graph)) or _keep(graph, GraphAnalysis(graph, inputs, node))
 
     def _new_route(
-        self, graph: Any, plan: Plan, binding: Binding | None, place: tuple[int, int], key: object
+        self,
+        graph: Any,
+        analysis: GraphAnalysis,
+        binding: Binding | None,
+        place: tuple[int, int],
+        key: object,
     ) -> tuple[_Routes, tuple[native.Route, Binding | None]]:
         with self._compiler.excluding("mapping"):
-            if plan not in self._routes:
-                self._marks.apply(plan.code, graph)
+            if analysis not in self._routes:
+                self._marks.apply(analysis.code, graph)
                 self._expect_devices(graph)
-                FAMILIES.update((c.name, c.family) for c in plan.generated_calls if c.is_fused)
-            if not plan.is_backward:
-                modules = find_modules(plan.paths())
-                binding = Binding(modules, plan, self._sites)
-                if lost := plan.paths() - set(modules):
+                FAMILIES.update((c.name, c.family) for c in analysis.generated_calls if c.is_fused)
+            if not analysis.is_backward:
+                modules = find_modules(analysis.paths())
+                binding = Binding(modules, analysis, self._sites)
+                if lost := analysis.paths() - set(modules):
                     self.problems.add(_LOST(min(lost), len(lost)))
             elif binding is None:
                 self.problems.add(_UNPLACED(UNSEEN_FORWARD))
-            if plan.problem == COMPILED_AUTOGRAD:
+            if analysis.problem == COMPILED_AUTOGRAD:
                 self.problems.add(_AUTOGRAD())
-            elif plan.problem:
-                self.problems.add(_UNPLACED(plan.problem))
-            if plan.problem == UNSEEN_FORWARD:
-                del _plans[id(graph)]  # the next step will have both passes
-            found = make_route(self.context.recording, self._sites, plan, binding, place), binding
-            routes = self._routes.setdefault(plan, _Routes())
+            elif analysis.problem:
+                self.problems.add(_UNPLACED(analysis.problem))
+            if analysis.problem == UNSEEN_FORWARD:
+                del _analyses[id(graph)]  # the next step will have both passes
+            found = (
+                make_route(self.context.recording, self._sites, analysis, binding, place),
+                binding,
+            )
+            routes = self._routes.setdefault(analysis, _Routes())
             _remember(routes.by_caller, key, found)
             return routes, found
 
@@ -182,8 +193,10 @@ class CompiledGraphs(Probe):
 
     @never_compiled
     def _enter_whole(self, graph: Any) -> int:
-        why = _plans.get(id(graph))
-        self.problems.add(_UNREAD(why if isinstance(why, str) else "it is called in a new way"))
+        why = _analyses.get(id(graph))
+        self.problems.add(
+            _UNREAD(why if isinstance(why, str) else "torch calls it with unexpected arguments")
+        )
         has_flex = "flex_attention" in (getattr(graph, "inductor_post_grad_graph_str", None) or "")
         if has_flex:
             self.problems.add(_UNREAD_FLEX(_FLEX))
@@ -196,11 +209,11 @@ def _is_compiled(site: Site) -> bool:
     return (has_method or site.type == "OptimizedModule") and bool(site.unwrapped().children)
 
 
-def _keep(graph: Any, plan: Plan | str) -> Plan | str:
-    if id(graph) not in _plans:
-        weakref.finalize(graph, _plans.pop, id(graph), None).atexit = False
-    _plans[id(graph)] = plan
-    return plan
+def _keep(graph: Any, analysis: GraphAnalysis | str) -> GraphAnalysis | str:
+    if id(graph) not in _analyses:
+        weakref.finalize(graph, _analyses.pop, id(graph), None).atexit = False
+    _analyses[id(graph)] = analysis
+    return analysis
 
 
 def _remember(known: dict[Any, Any], key: object, value: object) -> None:

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from flopsx.capture.assemble.draft import Draft
-from flopsx.capture.compile.uncompiled import never_compiled
 from flopsx.capture.formulas import tap_new_ops
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import never_compiled
 from flopsx.capture.probe.patches import Method, Patch
 from flopsx.capture.windows.snapshots import WindowCursor
 from flopsx.result.caveat import RECOMPILES, Kind
@@ -79,16 +79,16 @@ class Compiler(Probe):
     def _compiling(
         self, install: Method, handler: Any, /, trigger: Any, *args: Any, **kwargs: Any
     ) -> Iterator[Any]:
-        number = str(next(iter((*args, *kwargs.values())), ""))  # such as "3/1": function, attempt
-        function, _, attempt = number.rpartition("/")
-        is_again = attempt.isdigit() and attempt != "0" and native.observed_place() is not None
-        if trigger.name == "DYNAMO" and (reason := self._newest_failure()) and is_again:
+        compile_id = str(next(iter((*args, *kwargs.values())), ""))  # such as "3/1"
+        function, _, version = compile_id.rpartition("/")
+        is_recompile = version.isdigit() and version != "0" and native.observed_place() is not None
+        if trigger.name == "DYNAMO" and (reason := self._newest_failure()) and is_recompile:
             self._recompiles[function] += 1
             self._reasons[function] = reason
         with contextlib.ExitStack() as stack:
             # Recording a CUDA graph ends in its first replay, which is the user's work.
             if trigger.name != "CUDAGRAPH_RECORDING":
-                stack.enter_context(self.excluding("recompiling" if is_again else "compiling"))
+                stack.enter_context(self.excluding("recompiling" if is_recompile else "compiling"))
             yield stack.enter_context(install(handler, trigger, *args, **kwargs))
 
     @never_compiled
@@ -113,11 +113,16 @@ class Compiler(Probe):
             self._pausing.discard(thread)
             seconds = time.perf_counter() - started
             self._seconds[work] += seconds
-            run = self.context.run
-            run.add_own_work(seconds) if work == "mapping" else run.add_compiling(seconds)
+            if work == "mapping":
+                self.context.run.add_own_work(seconds)
+            else:
+                self.context.run.add_compiling(seconds)
 
     def _newest_failure(self) -> str | None:
-        """Describe the latest guard failure. Dynamo lists that of the last used version first."""
+        """Describe the guard that has failed since the last call.
+
+        Of several, take the first: Dynamo tries the most recently used compiled version first.
+        """
         failures = getattr(sys.modules.get("torch._dynamo.utils"), "guard_failures", {})
         found = None
         for code, reasons in list(failures.items()):

@@ -4,15 +4,14 @@ A region leaves nothing in the graph. So while Dynamo traces it, and whether or 
 its cost is read from the tracer's state, in a way that adds no guard and no input to the graph.
 """
 
-import sys
 import weakref
 from typing import Any, NamedTuple
 
 from flopsx.capture.compile.graph.callers import GRAPH_PREFIX, calling_names, evaluate
-from flopsx.capture.compile.graph.listing import Stack
+from flopsx.capture.compile.graph.listing import Stack, stack_of
 from flopsx.capture.compile.graph.shapes import Sizes
-from flopsx.capture.compile.uncompiled import runs_while_tracing
 from flopsx.capture.formulas import Counts, to_counts
+from flopsx.capture.probe.dynamo import current_tracer, runs_while_tracing
 
 _AMOUNTS = ("macs", "flops", "bytes")
 
@@ -45,22 +44,22 @@ class Declaration(NamedTuple):
         return name, to_counts(dict(zip(_AMOUNTS, amounts, strict=True)))
 
 
-class Traced(NamedTuple):
-    """What is declared in one graph. Dynamo stores the graph in `scope`, under one of `names`.
+class GraphDeclarations(NamedTuple):
+    """The declarations in one graph, which Dynamo stores in `globals` under one of `names`.
 
     `names` is Dynamo's own set, which gets the graph's name only when the compile ends.
     """
 
-    scope: dict[str, Any]
+    globals: dict[str, Any]
     declarations: list[Declaration]
     names: set[str]
 
 
 # By the id() of Dynamo's set of names. Entries whose code has been freed go when another is added.
-_traced: dict[int, tuple["weakref.ref[Any]", Traced]] = {}
+_traced: dict[int, tuple["weakref.ref[Any]", GraphDeclarations]] = {}
 
 
-def traced_graphs() -> list[Traced]:
+def traced_graphs() -> list[GraphDeclarations]:
     return [traced for _, traced in list(_traced.values())]
 
 
@@ -77,8 +76,7 @@ def note_traced_region() -> None:
     As arguments, sizes that are symbolic would break the graph.
     """
     try:
-        tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
-        output = tracer.output
+        output = current_tracer().output
         if declaration := _declaration(output):
             _entry_of(output).declarations.append(declaration)
     except (KeyError, AttributeError):  # torch has moved them, and the compile must not fail
@@ -87,7 +85,7 @@ def note_traced_region() -> None:
 
 def _declaration(output: Any) -> Declaration | None:
     caller = output.current_tx
-    stack = tuple(path for path, _ in caller.nn_module_stack.values())
+    stack = stack_of(caller.nn_module_stack)
     variables = [caller.symbolic_locals[each] for each in ("name", "macs", "flops", "moved")]
     try:
         if not any(map(_may_be_positive, variables[1:])):
@@ -114,28 +112,24 @@ def _may_be_positive(variable: Any) -> bool:
 
 def _value_of(variable: Any, output: Any) -> _Value:
     if _is_unread(variable):
-        return _Value("value", {"value": _path_of(variable.original_source())})
+        return _Value("value", {"value": variable.original_source().name})
     if variable.is_python_constant():
         return _Value(repr(variable.as_python_constant()), {})
     expression = variable.sym_num.node.expr
     sources = output.shape_env.var_to_sources
-    paths = {str(each): _path_of(sources[each][0]) for each in expression.free_symbols}
+    paths = {str(each): sources[each][0].name for each in expression.free_symbols}
     return _Value(str(expression), paths)
 
 
-def _path_of(source: Any) -> str:
-    return str(source.name() if callable(source.name) else source.name)
-
-
-def _entry_of(output: Any) -> Traced:
+def _entry_of(output: Any) -> GraphDeclarations:
     names = output.installed_globals
     if id(names) not in _traced:
         for key, (builder, traced) in list(_traced.items()):
-            if builder() is None and not any(map(traced.scope.__contains__, graph_names(traced))):
+            if builder() is None and not any(map(traced.globals.__contains__, graph_names(traced))):
                 del _traced[key]
-        _traced[id(names)] = weakref.ref(output), Traced(output.global_scope, [], names)
+        _traced[id(names)] = weakref.ref(output), GraphDeclarations(output.global_scope, [], names)
     return _traced[id(names)][1]
 
 
-def graph_names(traced: Traced) -> list[str]:
+def graph_names(traced: GraphDeclarations) -> list[str]:
     return [name for name in list(traced.names) if name.startswith(GRAPH_PREFIX)]

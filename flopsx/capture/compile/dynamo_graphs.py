@@ -8,30 +8,25 @@ import torch
 from torch import nn
 
 from flopsx.capture.assemble.draft import Draft
-from flopsx.capture.compile.compiled_graphs import CompiledGraphs
+from flopsx.capture.compile.compiled_graphs import OTHER_BACKEND, CompiledGraphs
 from flopsx.capture.compile.declared import Declaration, declarations_of, graph_names, traced_graphs
+from flopsx.capture.compile.graph.analysis import describe_error
 from flopsx.capture.compile.graph.callers import GRAPH_PREFIX, find_modules, is_in_module_call
 from flopsx.capture.compile.graph.outermost import OutermostCall, outermost_calls
-from flopsx.capture.compile.graph.plan import describe
-from flopsx.capture.compile.uncompiled import never_compiled, passes_through
+from flopsx.capture.compile.routes import is_in_backward
 from flopsx.capture.device.accelerator import expect_accelerator
 from flopsx.capture.modules.module_calls import ModuleCalls
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import never_compiled, only_callees_compiled
 from flopsx.capture.probe.patches import Patch, followed_by
 from flopsx.result.caveat import HIDDEN_WORK, Kind
-from flopsx.result.cost import PHASES
 
 _UNCOUNTED = Kind(
     HIDDEN_WORK,
     "The cost that a region declares in compiled code is missing: it depends on data, or the "
     "region is in a checkpoint, a branch or an autograd function. Use a custom op with a formula.",
-)
-_OTHER_BACKEND = Kind(
-    "compiled modules",
-    "A compiled function calls {subject}, but no graph of Inductor's ran. If it has another "
-    "backend, that work counts as its caller's: use the default one, or compile block by block.",
 )
 _UNREPORTED = Kind(
     "compiled modules", "Calls of a model inside a compiled function were missed ({subject})."
@@ -55,19 +50,19 @@ class DynamoGraphs(Probe):
     def start(self) -> None:
         super().start()
         for traced in traced_graphs():
-            for name in filter(traced.scope.__contains__, graph_names(traced)):
-                self._wrap(traced.scope, name, [], traced.declarations)
+            for name in filter(traced.globals.__contains__, graph_names(traced)):
+                self._wrap(traced.globals, name, [], traced.declarations)
 
     def stop(self) -> None:
         super().stop()
-        for scope, name in self._wrapped:
-            if isinstance(wrapper := scope.get(name), functools.partial):
-                scope[name] = wrapper.args[0]
+        for namespace, name in self._wrapped:
+            if isinstance(wrapper := namespace.get(name), functools.partial):
+                namespace[name] = wrapper.args[0]
         self._wrapped = []
 
     def contribute(self, draft: Draft) -> None:
         if self._traced_type and not self.context.probe(CompiledGraphs).has_run:
-            draft.caveats.append(_OTHER_BACKEND(self._traced_type))
+            draft.caveats.append(OTHER_BACKEND(self._traced_type))
 
     def _on_installed(self, output: Any, name: str, *_: object) -> None:
         if not name.startswith(GRAPH_PREFIX) or output.export:
@@ -80,19 +75,19 @@ class DynamoGraphs(Probe):
             if (declarations := declarations_of(output)) or calls:
                 self._wrap(output.global_scope, name, calls, declarations)
         except Exception as error:
-            self.problems.add(_UNREPORTED(describe(error)))
+            self.problems.add(_UNREPORTED(describe_error(error)))
 
     def _wrap(
         self,
-        scope: dict[str, Any],
+        namespace: dict[str, Any],
         name: str,
         calls: list[OutermostCall],
         declarations: list[Declaration],
     ) -> None:
-        self._wrapped.append((scope, name))
-        scope[name] = functools.partial(self._call, scope[name], calls, declarations)
+        self._wrapped.append((namespace, name))
+        namespace[name] = functools.partial(self._call, namespace[name], calls, declarations)
 
-    @passes_through
+    @only_callees_compiled
     def _call(
         self, graph: Any, calls: list[OutermostCall], declarations: list[Declaration], *given: Any
     ) -> Any:
@@ -115,7 +110,7 @@ class DynamoGraphs(Probe):
                 if call.path in modules and (site := self._calls.site_of(modules[call.path], 0)[0])
             ]
         except Exception as error:
-            return self.problems.add(_UNREPORTED(describe(error)))
+            return self.problems.add(_UNREPORTED(describe_error(error)))
         for call, site, arguments in found:
             has_grad = torch.is_grad_enabled() if call.has_grad is None else call.has_grad
             with torch.set_grad_enabled(has_grad):
@@ -126,8 +121,7 @@ class DynamoGraphs(Probe):
         recording = self.context.recording
         expect_accelerator(recording)
         modules = find_modules({path for each in declarations for path in each.stack})
-        is_again = PHASES[place[1]] in ("backward", "recompute")
-        enter = recording.enter_recompute if is_again else recording.enter_on_behalf
+        enter = recording.enter_recompute if is_in_backward(place[1]) else recording.enter_on_behalf
         for declaration in declarations:
             try:
                 name, cost = declaration.read()

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from flopsx.capture.compile.uncompiled import never_compiled
 from flopsx.capture.native import native
+from flopsx.capture.probe.dynamo import never_compiled
 
 
 def accelerator_type() -> str | None:

@@ -26,8 +26,8 @@ _DIRECT = Kind(
 )
 _UNOWNED = Kind(
     "unowned time",
-    "No module has {subject} of stream time between ops. The stream was waiting for another one, "
-    'or running kernels that bypass the dispatcher. timing="kernels" tells which.',
+    "{subject} of stream time between ops belongs to no module. The stream was waiting for another "
+    'stream, or running kernels that bypass the dispatcher. timing="kernels" tells which.',
 )
 
 
@@ -65,9 +65,9 @@ class DirectLaunches(Probe):
         for place, is_account, seconds in zip(*rows, strict=True):
             if is_account and seconds:
                 owners[place.branch.module] += seconds
-        # The total also has the work of excluded regions, and the accounts that of whole graphs.
+        # Both are too high: `direct` includes excluded regions, and `owners` graphs timed whole.
         if (direct := min(direct, owners.total())) > least:
-            place = where(owners.most_common(1)[0][0])
-            draft.caveats.append(_DIRECT(f"{describe_seconds(direct)}, most of all {place}"))
+            location = where(owners.most_common(1)[0][0])
+            draft.caveats.append(_DIRECT(f"{describe_seconds(direct)}, most of all {location}"))
         if unowned > least:
             draft.caveats.append(_UNOWNED(describe_seconds(unowned)))

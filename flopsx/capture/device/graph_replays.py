@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from flopsx.capture.assemble.draft import Draft
-from flopsx.capture.compile.uncompiled import passes_through
 from flopsx.capture.device.accelerator import expect_accelerator
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import only_callees_compiled
 from flopsx.capture.probe.patches import Method, Patch
 from flopsx.result.caveat import Kind
 
@@ -24,13 +24,13 @@ _UNSEEN = Kind(
 )
 _WHOLE = Kind(
     "replays timed whole",
-    "The ops inside a replayed graph are counted, but its time is that of {subject} as a whole. "
-    'timing="kernels" times each.',
+    "The ops inside a replayed graph are counted, but all their time is charged to {subject}. "
+    'Use timing="kernels" to time each op.',
 )
 _COMPILED = Kind(
     "replays timed whole",
     "Compiled graphs that were captured before the profile are counted by module, but their time "
-    'is that of {subject} as a whole. To time each, start a profile with timing="kernels" before '
+    'is charged to {subject}. To time each op, start a profile with timing="kernels" before '
     "their first call.",
 )
 _SILENT = Kind(
@@ -54,7 +54,7 @@ class GraphReplays(Probe):
         self._replays: Counter[Kind] = Counter()
 
     def start(self) -> None:
-        # Some releases of ROCm ignore the mode of a thread that reads an event.
+        # Some ROCm releases ignore the thread's stream capture mode when an event is queried.
         native.distrust_capture_modes(torch.version.hip is not None)
         super().start()
 
@@ -74,11 +74,11 @@ class GraphReplays(Probe):
             if self._replays[kind]:
                 draft.caveats.append(kind(_REPLAY, self._replays[kind]))
 
-    @passes_through
+    @only_callees_compiled
     def _begin(self, begin: Method, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._graphs.pop(graph, None)
         self._close(graph)
-        # Graphs are captured during warm-up, which is the very thing that is skipped.
+        # Graphs are captured during warm-up, so follow them even in skipped steps.
         self._open[id(graph)] = self.context.observe_skipped_step()
         native.hold_reads(True)
         try:
@@ -91,7 +91,7 @@ class GraphReplays(Probe):
             self._graphs[graph] = captured
         return result
 
-    @passes_through
+    @only_callees_compiled
     def _end(self, end: Method, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
         if captured := self._graphs.get(graph):
             captured.end()
@@ -106,7 +106,7 @@ class GraphReplays(Probe):
             if region := self._open.pop(id(graph)):
                 self.context.stop_observing_in(region)
 
-    @passes_through
+    @only_callees_compiled
     def _replay(self, replay: Method, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
         expect_accelerator(self.context.recording)
         captured = self._graphs.get(graph) if graph in self._graphs else None  # `in` takes anything

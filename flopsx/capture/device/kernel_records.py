@@ -6,15 +6,15 @@ from typing import Any
 from torch.autograd import profiler as torch_profiler
 
 from flopsx.capture.assemble.draft import Draft
-from flopsx.capture.compile.uncompiled import never_compiled
 from flopsx.capture.device.accelerator import expect_accelerator
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import never_compiled
 from flopsx.capture.probe.heap import instances_of
 from flopsx.capture.probe.patches import Method, Patch, Patches
 from flopsx.options import Options
-from flopsx.result.caveat import Kind
+from flopsx.result.caveat import KERNEL_RECORDS_ENDED, Kind
 
 _TORCH_PROFILER = "torch.profiler is using CUPTI"
 _NSIGHT = "an NVIDIA tool, such as Nsight, is attached"
@@ -27,15 +27,17 @@ _PREPARE = (torch_profiler.__name__, "profile", "_prepare_trace")
 
 _EVENTS = Kind("no kernel records", "Device times come from events, since {subject}.")
 _MIXED = Kind(
-    "kernel records ended",
+    KERNEL_RECORDS_ENDED,
     "Kernel records ended early, since {subject}. From then on, stream time stands in for kernel "
     "time, and the GPU's busy time is not known.",
 )
-_NONE = Kind("no kernel records", "No kernel record came, so no kernel is timed.")
-_LOST = Kind("lost records", "Kernel records that were lost, or whose launch was: {count:,}.")
+_NONE = Kind("no kernel records", "CUPTI delivered no kernel records, so no kernel is timed.")
+_LOST = Kind(
+    "lost records", "Kernel records that were lost, or whose launch record was lost: {count:,}."
+)
 _INVALID = Kind(
     "invalid records",
-    "Kernel records without times, as of unfinished work, are left out: {count:,}.",
+    "Kernel records without times, such as those of unfinished kernels, are left out: {count:,}.",
 )
 
 

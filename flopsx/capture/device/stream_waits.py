@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from flopsx.capture.compile.uncompiled import passes_through
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import only_callees_compiled
 from flopsx.capture.probe.patches import Patch, scoped
 
 _STREAMS = ("torch.cuda.streams", "torch.xpu.streams")
@@ -24,7 +24,7 @@ class StreamWaits(Probe):
         super().__init__(context, [Patch(module, *each) for module in _STREAMS for each in waits])
 
 
-@passes_through
+@only_callees_compiled
 def _enter(stream: Any) -> int:
     caller: Any = sys._getframe()
     while caller and caller.f_globals.get("__name__", "").startswith(("flopsx.", *_STREAMS)):

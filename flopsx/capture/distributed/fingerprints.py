@@ -1,4 +1,4 @@
-"""Hashes a sample of each plain weight, by which a merge tells shards from replicas.
+"""Hashes a sample of each plain weight, so that a merge can tell shards from replicas.
 
 A weight is sampled as early as possible, when all ranks are still at the same step. A hash has 32
 bits and covers at least 16 values, so the values cannot be recovered from it.
@@ -20,7 +20,7 @@ from flopsx.capture.modules.tree import Tree
 from flopsx.result.node import Fingerprint
 
 _FEWEST_VALUES, _MOST_VALUES = 16, 64
-_SAYS_NOTHING = 0
+_NO_DIGEST = 0
 _REPLICATED = -1  # on all ranks, as DistributedDataParallel guarantees
 
 
@@ -44,9 +44,11 @@ class Fingerprints:
                 for _, weight in _parameters_below(site, self._sites):
                     weight.digest = _REPLICATED
         on_devices = defaultdict(list)
-        for parameter, weight in (each for site in sites for each in _parameters_of(site)):
+        for parameter, weight in (
+            each for site in sites for each in _weights_with_parameters(site)
+        ):
             if weight.digest is None and _is_plain(parameter):
-                weight.digest = _SAYS_NOTHING
+                weight.digest = _NO_DIGEST
                 if (values := _sample_of(parameter)) is None:
                     continue
                 if values.is_cpu:
@@ -64,7 +66,7 @@ class Fingerprints:
             values = iter(joined.tolist())
             for weight, length in lengths:
                 digest = _digest_of([next(values) for _ in range(length)])
-                weight.digest = digest if weight.digest == _SAYS_NOTHING else weight.digest
+                weight.digest = digest if weight.digest == _NO_DIGEST else weight.digest
 
 
 def fingerprints_of(tree: Tree) -> list[tuple[Fingerprint, ...]]:
@@ -90,7 +92,7 @@ def _replicates(module: nn.Module | None, world_size: int) -> bool:
     return bool(module.process_group.size() == world_size)
 
 
-def _parameters_of(site: Site) -> Iterator[tuple[nn.Parameter, Weight]]:
+def _weights_with_parameters(site: Site) -> Iterator[tuple[nn.Parameter, Weight]]:
     """FSDP's weights have no holder. Their sizes are the logical ones, on every rank."""
     if site.weights and (module := site.module()) is not None:
         for name, weight in site.weights.items():
@@ -101,7 +103,7 @@ def _parameters_of(site: Site) -> Iterator[tuple[nn.Parameter, Weight]]:
 def _parameters_below(root: Site, sites: Sites) -> Iterator[tuple[nn.Parameter, Weight]]:
     modules = () if (model := root.module()) is None else model.modules()
     for site in filter(None, map(sites.known, modules)):
-        yield from _parameters_of(site)
+        yield from _weights_with_parameters(site)
 
 
 def _is_plain(parameter: nn.Parameter) -> bool:
@@ -125,6 +127,6 @@ def _sample_of(parameter: nn.Parameter) -> torch.Tensor | None:
 def _digest_of(values: Sequence[float]) -> int:
     """A constant, such as a bias of zeros, is the same in its shards as in its replicas."""
     if len(set(values)) == 1:
-        return _SAYS_NOTHING
+        return _NO_DIGEST
     digest = hashlib.blake2s(struct.pack(f"<{len(values)}d", *values), digest_size=4).digest()
     return int.from_bytes(digest, "little") or 1

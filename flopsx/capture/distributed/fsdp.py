@@ -7,9 +7,9 @@ import weakref
 from functools import partial
 from typing import Any
 
-from flopsx.capture.compile.uncompiled import passes_through
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import only_callees_compiled
 from flopsx.capture.probe.patches import Method, Patch, scoped
 
 _FSDP2 = ("torch.distributed.fsdp._fully_shard._fsdp_param_group", "FSDPParamGroup")
@@ -30,7 +30,7 @@ class Fsdp(Probe):
         # The scope in which each unit last ran. A unit's parameters are gathered together.
         self._scopes: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
-    @passes_through
+    @only_callees_compiled
     def _before_forward(self, at: int, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         """`at` is the position of the unit among the arguments."""
         scope = self.context.recording.current_scope()

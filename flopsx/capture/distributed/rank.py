@@ -10,10 +10,10 @@ from typing import Any
 import torch.distributed as dist
 
 from flopsx.capture.assemble.draft import Draft
-from flopsx.capture.compile.uncompiled import never_compiled
 from flopsx.capture.distributed.fingerprints import Fingerprints, fingerprints_of
-from flopsx.capture.probe.base import Probe
+from flopsx.capture.probe.base import Probe, is_sampled_step
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import never_compiled
 from flopsx.capture.probe.patches import Patch, followed_by
 from flopsx.capture.windows.snapshots import WindowCursor
 from flopsx.result.caveat import Kind
@@ -23,10 +23,10 @@ from flopsx.result.ranks import Lifetime, Rank
 _JOB_VARIABLES = ("TORCHELASTIC_RUN_ID", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID")
 
 _STAGE = ("torch.distributed.pipelining.stage", "_PipelineStageBase")
-_LOOK_EVERY = 16  # steps
 
 _UNSAMPLED = Kind(
-    "unsampled weights", "A merge may take shards of the weights for replicas, after {subject}."
+    "unsampled weights",
+    "The weights could not be sampled ({subject}), so a merge may count shards as replicas.",
 )
 
 
@@ -36,59 +36,60 @@ class Ranks(Probe):
     def __init__(self, context: Context) -> None:
         patch = Patch(*_STAGE, "forward_one_chunk", followed_by(self._on_forward))
         super().__init__(context, [patch])
-        self._place: tuple[int, int] | None = None
+        self._rank_and_size: tuple[int, int] | None = None
         self._lifetime: Lifetime | None = None
         self._stages: set[int] = set()
         self._fingerprints = Fingerprints(context.sites)
 
     def start(self) -> None:
-        self._look()
+        self._read_process_group()
         self._sample()
         super().start()
 
     def on_step(self, index: int, was_observed: bool) -> None:
-        if index < _LOOK_EVERY or index % _LOOK_EVERY == 0:  # asking torch is slow
-            self._look()
+        if is_sampled_step(index):  # asking torch is slow
+            self._read_process_group()
             if self._fingerprints.has_new_sites:
                 self._sample()
 
     def before_stop(self) -> None:
-        self._look()
+        self._read_process_group()
         self._sample()
 
     def snapshot(self, cursor: WindowCursor, waits: bool) -> Mapping[str, Any]:
         if waits and cursor.number is None:
             if self.context.is_running:
                 self.before_stop()
-            self._carefully(self._fingerprints.collect)
+            self._run_or_warn(self._fingerprints.collect)
         return {}
 
     def rank(self) -> Rank | None:
-        self._look()
-        place = self._place or _place_from_launcher()
-        return place and Rank(*place, _job_id(), tuple(sorted(self._stages)))
+        self._read_process_group()
+        known = self._rank_and_size or _rank_and_size_from_launcher()
+        return known and Rank(*known, _job_id(), tuple(sorted(self._stages)))
 
     def contribute(self, draft: Draft) -> None:
-        if place := self.rank():
-            draft.fields["rank"] = place
+        if rank := self.rank():
+            draft.fields["rank"] = rank
             draft.fields["lifetime"] = self._lifetime
-            if place[1] > 1 and not draft.is_window:
+            if rank.world_size > 1 and not draft.is_window:
                 draft.node_columns["fingerprints"] = fingerprints_of(draft.tree)
 
     def _sample(self) -> None:
-        if (place := self._place or _place_from_launcher()) and place[1] > 1:
-            self._carefully(lambda: self._fingerprints.sample(place[1]))
+        _, world_size = self._rank_and_size or _rank_and_size_from_launcher() or (0, 1)
+        if world_size > 1:
+            self._run_or_warn(lambda: self._fingerprints.sample(world_size))
 
     @never_compiled
-    def _carefully(self, function: Callable[[], None]) -> None:
+    def _run_or_warn(self, function: Callable[[], None]) -> None:
         try:
             self.context.run_unprofiled(function)
         except Exception as error:
             self.problems.warn_once(_UNSAMPLED(repr(error)))
 
-    def _look(self) -> None:
-        if self._place is None and dist.is_available() and dist.is_initialized():
-            self._place = dist.get_rank(), dist.get_world_size()
+    def _read_process_group(self) -> None:
+        if self._rank_and_size is None and dist.is_available() and dist.is_initialized():
+            self._rank_and_size = dist.get_rank(), dist.get_world_size()
             # The ranks of a fake process group can be played one after another.
             self._lifetime = None if "fake" in dist.get_backend() else _lifetime()
         if self._lifetime and self.context.is_running:
@@ -98,7 +99,7 @@ class Ranks(Probe):
         self._stages.add(getattr(stage, "stage_index", 0))
 
 
-def _place_from_launcher() -> tuple[int, int] | None:
+def _rank_and_size_from_launcher() -> tuple[int, int] | None:
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     known = rank.isdecimal() and size.isdecimal() and int(rank) < int(size)
     return (int(rank), int(size)) if known else None

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from flopsx.capture.compile.uncompiled import passes_through
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import only_callees_compiled
 from flopsx.capture.probe.patches import Method, Patch, scoped
 
 _DDP = ("torch.nn.parallel.distributed", "DistributedDataParallel")
@@ -32,7 +32,7 @@ class Waits(Probe):
         return native.enter_wait(work)
 
 
-@passes_through
+@only_callees_compiled
 def _end_coalescing(end: Method, /, *args: Any, **kwargs: Any) -> Any:
     """Under NCCL, as in batch_isend_irecv(), the Work comes from here and from no op."""
     token = native.enter_coalesced()

@@ -50,7 +50,7 @@ class HangWatch(Probe):
         self.stuck: RankState | None = None
         self.on_change: Callable[[], None] = self._tell
         self._timeout = math.inf
-        self._turn = 0  # a thread ends once this has moved on
+        self._generation = 0  # a thread ends once this has moved on
 
     @staticmethod
     def is_wanted(options: Options) -> bool:
@@ -74,15 +74,15 @@ class HangWatch(Probe):
     def start(self) -> None:
         if self.limit() != math.inf:
             native.log_collectives(self.context.recording)
-            self._turn += 1
-            start_hidden_thread(functools.partial(self._watch, self._turn))
+            self._generation += 1
+            start_hidden_thread(functools.partial(self._watch, self._generation))
 
     def before_stop(self) -> None:
         if self._is_progress_on_this_thread():
             self.stuck = None
 
     def stop(self) -> None:
-        self._turn += 1
+        self._generation += 1
 
     def contribute(self, draft: Draft) -> None:
         if self.stuck and not draft.is_window:
@@ -101,17 +101,17 @@ class HangWatch(Probe):
     def _watch(self, turn: int) -> None:
         last, since = self._progress(), time.monotonic()
         try:
-            while turn == self._turn:
+            while turn == self._generation:
                 time.sleep(min(_LONGEST_TICK_SECONDS, self.limit() / 8))
                 before, now, self._timeout = self.stuck, time.monotonic(), shortest_timeout()
                 if (progress := self._progress()) != last:
                     last, since, self.stuck = progress, now, None
-                elif now - since >= self.limit() and turn == self._turn:
+                elif now - since >= self.limit() and turn == self._generation:
                     self.stuck = self._state(now - since)
-                if turn == self._turn and _differ(before, self.stuck):
+                if turn == self._generation and _differ(before, self.stuck):
                     self.on_change()
         except Exception as error:
-            warn(f"hangs are no longer watched for, after {error!r}")
+            warn(f"hang detection has stopped, after {error!r}")
 
     def _state(self, seconds: float) -> RankState:
         context, recording = self.context, self.context.recording
@@ -137,12 +137,13 @@ class HangWatch(Probe):
         if any(group.calls and group.calls[-1].number > group.reached for group in groups):
             activity = "communicating" if activity == "communicating" else "device"
         if activity in (None, "loading"):
-            activity = self._excuse(position, site) or activity or "running"
+            activity = self._harmless_activity(position, site) or activity or "running"
         rank = context.probe(Ranks).rank()
         state = RankState(rank and rank.number, seconds, activity, self._name_of(site), phase, op)
         return replace(state, file=position.file, line=position.line, groups=groups)
 
-    def _excuse(self, position: Position, site: Site | None) -> str | None:
+    def _harmless_activity(self, position: Position, site: Site | None) -> str | None:
+        """Return the excluded region, or "idle", if that explains the lack of progress."""
         if self.context.excluded.has_region():
             return self.context.excluded.open[-1]
         is_outside = site is None and position.activity is None and position.phase is None

@@ -10,12 +10,12 @@ import wrapt
 from torch import nn
 
 from flopsx.capture.assemble.draft import Draft
-from flopsx.capture.compile.uncompiled import never_compiled
 from flopsx.capture.libraries import flash_attention, transformer_engine
 from flopsx.capture.modules.sites import Site
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import never_compiled
 from flopsx.capture.probe.patches import Method
 from flopsx.options import Options
 from flopsx.result.caveat import HIDDEN_WORK, Kind

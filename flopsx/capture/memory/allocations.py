@@ -11,16 +11,16 @@ from torch import nn
 from torch.optim.optimizer import Optimizer
 
 from flopsx.capture.assemble.draft import Draft
-from flopsx.capture.compile.uncompiled import never_compiled, passes_through
 from flopsx.capture.distributed.fsdp import AFTER_GATHERING, REDUCING
 from flopsx.capture.memory.by_module import MemoryByBranch, MemoryReading
 from flopsx.capture.memory.holdings import Holdings, ScanBackoff
-from flopsx.capture.memory.ledger import EXCLUDED, REFUSAL, STEPS, summary_of
+from flopsx.capture.memory.ledger import EXCLUDED_PEAK, FAILED_ALLOCATION, STEP_PEAK, summary_of
 from flopsx.capture.modules.module_calls import ModuleCalls
 from flopsx.capture.modules.sites import Site
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import never_compiled, only_callees_compiled
 from flopsx.capture.probe.patches import Method, Patch, followed_by
 from flopsx.options import Options
 from flopsx.result.caveat import Kind
@@ -53,7 +53,9 @@ class Allocations(Probe):
         self._is_running = self._is_observing = self._was_observed = self._failed = False
         self._failed_in: Site | None = None
         self._failed_in_optimizer = False
-        self._named = 0  # how many sites the ledger knows by their modules' addresses
+        self._registered_site_count = (
+            0  # how many sites the ledger knows by their modules' addresses
+        )
 
     @staticmethod
     def is_wanted(options: Options) -> bool:
@@ -64,29 +66,31 @@ class Allocations(Probe):
         self._follower.start()
         super().start()
         self.context.probe(ModuleCalls).watch(self._on_model_call)
-        self._carefully(self._read_everything)
+        self._read_or_warn(self._read_everything)
 
     def on_site(self, site: Site, module: nn.Module) -> None:
         if self._is_running:
-            self._carefully(lambda: self._holdings.read([site]))
+            self._read_or_warn(lambda: self._holdings.read([site]))
 
     def on_observing(self) -> None:
         """Allocations are tracked all the time, but only observed ones can make a peak."""
         is_observing, is_excluded = self.context.is_observing, self.context.excluded.open
         if is_observing and not self._is_observing:
-            self._carefully(self._check_modules)
+            self._read_or_warn(self._check_modules)
         self._is_observing = is_observing
         self._was_observed |= is_observing
-        self._follower.count_for((EXCLUDED if is_excluded else STEPS) if is_observing else None)
+        self._follower.count_for(
+            (EXCLUDED_PEAK if is_excluded else STEP_PEAK) if is_observing else None
+        )
 
     def on_step(self, index: int, was_observed: bool) -> None:
         if was_observed:
-            self._carefully(self._check_modules)
+            self._read_or_warn(self._check_modules)
             self._follower.end_step(index)
 
     def before_stop(self) -> None:
         # An out-of-memory error that is being handled names its module and its optimizer.
-        self._carefully(partial(self._catch_up, sys.exc_info()[1]))
+        self._read_or_warn(partial(self._read_final_state, sys.exc_info()[1]))
 
     def stop(self) -> None:
         if self._is_running:
@@ -107,7 +111,7 @@ class Allocations(Probe):
             self._failed,
             self._failed_in,
             self._failed_in_optimizer,
-            excluded_counts=not excluded.open and not excluded.seconds,
+            excluded_periods_are_steps=not excluded.open and not excluded.seconds,
         )
         found = MemoryByBranch(
             reading, draft.places, self._sites.modules, draft.tree, draft.environment.device_type
@@ -121,15 +125,15 @@ class Allocations(Probe):
     def peak_bytes(self) -> int:
         """Return the peak so far, on an accelerator if any has allocated memory."""
         devices = summary_of(self._follower).devices
-        peaks = [(each.name != "cpu", each.marks[STEPS].bytes) for each in devices]
+        peaks = [(each.name != "cpu", each.snapshots[STEP_PEAK].bytes) for each in devices]
         return max((each for each in peaks if each[1]), default=(False, 0))[1]
 
-    def hold(self, module: nn.Module, kind: str, tensor: torch.Tensor, is_brief: bool) -> None:
+    def hold(self, module: nn.Module, kind: str, tensor: torch.Tensor, is_gathered: bool) -> None:
         """Count a plan's stand-in for a framework's buffer as the module's memory of this kind."""
         if site := self._sites.known(module):
-            self._carefully(lambda: self._holdings.hold(site, kind, tensor, is_brief))
+            self._read_or_warn(lambda: self._holdings.hold(site, kind, tensor, is_gathered))
 
-    def _catch_up(self, error: BaseException | None) -> None:
+    def _read_final_state(self, error: BaseException | None) -> None:
         self._read_everything()
         if error is not None and is_out_of_memory(error):
             frames = traceback.walk_tb(error.__traceback__)
@@ -142,7 +146,9 @@ class Allocations(Probe):
                 self._holdings.read_optimizer(optimizer)
         summary = summary_of(self._follower)
         has_trained = bool(summary.samples[0].kept)
-        if has_trained or any(device.marks[REFUSAL].time for device in summary.devices):
+        if has_trained or any(
+            device.snapshots[FAILED_ALLOCATION].time for device in summary.devices
+        ):
             self._holdings.search_for_optimizers()
 
     def _read_modules(self) -> None:
@@ -158,21 +164,23 @@ class Allocations(Probe):
     def _on_model_call(self, site: Site, *inputs: Any) -> None:
         def read() -> None:
             self._holdings.note_inputs(inputs)
-            if not self.context.is_observing and self._named != len(sites := self._sites.modules):
+            if not self.context.is_observing and self._registered_site_count != len(
+                sites := self._sites.modules
+            ):
                 self._follower.name_modules([(each.address, each.id) for each in sites.values()])
-                self._named = len(sites)
+                self._registered_site_count = len(sites)
 
-        self._carefully(read)
+        self._read_or_warn(read)
 
-    @passes_through
+    @only_callees_compiled
     def _rebuild(self, rebuild: Method, /, *args: Any, **kwargs: Any) -> Any:
         """A batch from a loader's worker arrives in shared memory, which no allocator reports."""
         tensor = rebuild(*args, **kwargs)
-        self._carefully(lambda: self._follower.note_use([tensor] * tensor.is_shared(), True))
+        self._read_or_warn(lambda: self._follower.note_use([tensor] * tensor.is_shared(), True))
         return tensor
 
     def _on_optimizer_step(self, optimizer: Optimizer) -> None:
-        self._carefully(lambda: self._holdings.note_step_of(optimizer))
+        self._read_or_warn(lambda: self._holdings.note_step_of(optimizer))
 
     def _on_group(self, group: Any, is_gathered: bool) -> None:
         """FSDP2 has gathered a group's parameters, or reduced its gradients."""
@@ -181,10 +189,10 @@ class Allocations(Probe):
             modules = (each for module in group.modules for each in module.modules())
             self._holdings.read(filter(None, map(self._sites.known, modules)), is_gathered)
 
-        self._carefully(read)
+        self._read_or_warn(read)
 
     @never_compiled
-    def _carefully(self, read: Callable[[], None]) -> None:
+    def _read_or_warn(self, read: Callable[[], None]) -> None:
         """Turn an error into a caveat, since it would end the user's job from inside their call."""
         try:
             self._sites.locked(read)

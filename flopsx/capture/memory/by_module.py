@@ -2,18 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import cache
 from typing import NamedTuple
 
 from flopsx.capture.assemble.places import Place
 from flopsx.capture.memory.holdings import Holder
 from flopsx.capture.memory.ledger import (
-    EXCLUDED,
-    REFUSAL,
-    STEPS,
+    EXCLUDED_PEAK,
+    FAILED_ALLOCATION,
+    STEP_PEAK,
     Device,
-    Mark,
+    MemorySnapshot,
     Owner,
     Samples,
     Summary,
@@ -42,7 +42,7 @@ class MemoryReading(NamedTuple):
     failed: bool  # an out-of-memory error was seen
     failed_in: Site | None  # the module that raised it
     failed_in_optimizer: bool
-    excluded_counts: bool  # the excluded periods turned out to be part of the steps
+    excluded_periods_are_steps: bool  # the excluded periods turned out to be part of the steps
 
 
 class MemoryByBranch:
@@ -71,16 +71,22 @@ class MemoryByBranch:
             each for each in summary.devices if each.has_reported or each.name in _ALWAYS_TRACKED
         ]
         main = [each for each in tracked if _type_of(each.name) == device_type]
-        moments = (STEPS, EXCLUDED) if reading.excluded_counts else (STEPS,)
-        peaks = [(each, moment) for each in main for moment in moments if each.marks[moment].time]
-        # A job that failed before its first observed step has that moment to show.
-        peaks = peaks or [(each, REFUSAL) for each in tracked if each.marks[REFUSAL].time]
+        candidates = (
+            (STEP_PEAK, EXCLUDED_PEAK) if reading.excluded_periods_are_steps else (STEP_PEAK,)
+        )
+        peaks = [
+            (each, which) for each in main for which in candidates if each.snapshots[which].time
+        ]
+        # A job that failed before its first observed step has that failure to show.
+        peaks = peaks or [
+            (each, FAILED_ALLOCATION) for each in tracked if each.snapshots[FAILED_ALLOCATION].time
+        ]
         if peaks:
-            self._describe(*max(peaks, key=lambda peak: peak[0].marks[peak[1]].bytes))
+            self._describe(*max(peaks, key=lambda peak: peak[0].snapshots[peak[1]].bytes))
         elif reading.failed or (reading.was_observed and device_type in _ALWAYS_TRACKED):
             self._by_branch = [{}] * len(fields(NodeMemory))
-            nothing = Memory(0, None, None, dict.fromkeys(KINDS, 0), device_type or "cpu")
-            self.memory = replace(nothing, out_of_memory=self._failure())
+            by_kind, device = dict.fromkeys(KINDS, 0), device_type or "cpu"
+            self.memory = Memory(0, None, None, by_kind, device, out_of_memory=self._failure())
         else:
             self.caveats.append(_SILENT(device_type))
 
@@ -89,48 +95,51 @@ class MemoryByBranch:
             return None
         return NodeMemory(*(figures.get(branch, 0) for figures in self._by_branch))
 
-    def _describe(self, device: Device, moment: int) -> None:
-        mark, excluded = device.marks[moment], device.marks[EXCLUDED]
-        by_kind, own = self._held(device, moment)
+    def _describe(self, device: Device, which: int) -> None:
+        snapshot, excluded = device.snapshots[which], device.snapshots[EXCLUDED_PEAK]
+        by_kind, own = self._held(device, which)
         at_peak: Counter[Branch] = Counter()
         for branch, size in own.items():
             for each in _lineage(branch):
                 at_peak[each] += size
         lineage = cache(lambda branches: {each for one in branches for each in _lineage(one)})
-        reaches = [
+        branches_by_owner = [
             lineage(self._branches_of(owner)) if self._is_sampled(owner, device) else set()
             for owner in self._summary.owners
         ]
-        self._by_branch = [*(_largest(each, reaches) for each in self._summary.samples), at_peak]
+        self._by_branch = [
+            *(_largest(each, branches_by_owner) for each in self._summary.samples),
+            at_peak,
+        ]
         self.memory = Memory(
-            mark.bytes,
-            *self._place_of(mark),
+            snapshot.bytes,
+            *self._place_of(snapshot),
             by_kind,
             device.name,
-            mark.reserved or None,
+            snapshot.reserved or None,
             self._growth(device),
             self._failure(),
-            optimizer_peak_bytes=min(device.optimizer_peak, mark.bytes) or None,
+            optimizer_peak_bytes=min(device.optimizer_peak, snapshot.bytes) or None,
         )
-        if excluded.bytes > mark.bytes:
+        if excluded.bytes > snapshot.bytes:
             place = where(self._place_of(excluded)[0])
             self.caveats.append(_HIGHER_EXCLUDED(f"{describe_bytes(excluded.bytes)}, {place}"))
 
-    def _held(self, device: Device, moment: int) -> tuple[dict[str, int], Counter[Branch]]:
-        """Split the device's memory at a moment by kind, and by branch without its children."""
+    def _held(self, device: Device, which: int) -> tuple[dict[str, int], Counter[Branch]]:
+        """Split the device's memory in a snapshot by kind, and by branch without its children."""
         parts = [
             (self._branches_of(owner)[0], kind, size)
             for owner in self._summary.owners
             # What a skipped step left behind is told apart only if that step failed.
-            if owner.device == device.name and (moment == REFUSAL or not owner.is_skipped)
-            for kind, size in zip(KINDS, owner.held[moment], strict=True)
+            if owner.device == device.name and (which == FAILED_ALLOCATION or not owner.is_skipped)
+            for kind, size in zip(KINDS, owner.held[which], strict=True)
             if size
         ]
         by_kind = dict.fromkeys(KINDS, 0)
         own: Counter[Branch] = Counter()
         # The allocator's total is the true one. The ledger's is larger if it missed a free, as on a
         # thread that runs no op. The excess is then taken from the shortest-lived kinds.
-        left = device.marks[moment].bytes
+        left = device.snapshots[which].bytes
         order = {kind: index for index, kind in enumerate(KINDS)}
         for branch, kind, size in sorted(parts, key=lambda part: order[part[1]]):
             counted = min(size, left)
@@ -143,17 +152,23 @@ class MemoryByBranch:
 
     def _failure(self) -> OutOfMemory | None:
         raised_in = self._first_branch(self._reading.failed_in).module
-        device = max(self._summary.devices, key=lambda each: each.marks[REFUSAL].time, default=None)
-        if device is None or not (mark := device.marks[REFUSAL]).time:
+        device = max(
+            self._summary.devices,
+            key=lambda each: each.snapshots[FAILED_ALLOCATION].time,
+            default=None,
+        )
+        if device is None or not (snapshot := device.snapshots[FAILED_ALLOCATION]).time:
             return (
                 OutOfMemory(None, None, raised_in, None, {}, ()) if self._reading.failed else None
             )
-        by_kind, own = self._held(device, REFUSAL)
-        module, phase = self._place_of(mark)
-        if mark.is_skipped and module is None:
+        by_kind, own = self._held(device, FAILED_ALLOCATION)
+        module, phase = self._place_of(snapshot)
+        if snapshot.is_skipped and module is None:
             module = raised_in
         holders = tuple(_by_pattern(own.items())[:_MOST_HOLDERS])
-        return OutOfMemory(device.name, device.refused, module, phase, by_kind, holders)
+        return OutOfMemory(
+            device.name, device.failed_request_bytes, module, phase, by_kind, holders
+        )
 
     def _growth(self, device: Device) -> Growth | None:
         """Detect a leak. Uneven batches also set new highs, but ever more rarely, and fall too."""
@@ -167,13 +182,15 @@ class MemoryByBranch:
         module, size = sources[0] if sources else (None, 0)
         return Growth(trend.bytes, trend.steps, module, min(size, trend.bytes))
 
-    def _place_of(self, mark: Mark) -> tuple[str | None, str | None]:
-        if not mark.is_placed:
+    def _place_of(self, snapshot: MemorySnapshot) -> tuple[str | None, str | None]:
+        if not snapshot.is_placed:
             return None, None
-        is_stepping = mark.is_skipped and self._reading.failed_in_optimizer
-        return self._branch_of(mark).module, "optimizer" if is_stepping else PHASES[mark.phase]
+        is_stepping = snapshot.is_skipped and self._reading.failed_in_optimizer
+        return self._branch_of(snapshot).module, "optimizer" if is_stepping else PHASES[
+            snapshot.phase
+        ]
 
-    def _branch_of(self, origin: Mark | Owner) -> Branch:
+    def _branch_of(self, origin: MemorySnapshot | Owner) -> Branch:
         if origin.is_skipped:
             return self._first_branch(self._sites.get(origin.scope))
         return self._places[origin.scope].branch if origin.scope in self._places else self._top
@@ -211,15 +228,15 @@ def _lineage(branch: Branch | None) -> Iterator[Branch]:
         branch = branch.parent
 
 
-def _largest(samples: Samples, reaches: Sequence[set[Branch]]) -> dict[Branch, int]:
+def _largest(samples: Samples, branches_by_owner: Sequence[set[Branch]]) -> dict[Branch, int]:
     """Return, for each branch, the largest sampled sum of the owners at or below it."""
     found: dict[Branch, int] = {}
-    for size, branches in zip(samples.largest, reaches, strict=False):
+    for size, branches in zip(samples.largest, branches_by_owner, strict=False):
         for branch in branches if size else ():
             found[branch] = max(size, found.get(branch, 0))
     for sample in samples.kept:
         sums: Counter[Branch] = Counter()
-        for size, branches in zip(sample, reaches, strict=False):
+        for size, branches in zip(sample, branches_by_owner, strict=False):
             for branch in branches if size else ():
                 sums[branch] += size
         found |= {branch: size for branch, size in sums.items() if size > found[branch]}

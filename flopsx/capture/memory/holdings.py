@@ -25,7 +25,7 @@ _PARAMETERS, _BUFFERS, _GRADIENTS, _OPTIMIZER = map(
 )
 _PLAIN = (nn.Parameter, Tensor)
 _OPAQUE = (nn.Module, type, ModuleType, FunctionType, MethodType, GeneratorType, FrameType)
-_LONGEST_REST = 16
+_SCANS_TO_SKIP = 16
 _MOST_INPUT_PARTS = 2000  # bounds the time to search a call's arguments
 
 _Held = list[tuple[int, Tensor]]
@@ -45,26 +45,26 @@ class ScanBackoff:
     def __init__(self, follower: native.memory.Follower) -> None:
         self._follower = follower
         self._seen: tuple[int, int] | None = None
-        self._rest = 0
+        self._skips_left = 0
 
     def run(self, read: Callable[[], None], size: int) -> None:
         """`size` is the number of items to scan. If it has changed, the scan is not skipped."""
         held, freed = self._follower.turnover()
-        if self._rest and self._seen == (freed, size):
-            self._rest -= 1
+        if self._skips_left and self._seen == (freed, size):
+            self._skips_left -= 1
             return
         read()
         self._seen = (freed, size)
-        self._rest = _LONGEST_REST if self._follower.turnover()[0] == held else 0
+        self._skips_left = _SCANS_TO_SKIP if self._follower.turnover()[0] == held else 0
 
 
 class Holdings:
     def __init__(self, follower: native.memory.Follower) -> None:
         self.holders: list[Holder] = []
         self._follower = follower
-        self._numbers: dict[tuple[Site, str, bool], int] = {}
+        self._holder_indices: dict[tuple[Site, str, bool], int] = {}
         self._by_parameter: dict[int, int] = {}  # by its id()
-        self._loose: dict[int, int] = {}  # the same, for those of no module that has been met
+        self._without_module: dict[int, int] = {}  # the same, for those of no known module
         self._optimizers: WeakKeyDictionary[Optimizer, ScanBackoff] = WeakKeyDictionary()
         self._has_searched = False
 
@@ -126,8 +126,8 @@ class Holdings:
         gradients: _Held = []  # autograd did not hand over those that are sharded or set by hand
         for parameter in (each for group in optimizer.param_groups for each in group["params"]):
             if (number := self._by_parameter.get(id(parameter))) is None:
-                if (number := self._loose.get(id(parameter))) is None:
-                    number = self._loose[id(parameter)] = self._add(Holder(set()))
+                if (number := self._without_module.get(id(parameter))) is None:
+                    number = self._without_module[id(parameter)] = self._add(Holder(set()))
                 loose += _pieces(number, parameter)
             state += _pieces(number, optimizer.state.get(parameter))
             gradients += _pieces(number, parameter.grad if parameter.is_leaf else None)
@@ -149,8 +149,8 @@ class Holdings:
 
     def _number(self, site: Site, name: str, is_gathered: bool) -> int:
         key = (site, name, is_gathered)
-        if (number := self._numbers.get(key)) is None:
-            number = self._numbers[key] = self._add(Holder({site}, is_gathered))
+        if (number := self._holder_indices.get(key)) is None:
+            number = self._holder_indices[key] = self._add(Holder({site}, is_gathered))
         return number
 
     def _add(self, holder: Holder) -> int:

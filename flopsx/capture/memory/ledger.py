@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from flopsx.capture.native import native
 
-# The ledger remembers three moments: the peak in steps, the peak in excluded periods, and the last
-# failed allocation. It numbers the kinds of memory as `KINDS` does.
-STEPS, EXCLUDED, REFUSAL = range(3)
+# The ledger keeps three snapshots: at the peak in steps, at the peak in excluded periods, and at
+# the last failed allocation. It numbers the kinds of memory as `KINDS` does.
+STEP_PEAK, EXCLUDED_PEAK, FAILED_ALLOCATION = range(3)
 
 
-class Mark(NamedTuple):
-    time: int  # 0 if there was no such moment
+class MemorySnapshot(NamedTuple):
+    time: int  # 0 if this snapshot was never taken
     bytes: int
     reserved: int
     scope: int
@@ -33,8 +33,8 @@ class Trend(NamedTuple):
 class Device(NamedTuple):
     name: str
     has_reported: bool  # whether its allocator has reported any allocation
-    refused: int
-    marks: Sequence[Mark]
+    failed_request_bytes: int
+    snapshots: Sequence[MemorySnapshot]
     trend: Trend
     optimizer_peak: int
 
@@ -45,9 +45,9 @@ class Owner(NamedTuple):
     device: str
     holder: int | None
     scope: int
-    held: Sequence[Sequence[int]]  # by moment and kind
+    held: Sequence[Sequence[int]]  # by snapshot and kind
     growth: int
-    is_skipped: bool  # as in a mark
+    is_skipped: bool  # as in a snapshot
 
 
 class Samples(NamedTuple):
@@ -68,8 +68,15 @@ def summary_of(follower: native.memory.Follower) -> Summary:
     devices, owners, samples, has_gaps = follower.summary()
     return Summary(
         [
-            Device(name, spoke, refused, list(map(Mark._make, marks)), Trend(*trend), stepping)
-            for name, spoke, refused, marks, trend, stepping in devices
+            Device(
+                name,
+                has_reported,
+                failed_bytes,
+                list(map(MemorySnapshot._make, snapshots)),
+                Trend(*trend),
+                optimizer_peak,
+            )
+            for name, has_reported, failed_bytes, snapshots, trend, optimizer_peak in devices
         ],
         list(map(Owner._make, owners)),
         list(map(Samples._make, samples)),

@@ -6,15 +6,15 @@ of them starts, and then receives a copy of that profiler's reports.
 
 from typing import Any
 
-from flopsx.capture.compile.uncompiled import passes_through
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import only_callees_compiled
 from flopsx.capture.probe.patches import Method, Patch, Patches
 from flopsx.options import Options
 
 
-@passes_through
+@only_callees_compiled
 def _make_way(method: Method, /, *args: Any, **kwargs: Any) -> Any:
     native.memory.leave_slot()
     try:

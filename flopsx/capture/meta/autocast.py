@@ -18,7 +18,7 @@ _DELICATE = """
     layer_norm group_norm softmax log_softmax softplus pow __pow__ exp log rsqrt reciprocal sum
     cumsum prod norm normalize cosine_similarity interpolate
 """
-_LOWERED = frozenset(_PRODUCTS.split())
+LOW_PRECISION_OPS = frozenset(_PRODUCTS.split())
 _RAISED = {"cuda": frozenset(f"{_LOSSES} {_DELICATE}".split()), "cpu": frozenset(_LOSSES.split())}
 
 
@@ -38,19 +38,18 @@ class MetaAutocast(TorchFunctionMode):
     ) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         device = next(filter(torch.is_autocast_enabled, _RAISED), None)
-        if device and (name in _LOWERED or name in _RAISED[device]):
-            low = torch.get_autocast_dtype(device)
-            dtype = low if name in _LOWERED else torch.float32
-            args = [self._cast(each, dtype, low) for each in args]
-            kwargs = {key: self._cast(each, dtype, low) for key, each in kwargs.items()}
+        if device and (name in LOW_PRECISION_OPS or name in _RAISED[device]):
+            dtype = torch.get_autocast_dtype(device) if name in LOW_PRECISION_OPS else torch.float32
+            args = [self._cast(each, dtype) for each in args]
+            kwargs = {key: self._cast(each, dtype) for key, each in kwargs.items()}
         return function(*args, **kwargs)
 
-    def _cast(self, value: Any, dtype: torch.dtype, low: torch.dtype) -> Any:
+    def _cast(self, value: Any, dtype: torch.dtype) -> Any:
         if not (isinstance(value, Tensor) and value.is_meta) or value.dtype == dtype:
             return value
-        if value.dtype not in (torch.float32, low):
+        if not value.is_floating_point() or value.dtype == torch.float64:
             return value
-        is_weight = value.is_leaf and value.requires_grad and dtype == low
+        is_weight = value.is_leaf and value.requires_grad and value.dtype == torch.float32
         if not (is_weight and torch.is_autocast_cache_enabled() and torch.is_grad_enabled()):
             return value.to(dtype)
         if value not in self._weights:

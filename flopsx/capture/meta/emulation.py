@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flopsx.capture.compile.uncompiled import passes_through
 from flopsx.capture.meta.autocast import MetaAutocast
 from flopsx.capture.modules.contents import children_of, parameters_of
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import only_callees_compiled
 from flopsx.capture.probe.patches import Method, Patch, followed_by
 
 _AUTOCAST = ("torch.amp.autocast_mode", "autocast")
 
 
 class DeviceEmulation(Probe):
-    """It acts only while all the model's weights are on the meta device, as in a plan."""
+    """Active only while all of the model's weights are on the meta device, as in a plan."""
 
     def __init__(self, context: Context) -> None:
         patches = [
@@ -83,19 +83,19 @@ class DeviceEmulation(Probe):
             if blocks == 1:
                 vars(self._open).pop("mode").__exit__(None, None, None)
 
-    @passes_through
+    @only_callees_compiled
     def _checkpoint_device(self, infer: Method, /, *args: Any) -> Any:
         """A checkpoint restores the autocast settings of its inputs' device for recomputation."""
         device = infer(*args)
         return "cuda" if device == "meta" and torch.is_autocast_enabled("cuda") else device
 
-    @passes_through
+    @only_callees_compiled
     def _uncompiled(self, choose: Method, /, callback: Any) -> Any:
         """Inductor generates no work for meta tensors, so compiled code runs eagerly."""
         return None if self._is_planning() else choose(callback)
 
 
-@passes_through
+@only_callees_compiled
 def _dropout(
     dropout: Method, /, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Any:

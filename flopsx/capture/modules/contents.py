@@ -33,7 +33,7 @@ def is_replica(module: nn.Module) -> bool:
     return vars(module).get("_is_replica") is True
 
 
-def family_of(module: nn.Module) -> int:
+def replica_group_of(module: nn.Module) -> int:
     """Return a number that a module shares with its replicas, which are shallow copies."""
     return id(vars(module).get("_forward_hooks", module))
 

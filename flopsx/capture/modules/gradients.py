@@ -12,7 +12,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from flopsx.capture.assemble.draft import Draft
-from flopsx.capture.compile.uncompiled import never_compiled, passes_through
 from flopsx.capture.modules.contents import address_of, parameters_of
 from flopsx.capture.modules.module_calls import ModuleCalls
 from flopsx.capture.modules.sharding import is_sharded
@@ -22,6 +21,7 @@ from flopsx.capture.modules.uncalled import Activity, with_owners
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import never_compiled, only_callees_compiled
 from flopsx.capture.probe.patches import Method, Patch
 from flopsx.capture.warning import as_message, warn
 from flopsx.options import Options
@@ -53,7 +53,7 @@ class _Watched:
     address: int
     holders: dict[tuple[Site, str], None]  # several, if it is tied
     missed: int = 0
-    ran_in_vain: bool = False
+    module_ran: bool = False
     announced: bool = False
 
 
@@ -121,7 +121,7 @@ class Gradients(Probe):
         self._announce(self._misses())
 
     def _on_model_call(self, site: Site, *_: object) -> None:
-        """The call after a synchronized backward pass is the last chance to speak before DDP."""
+        """Check for unused parameters before DDP raises its own error in this forward pass."""
         ddp = _strict_ddp(site)
         self._has_strict_ddp |= ddp is not None
         updates, self._optimizer_steps = self._optimizer_steps, self._recording.optimizer_steps()
@@ -129,9 +129,9 @@ class Gradients(Probe):
         if is_unmarked_step or (ddp is not None and ddp.require_forward_param_sync):
             self._end_step()
 
-    @passes_through
+    @only_callees_compiled
     def _update(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
-        """Speak before a DeepSpeed engine updates the weights, where ZeRO-2 asserts."""
+        """Check for unused parameters before DeepSpeed's update, in which ZeRO-2 asserts."""
         self._end_step()
         return method(*args, **kwargs)
 
@@ -143,7 +143,7 @@ class Gradients(Probe):
         self._ran_earlier = {}
         for number, ran in misses.items():
             self._watched[number].missed += 1
-            self._watched[number].ran_in_vain |= ran
+            self._watched[number].module_ran |= ran
         if misses:
             self._announce(misses)
 
@@ -184,7 +184,7 @@ class Gradients(Probe):
                 holders = [_called_for(site) for site, _ in each.holders]
                 if used:
                     reason = SOME_STEPS
-                elif each.ran_in_vain or misses.get(each.number):
+                elif each.module_ran or misses.get(each.number):
                     reason = NOT_IN_LOSS if in_loss.isdisjoint(holders) else NO_EFFECT
                 else:
                     reason = NEVER_RAN if all(map(activity().never_ran, holders)) else NO_USE

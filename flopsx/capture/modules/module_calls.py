@@ -9,12 +9,12 @@ from torch import nn
 
 from flopsx.capture.assemble.draft import Draft
 from flopsx.capture.compile.graph.callers import is_compilers_own
-from flopsx.capture.compile.uncompiled import never_compiled
 from flopsx.capture.formulas import tap_new_ops
 from flopsx.capture.modules.sites import Site
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import never_compiled
 from flopsx.capture.probe.holders import running_holder
 from flopsx.result.caveat import HIDDEN_WORK, Kind
 

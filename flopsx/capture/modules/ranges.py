@@ -4,9 +4,9 @@ import sys
 from types import FrameType
 
 from flopsx.capture.assemble.draft import Draft
-from flopsx.capture.compile.uncompiled import never_compiled
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
+from flopsx.capture.probe.dynamo import never_compiled
 from flopsx.capture.tasks import notice_loop
 from flopsx.result.caveat import Kind
 

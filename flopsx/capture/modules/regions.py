@@ -12,11 +12,11 @@ from torch._jit_internal import is_scripting
 
 from flopsx.capture import session
 from flopsx.capture.compile.declared import note_traced_region
-from flopsx.capture.compile.uncompiled import never_compiled, passes_through
 from flopsx.capture.device.accelerator import expect_accelerator
 from flopsx.capture.formulas import Counts, tap_new_ops, to_counts
 from flopsx.capture.native import native
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import never_compiled, only_callees_compiled
 from flopsx.capture.tasks import Tasks, is_in_event_loop, leave_in_task
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -106,7 +106,7 @@ class _Region:
 
         is_being_compiled = torch.compiler.is_dynamo_compiling
 
-        @passes_through
+        @only_callees_compiled
         def in_region(*args: Any, **kwargs: Any) -> Any:
             if is_being_compiled():  # a context manager that was made earlier would break the graph
                 around._enter()

@@ -18,7 +18,7 @@ from torch.jit import ScriptModule
 
 from flopsx.capture.modules import experts, sharding
 from flopsx.capture.modules.classes import for_each_class
-from flopsx.capture.modules.contents import children_of, family_of, is_replica, parameters_of
+from flopsx.capture.modules.contents import children_of, is_replica, parameters_of, replica_group_of
 from flopsx.capture.modules.parameters import Weight, read_weights, shape_of, size_of
 from flopsx.capture.modules.scripted import hidden_ops
 from flopsx.capture.native import native
@@ -46,10 +46,10 @@ _Result = TypeVar("_Result")
 
 @dataclass(eq=False, slots=True)
 class Region:
-    """The work of a region that does not count is part of no step. An unnamed one has no node."""
+    """An unnamed region has no node in the profile."""
 
     name: str
-    counts: bool = True
+    is_in_steps: bool = True
     declares_cost: bool = False
     is_fused_op: bool = False  # it encloses the modules that share one fused op's time
 
@@ -130,17 +130,17 @@ class Sites:
     def locked(self, function: Callable[[], _Result]) -> _Result:
         return native.call_locked(self.lock, function)
 
-    def of_region(self, name: str, counts: bool = True) -> int:
-        key = (name, counts)
+    def of_region(self, name: str, is_in_steps: bool = True) -> int:
+        key = (name, is_in_steps)
         return self._region_ids.get(key) or self.locked(
             lambda: (
                 self._region_ids.get(key)
-                or self._region_ids.setdefault(key, self._add_region(Region(name, counts)))
+                or self._region_ids.setdefault(key, self._add_region(Region(name, is_in_steps)))
             )
         )
 
     def of_excluded(self, name: str) -> int:
-        return self.of_region(name, counts=False)
+        return self.of_region(name, is_in_steps=False)
 
     def of_fused_op(self, key: object) -> int:
         if key not in self._fused_ids:
@@ -149,8 +149,9 @@ class Sites:
             )
         return self._fused_ids[key]
 
-    def new_trial(self) -> int:
-        return self.locked(lambda: self._add_region(Region("", counts=False)))
+    def new_provisional_region(self) -> int:
+        """Return a region for work that may later turn out to belong to a step."""
+        return self.locked(lambda: self._add_region(Region("", is_in_steps=False)))
 
     def _add_region(self, region: Region) -> int:
         self.regions[len(self.regions) + 1] = region
@@ -188,15 +189,17 @@ class Sites:
         return site
 
     def _original_of(self, replica: nn.Module) -> Site | None:
-        family = family_of(replica)
+        family = replica_group_of(replica)
 
         def is_original(module: nn.Module | None) -> bool:
-            return module is not None and family_of(module) == family and not is_replica(module)
+            return (
+                module is not None and replica_group_of(module) == family and not is_replica(module)
+            )
 
         if (site := self._originals.get(family)) and is_original(site.module()):
             return site
         alive = ((site, site.module()) for site in self.modules.values() if not site.is_replica)
-        self._originals = {family_of(each): site for site, each in alive if each is not None}
+        self._originals = {replica_group_of(each): site for site, each in alive if each is not None}
         if family in self._originals or isinstance(replica, GraphModule):  # whose copy is deep
             return self._originals.get(family)
         # The program has not called the model itself. This finds all of its modules at once.
@@ -224,7 +227,7 @@ class Sites:
         return site
 
     def _equals_of(self, module: nn.Module, key: _Position) -> list[Site]:
-        """Return the sites of equal modules. Outlines wait for a second module, which is rare."""
+        """Return the sites of equal modules here. Outlines are made only once there are two."""
         if key not in self._variants:
             self._variants[key] = {_recorded_outline(self._first_at[key]): [self._first_at[key]]}
         variants = self._variants[key]

@@ -49,7 +49,7 @@ class Tree:
         loose = dict.fromkeys(site.unwrapped() for site in sites if site.owner is None)
         loose = {site: None for site in loose if not self.is_function(site, self.top)}
         roots = [site for site in loose if site not in self._held_by and site not in self._first]
-        main = [root for root in roots if any(site.weights for site in _below(root))] or roots
+        main = [root for root in roots if any(site.weights for site in descendants(root))] or roots
         if model is None and len(main) == 1:
             self._grow(main[0], self.top, "")
         for site in roots:
@@ -155,7 +155,7 @@ class Tree:
                 climbed.add(root)
                 root = self._held_by[root]
             owner = root.owner.unwrapped() if root.owner else None
-            if owner is None or owner is root or owner in climbed or owner in _below(root):
+            if owner is None or owner is root or owner in climbed or owner in descendants(root):
                 parent, label = self.top, root.type
             else:
                 parent, label = self._first_branch(owner), root.attribute or f"<{root.type}>"
@@ -208,7 +208,8 @@ def _join(prefix: str, label: str) -> str:
     return f"{prefix}.{label}" if prefix else label
 
 
-def _below(root: Site) -> Iterator[Site]:
+def descendants(root: Site) -> Iterator[Site]:
+    """Yield the site and all sites below it, each once."""
     pending, seen = [root], {root}
     while pending:
         site = pending.pop()

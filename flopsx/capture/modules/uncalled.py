@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from torch import nn
 
 from flopsx.capture.modules.contents import parameters_of
+from flopsx.capture.modules.parameters import shape_of
 from flopsx.capture.modules.sites import Site
 from flopsx.capture.native import native
 
@@ -18,7 +19,7 @@ class Activity:
     """The calls and ops of each module. `trained` has the sites whose weights got gradients."""
 
     def __init__(self, recording: native.Recording, trained: Collection[Site]) -> None:
-        scopes, rows = recording.snapshot()
+        scopes, rows = native.Snapshot(recording).columns()
         innermost = {0: _OUTSIDE}
         links = (scopes[name] for name in ("id", "parent", "kind", "site"))
         for scope, parent, kind, site in zip(*links, strict=True):
@@ -51,7 +52,7 @@ class Activity:
         weight = parameters_of(module).get("weight") if isinstance(module, _LAYERS) else None
         if weight is None or nn.parameter.is_lazy(weight):
             return not any(owner.id in self._with_ops for owner in owners)
-        shape = tuple(sorted(getattr(weight, "ds_shape", weight.shape)))
+        shape = tuple(sorted(shape_of(weight)))
         users = (_OUTSIDE, *(owner.id for owner in owners))
         return not any(shape in self._operands[user] for user in users)
 

@@ -13,6 +13,8 @@ from flopsx.capture.warning import Problems
 from flopsx.capture.windows.snapshots import WindowCursor
 from flopsx.options import Options
 
+_SAMPLING_PERIOD = 16
+
 
 class Probe:
     """A session tells its probes of these events. A probe overrides only those that it needs.
@@ -61,3 +63,8 @@ class Probe:
 
     def contribute(self, draft: Draft) -> None:
         """Add figures and caveats to a profile. For a window, this may come long after its end."""
+
+
+def is_sampled_step(index: int) -> bool:
+    """Whether to do a check that is too slow for every step: in the first 16, then one in 16."""
+    return index < _SAMPLING_PERIOD or index % _SAMPLING_PERIOD == 0

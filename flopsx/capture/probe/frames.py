@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from flopsx.capture.compile.uncompiled import never_compiled
+from flopsx.capture.probe.dynamo import never_compiled
 
 
 def calling_frames() -> Iterator[FrameType]:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 import wrapt
 
-from flopsx.capture.compile.uncompiled import never_compiled, passes_through
 from flopsx.capture.native import native
+from flopsx.capture.probe.dynamo import never_compiled, only_callees_compiled
 
 Method = Callable[..., Any]
 
@@ -73,7 +73,7 @@ class Patches:
         active = _Active([around])
 
         @functools.wraps(original)
-        @passes_through
+        @only_callees_compiled
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_dynamo_compiling():
                 for each in active:
@@ -120,7 +120,7 @@ def in_classes(kinds: Iterable[type], attribute: str, around: Method) -> list[Pa
 def scoped(enter: Callable[..., int]) -> Method:
     """Make a wrapper that runs its method in the scope that `enter` opens, given the arguments."""
 
-    @passes_through
+    @only_callees_compiled
     def around(method: Method, /, *args: Any, **kwargs: Any) -> Any:
         token = enter(*args, **kwargs)
         try:
@@ -128,14 +128,14 @@ def scoped(enter: Callable[..., int]) -> Method:
         finally:
             native.leave(token)
 
-    passes_through(getattr(enter, "__func__", enter))
+    only_callees_compiled(getattr(enter, "__func__", enter))
     return around
 
 
 def followed_by(action: Callable[..., None]) -> Method:
     """Make a wrapper that calls `action` with the same arguments once its method has returned."""
 
-    @passes_through
+    @only_callees_compiled
     def around(method: Method, /, *args: Any, **kwargs: Any) -> Any:
         result = method(*args, **kwargs)
         action(*args, **kwargs)

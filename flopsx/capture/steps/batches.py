@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from flopsx.capture.modules.contents import parameters_of
 from flopsx.capture.native import native
 
-Work = tuple[int | None, int | None]  # samples and tokens
+SamplesAndTokens = tuple[int | None, int | None]
 _Text = tuple[Tensor, Mapping[str, Any]]  # token ids, and the inputs that come with them
 
-_UNKNOWN: Work = (None, None)
+_UNKNOWN: SamplesAndTokens = (None, None)
 _MOST_CALLS = 4096  # in one step
 _EMBEDDINGS = ("Embedding", "EmbeddingBag")
 _INTEGERS = (torch.int64, torch.int32)
@@ -42,19 +42,27 @@ class _Model:
         self.least_dimensions = (
             len(first.kernel_size) + 2 if isinstance(first, _CONVOLUTIONS) else 2
         )
-        trained = [each for each in module.parameters() if each.requires_grad]
-        self._parameter = weakref.ref(trained[-1]) if trained else lambda: None
+        # The last trained parameter's layer and name. torch cannot swap a weakly referenced tensor.
+        trained = [
+            (layer, name)
+            for layer in layers
+            for name, each in parameters_of(layer).items()
+            if each is not None and each.requires_grad
+        ]
+        self._trained = (weakref.ref(trained[-1][0]), trained[-1][1]) if trained else None
 
     def gradient_stamp(self) -> object:
         """Return a value that changes with each backward pass."""
-        parameter = self._parameter()
+        if self._trained is None or (layer := self._trained[0]()) is None:
+            return None
+        parameter = parameters_of(layer).get(self._trained[1])
         gradient = None if parameter is None else parameter.grad
         return None if gradient is None else (id(gradient), gradient._version)
 
 
 class _Call(NamedTuple):
     model: _Model
-    work: Work
+    work: SamplesAndTokens
     stamp: object
     is_batch: bool  # a trainer's batch, and not the inputs of a model
 
@@ -137,7 +145,7 @@ class Batches:
     def mark(self) -> None:
         self._marked = len(self._calls)
 
-    def take_marked(self) -> Work:
+    def take_marked(self) -> SamplesAndTokens:
         calls, self._calls = self._calls[: self._marked], self._calls[self._marked :]
         self._marked = 0
         work = _sum_of(calls)
@@ -146,10 +154,10 @@ class Batches:
             self._is_ambiguous = [was or figure is None for was, figure in pairs]
         return work
 
-    def of_open_step(self) -> Work:
+    def of_open_step(self) -> SamplesAndTokens:
         return _sum_of(self._calls)
 
-    def totals(self, closed: Work, with_open_step: bool) -> Work:
+    def totals(self, closed: SamplesAndTokens, with_open_step: bool) -> SamplesAndTokens:
         """Add the open step to the work of the steps before it."""
         last = self.of_open_step() if with_open_step else _UNKNOWN
         samples, tokens = (
@@ -228,7 +236,7 @@ def _count_restarts(positions: Tensor, mask: Tensor | None, labels: Tensor | Non
     return int(restarts.count_nonzero())
 
 
-def _work_of(model: _Model, texts: Sequence[_Text], inputs: Sequence[Any]) -> Work:
+def _work_of(model: _Model, texts: Sequence[_Text], inputs: Sequence[Any]) -> SamplesAndTokens:
     if texts:
         counts = {_sequences_in(*each) for each in texts}
         samples = counts.pop() if len(counts) == 1 and model.is_batch_first else None
@@ -243,7 +251,7 @@ def _work_of(model: _Model, texts: Sequence[_Text], inputs: Sequence[Any]) -> Wo
     return size if is_batch else None, None
 
 
-def _sum_of(calls: Sequence[_Call]) -> Work:
+def _sum_of(calls: Sequence[_Call]) -> SamplesAndTokens:
     batches = [each for each in calls if each.is_batch]
     samples, tokens = _sum_by_model([each for each in calls if not each.is_batch])
     if not batches:
@@ -253,7 +261,7 @@ def _sum_of(calls: Sequence[_Call]) -> Work:
     return given[0] or samples, given[1] or tokens
 
 
-def _sum_by_model(calls: Sequence[_Call]) -> Work:
+def _sum_by_model(calls: Sequence[_Call]) -> SamplesAndTokens:
     if len(calls) == 1:
         return calls[0].work
     by_model: dict[_Model, list[_Call]] = {}

@@ -149,8 +149,8 @@ class StepClock:
         if observed:
             self._schedule.end_observed_step()
 
-    def extend_last_step(self) -> None:
-        """Close the time since the last step without counting a step. The next step gets it."""
+    def close_late_update(self) -> None:
+        """Close the time since the last step as no step. The log adds it to the next step."""
         self.mark()
         self._late_seconds += self._close(*self._mark)
         self.has_called = False

@@ -32,12 +32,12 @@ class ExcludedPeriods:
         self.seconds: dict[str, float] = {}
         self._on_change = on_change
         self._since = 0.0
-        self._trials: dict[str, int] = {}
+        self._provisionals: dict[str, int] = {}
 
-    def begin(self, name: str, trial: int | None = None) -> None:
-        """A `trial` is a region of its own, for a period that `take_back()` may yet undo."""
-        if trial is not None:
-            self._trials[name] = trial
+    def begin(self, name: str, provisional: int | None = None) -> None:
+        """`provisional` is the region of a period that `count_in_step()` may yet give to a step."""
+        if provisional is not None:
+            self._provisionals[name] = provisional
         elif not self.open:
             self._clock.drop_idle_time()  # such as the time to start the evaluation's loader
         self._change([*self.open, name])
@@ -47,11 +47,11 @@ class ExcludedPeriods:
             rest = self.open[::-1]
             rest.remove(name)
             self._change(rest[::-1])
-            self._trials.pop(name, None)
+            self._provisionals.pop(name, None)
 
     def end_all(self) -> None:
         self._change([])
-        self._trials.clear()
+        self._provisionals.clear()
 
     def has_region(self) -> bool:
         return any(self.open[-1:])
@@ -64,10 +64,10 @@ class ExcludedPeriods:
         so_far = time.perf_counter() - self._since if self.open[-1:] == [name] else 0.0
         return self.seconds.get(name, 0.0) + so_far
 
-    def take_back(self, name: str, trial: int, index: int, seconds: float) -> None:
-        """Count a trial's work and seconds in the step with this index."""
-        region = self._sites.regions[trial]
-        region.name, region.counts = UNNAMED, True
+    def count_in_step(self, name: str, provisional: int, index: int, seconds: float) -> None:
+        """Count a provisional region's work and seconds in the step with this index."""
+        region = self._sites.regions[provisional]
+        region.name, region.is_in_steps = UNNAMED, True
         self._clock.extend_step(index, seconds)
         if (rest := self.seconds.pop(name, 0.0) - seconds) > 1e-9:
             self.seconds[name] = rest
@@ -87,4 +87,4 @@ class ExcludedPeriods:
         self._on_change()
 
     def _region_of(self, name: str) -> int:
-        return self._trials.get(name) or self._sites.of_excluded(name)
+        return self._provisionals.get(name) or self._sites.of_excluded(name)

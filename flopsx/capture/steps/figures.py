@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
@@ -79,7 +79,9 @@ class StepFigures(Probe):
         if clock.totals()[0] == 0:
             draft.caveats.insert(0, _NO_STEPS(str(clock.skip), clock.index))
         regions = self.context.sites.regions.values()
-        draft.caveats += map(_EXCLUDED, {r.name: None for r in regions if r.name and not r.counts})
+        draft.caveats += map(
+            _EXCLUDED, {r.name: None for r in regions if r.name and not r.is_in_steps}
+        )
         if not draft.rows.timed:
             return
         if share := totals["overhead"][0]:
@@ -89,9 +91,7 @@ class StepFigures(Probe):
         if not (native.has_run_backward(recording) or recording.optimizer_steps()):
             run = run.as_inference()
         draft.fields["run"] = run
-        # Where inputs proved ambiguous, the earlier steps' rates cannot be trusted either.
-        known = [name for name in ("samples", "tokens") if totals[name] is not None]
-        if times := step_times(totals["step_log"], known):
+        if times := step_times(totals["step_log"], totals):
             if totals["steps"] == 1 and draft.is_from_start:
                 whole = draft.total.all_phases
                 busy = whole.busy_seconds or device_seconds_of(whole) or 0
@@ -100,8 +100,10 @@ class StepFigures(Probe):
             draft.fields["slowest_steps"] = slowest_steps(totals["step_log"], times, draft.places)
 
 
-def step_times(reading: native.StepReading, rates: Collection[str] = ()) -> StepTimes | None:
-    """Summarize a step log. `rates` says which of "samples" and "tokens" are known."""
+def step_times(reading: native.StepReading, totals: Mapping[str, Any]) -> StepTimes | None:
+    """Summarize a step log. It gets a rate for the samples and tokens that `totals` has."""
+    # Where inputs proved ambiguous, the earlier steps' rates cannot be trusted either.
+    rates = [name for name in ("samples", "tokens") if totals.get(name) is not None]
     figures = reading.figures()
     if not (count := figures["count"]):
         return None
@@ -141,7 +143,16 @@ def _at_least(times: StepTimes, device_seconds: float) -> StepTimes:
         for rate in (times.samples_per_second, times.tokens_per_second)
     )
     return StepTimes(
-        *(1, seconds, seconds, seconds, seconds, seconds, device_seconds, 0.0, samples, tokens),
+        count=1,
+        median=seconds,
+        p90=seconds,
+        p99=seconds,
+        max=seconds,
+        min=seconds,
+        mean=device_seconds,
+        deviation=0.0,
+        samples_per_second=samples,
+        tokens_per_second=tokens,
         follows_device=True,
         histogram=((bucket_of(seconds), 1),),
         series=(Stretch(times.series[0].first, 1, seconds, seconds, seconds),),
@@ -165,12 +176,12 @@ def explained(step: Mapping[str, Any], median: float, places: Mapping[int, Place
     owners: defaultdict[_Suspect, float] = defaultdict(float)
     # Causes lie within some module's time, so they are preferred if they explain enough of it.
     causes: defaultdict[_Suspect, float] = defaultdict(float)
-    for scope, phase, waits, seconds in step["losses"]:
+    for scope, phase, waits, seconds in step["slowdowns"]:
         if suspect := _suspect(places, scope, phase, waits):
             (causes if waits else owners)[suspect] += seconds
     causes |= {(cause,): step[key] for cause, key in _OUTSIDE_THE_MODEL.items()}
     on_device = {}
-    *row, seconds = step["device_loss"] or [math.inf]
+    *row, seconds = step["device_slowdown"] or [math.inf]
     if seconds < 2 * lost and (suspect := _suspect(places, *row)):  # a larger one is another step's
         on_device[suspect] = min(lost, seconds)
     if step["observed"] and not step["follows_device"]:
@@ -189,7 +200,7 @@ def explained(step: Mapping[str, Any], median: float, places: Mapping[int, Place
 
 def _suspect(places: Mapping[int, Place], scope: int, phase: int, waits: bool) -> _Suspect | None:
     place = places.get(scope)
-    if place is None or (place.regions and not all(each.counts for each in place.regions)):
+    if place is None or not place.is_in_steps:
         return None
     module = place.branch.module
     if waits or module is not None:

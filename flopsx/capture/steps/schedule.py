@@ -15,7 +15,7 @@ _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
 class FixedSchedule:
-    """Its turns count the steps from the first that `skip` leaves."""
+    """Observes one step in `every`. A turn is a step's index minus `skip`."""
 
     def __init__(self, every: int, limit: int | None) -> None:
         self._every, self._limit = every, limit

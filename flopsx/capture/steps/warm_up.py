@@ -8,7 +8,7 @@ from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
 from flopsx.capture.steps.figures import explained, slowest_steps, step_times
-from flopsx.combine.warm_up import Times, excesses_of, is_warm_up
+from flopsx.combine.warm_up import Times, excesses_of, is_warm_up, relative_work
 from flopsx.result.metrics import CLOCKS
 from flopsx.result.steps import WarmUp
 
@@ -35,16 +35,13 @@ class WarmUps(Probe):
         if (first := reading.first()) is None:  # a window
             return
         reading = reading.without_first()
-        known = [name for name in ("samples", "tokens") if draft.totals[name] is not None]
-        later = step_times(reading, known)
+        later = step_times(reading, draft.totals)
         assert later is not None
         if not is_warm_up(first["seconds"], later, 1.0):
             return
         rows = draft.rows_of(self._first.columns()[1])
-        # The first step's work, as a multiple of a later step's. It is high for a prompt.
-        macs, steps = sum(rows.columns["macs"]), draft.totals["steps"]
-        later_macs = sum(draft.rows.columns["macs"]) - macs
-        work = macs * (steps - 1) / later_macs if macs and later_macs > 0 else 1.0
+        steps = draft.totals["steps"]
+        work = relative_work(sum(rows.columns["macs"]), sum(draft.rows.columns["macs"]), steps - 1)
         if not is_warm_up(first["seconds"], later, work):
             return
         share = work / max(1, steps - 1)  # of the later steps' time, that the first should take

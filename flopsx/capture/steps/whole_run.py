@@ -2,7 +2,7 @@
 
 import time
 
-from flopsx.capture.compile.uncompiled import never_compiled
+from flopsx.capture.probe.dynamo import never_compiled
 from flopsx.capture.steps.clock import StepClock
 from flopsx.capture.steps.excluded import EVALUATION, SAVING, ExcludedPeriods
 from flopsx.result.steps import RunTimes

@@ -1,1 +1,1 @@
-"""The timeline: from the extension's stays and ops to nested slices."""
+"""Turns the extension's intervals of scopes and ops into the nested slices of a timeline."""

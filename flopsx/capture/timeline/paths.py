@@ -32,7 +32,7 @@ class Paths:
         self._keys = {
             row: key
             for row, key in keys.items()
-            if key.scope in places and all(each.counts for each in places[key.scope].regions)
+            if key.scope in places and places[key.scope].is_in_steps
         }
 
     def around(self, row: int) -> Path:

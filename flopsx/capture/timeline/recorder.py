@@ -44,7 +44,7 @@ class TimelineRecorder(Probe):
             return  # a timeline is not a sum, so a window has none
         date, raw, rows, has_fewer = self._ring.read(self.context.clock.open_step())
         steps = [tracks.Step(*each) for each in raw]
-        scopes, _ = self.context.recording.snapshot()
+        scopes, _ = native.Snapshot(self.context.recording).columns()
         keys = {row: Key(*key) for row, key in rows.items()}
         paths = Paths(scopes, locate(scopes, self.context.sites, draft.tree), keys)
         origin, device = tracks.earliest(steps), draft.environment.device_type

@@ -223,7 +223,9 @@ def _reduces_gradients(tables: ProfileTables) -> bool:
         return False
     columns = (tables.collectives[n] for n in ("name", "module", "group_size", "calls", "bytes"))
     rows = [
-        row for row in zip(*columns, strict=True) if row[:3] == ("all_reduce", None, head.rank[1])
+        row
+        for row in zip(*columns, strict=True)
+        if row[:3] == ("all_reduce", None, head.rank.world_size)
     ]
     size = max(1, (total.param_bytes or 0) * total.trainable_params // (total.params or 1))
     times, rest = divmod(sum(row[4] for row in rows), size)

@@ -1,11 +1,15 @@
 """Renames the modules of a pipeline stage whose names an earlier stage uses too."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
+from flopsx.result.grouping import grouped
 from flopsx.storage.document import ProfileTables
+from flopsx.units import block_pattern
+
+_Row = TypeVar("_Row", bound=Any)
 
 
 def block_of(name: str) -> str:
@@ -26,20 +30,40 @@ def renamed(tables: ProfileTables, blocks: Mapping[str, str]) -> ProfileTables:
                 return ".".join([block, *parts[end:]])
         return name
 
+    def rows(old: Iterable[_Row]) -> tuple[_Row, ...]:
+        return tuple(each._replace(module=rename(each.module)) for each in old)
+
     head = tables.head
     if memory := head.memory:
-        failure, growth = memory.out_of_memory, memory.growth
-        memory = replace(
-            memory,
-            peak_module=rename(memory.peak_module),
-            growth=growth._replace(module=rename(growth.module)) if growth else None,
-            out_of_memory=failure and replace(failure, module=rename(failure.module)),
-        )
-    unused = tuple(each._replace(name=rename(each.name)) for each in head.unused_parameters)
-    slowest = tuple(replace(each, module=rename(each.module)) for each in head.slowest_steps)
-    lines = head.lines and tuple(each._replace(module=rename(each.module)) for each in head.lines)
+        if failure := memory.out_of_memory:
+            holders = tuple((rename(name), size) for name, size in failure.holders)
+            failure = replace(failure, module=rename(failure.module), holders=holders)
+        growth = memory.growth and memory.growth._replace(module=rename(memory.growth.module))
+        peak = rename(memory.peak_module)
+        memory = replace(memory, peak_module=peak, growth=growth, out_of_memory=failure)
+    if warm_up := head.warm_up:
+        step = replace(warm_up.step, module=rename(warm_up.step.module))
+        excesses, lines = rows(warm_up.excesses), rows(warm_up.lines)
+        warm_up = replace(warm_up, step=step, excesses=excesses, lines=lines)
+    # An op's line is stored once for all numbered blocks, of which only some may get new names.
+    like = grouped(dict.fromkeys(tables.ops["module"]), block_pattern)
+    op_lines = {
+        each._replace(module=block_pattern(rename(name))): None
+        for each in head.op_lines
+        for name in like.get(each.module, ())
+    }
     return ProfileTables(
-        replace(head, memory=memory, unused_parameters=unused, slowest_steps=slowest, lines=lines),
+        replace(
+            head,
+            memory=memory,
+            warm_up=warm_up,
+            unused_parameters=tuple(
+                x._replace(name=rename(x.name)) for x in head.unused_parameters
+            ),
+            slowest_steps=tuple(replace(x, module=rename(x.module)) for x in head.slowest_steps),
+            lines=head.lines and rows(head.lines),
+            op_lines=tuple(op_lines),
+        ),
         {**tables.nodes, "name": tuple(map(rename, tables.nodes["name"]))},
         tables.regions,
         {**tables.ops, "module": tuple(map(rename, tables.ops["module"]))},

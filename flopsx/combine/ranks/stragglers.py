@@ -12,12 +12,11 @@ from operator import attrgetter
 from statistics import median_low
 
 from flopsx.combine.ranks.shards import Name
-from flopsx.combine.trees import names_in
 from flopsx.result.cost import PHASES
 from flopsx.result.environment import BACKLOG
 from flopsx.result.metrics import clock_of
 from flopsx.result.ranks import RankTime, Spread, Straggler
-from flopsx.result.tables import with_descendants
+from flopsx.result.tables import module_names, with_descendants
 from flopsx.storage.document import ProfileTables
 
 # A rank that loses less of a step than this is not called a straggler.
@@ -34,7 +33,7 @@ class _Samples:
     whole: MutableSequence[float] = field(default_factory=lambda: array("d"))
 
 
-class Timing:
+class RankTimes:
     """Keeps every rank's time in each module, which medians need."""
 
     def __init__(self) -> None:
@@ -57,7 +56,7 @@ class Timing:
         self._step_seconds = max(self._step_seconds, wall / steps)
         owns = [seconds / steps for seconds in _working_seconds(tables, wall)]
         wholes = with_descendants(owns, tables.nodes["parent"])
-        for name, own, whole in zip(names_in(tables.nodes), owns, wholes, strict=True):
+        for name, own, whole in zip(module_names(tables.nodes), owns, wholes, strict=True):
             if whole or name is None:
                 samples = self._samples[name]
                 samples.ranks.append(rank)
@@ -105,7 +104,7 @@ class Timing:
 def _working_seconds(tables: ProfileTables, wall: float) -> list[float]:
     """Each node's own time without its waits. The total gets the wall time outside all modules."""
     clock = clock_of(tables.head.total.all_phases)
-    names = names_in(tables.nodes)
+    names = module_names(tables.nodes)
     own = [0.0] * len(names)
     for column in filter(any, (tables.nodes[f"own.{phase}.{clock}"] for phase in PHASES)):
         own = [so_far + (seconds or 0.0) for so_far, seconds in zip(own, column, strict=True)]

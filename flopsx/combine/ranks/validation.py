@@ -14,7 +14,7 @@ _MISSING_RANKS = Kind(
     "In this job {subject}. All figures cover only the other ranks: nothing is scaled up, and a "
     "pipeline stage may be absent.",
 )
-_APART = Kind(
+_DIFFERENT_LAUNCHES = Kind(
     "different launches",
     "{subject}. Either their machines' clocks differ, or they are from different launches.",
 )
@@ -98,7 +98,9 @@ class RankValidator:
         if spans := self._spans.values():
             start, end = max(each[0] for each in spans), min(each[1] for each in spans)
             if start[0] > end[0] + _OTHER_HOST_SECONDS:
-                yield _APART(f"{end[1]} ended before the process of {start[1]} started")
+                yield _DIFFERENT_LAUNCHES(
+                    f"{end[1]} ended before the process of {start[1]} started"
+                )
 
     def _missing(self) -> str | None:
         missing = [rank for rank in range(self.world_size) if rank not in self._labels]

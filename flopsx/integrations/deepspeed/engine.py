@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from flopsx.capture.compile.uncompiled import never_compiled, passes_through
 from flopsx.capture.device.accelerator import accelerator_type
+from flopsx.capture.probe.dynamo import never_compiled, only_callees_compiled
 from flopsx.capture.warning import warn
 from flopsx.facade import Profile
 from flopsx.integrations.deepspeed.config import read_config
@@ -68,7 +68,7 @@ class EngineProfiler:
     def end_profile(self) -> None:
         """Do nothing: the profile ends when the engine's `step` has returned."""
 
-    @passes_through
+    @only_callees_compiled
     def _guarded(self, wrapper: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
             return wrapper(*args, **kwargs)
@@ -76,20 +76,20 @@ class EngineProfiler:
             self._schedule.abandon()
             raise
 
-    @passes_through
+    @only_callees_compiled
     def _forward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._open()
         self._ran_forward = True
         return self._timed("forward", original, args, kwargs)
 
-    @passes_through
+    @only_callees_compiled
     def _backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._opened_in_eval = False
         self._backwards += self._ran_forward  # a second loss of one forward is no micro-batch
         self._ran_forward = False
         return self._timed("backward", original, args, kwargs)
 
-    @passes_through
+    @only_callees_compiled
     def _step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         engine, schedule = self._engine, self._schedule
         if not schedule.is_open:
@@ -122,7 +122,7 @@ class EngineProfiler:
             self._steps = self._backwards = 0
             self._opened_in_eval = not training
 
-    @passes_through
+    @only_callees_compiled
     def _timed(
         self, part: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:

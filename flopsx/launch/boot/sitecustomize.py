@@ -97,7 +97,9 @@ def _start_agent() -> None:
         return
     try:
         agent = _with_libraries(_import_agent)
-    except ImportError:
+    except Exception as error:
+        if not (isinstance(error, ModuleNotFoundError) and error.name == "flopsx"):
+            print("flopsx: the program runs without profiling:", error, file=sys.stderr)
         return
     agent.start(sys.modules[NAME])
 
@@ -118,13 +120,13 @@ def _with_libraries(function: "Any") -> "Any":
     """
     finder = __import__("importlib.machinery", fromlist=["machinery"]).PathFinder
     standard, path = os.path.dirname(os.__file__), sys.path
-    libraries = sorted(
-        path, key=lambda each: not (each.startswith(standard) or "-packages" in each)
-    )
+    entries = [each for each in path if isinstance(each, str)]  # imports ignore any others
+    own = [each for each in entries if not (each.startswith(standard) or "-packages" in each)]
+    libraries = sorted(entries, key=own.__contains__)
     names = {*getattr(sys, "stdlib_module_names", ()), "hjson", "msgspec", "rich", "wrapt"}
-    own = [each for each in path if not (each.startswith(standard) or "-packages" in each)]
-    folders = (os.listdir(each or ".") for each in own if os.path.isdir(each or "."))
-    names &= {entry.partition(".")[0] for folder in folders for entry in folder}
+    folders = [each or "." for each in own if os.path.isdir(each or ".")]
+    listings = (os.listdir(each) for each in folders if os.access(each, os.R_OK))
+    names &= {entry.partition(".")[0] for listing in listings for entry in listing}
 
     def origin(name: str, where: "list[str]") -> "str | None":
         return getattr(finder.find_spec(name, where), "origin", None)

@@ -51,3 +51,7 @@ def narrow(parameter: Tensor, axis: int, parts: int) -> None:
     shape = list(parameter.shape)
     shape[axis] = -(-shape[axis] // parts)
     parameter.data = parameter.new_empty(shape)
+
+
+def expert_parameters(model: nn.Module) -> set[nn.Parameter]:
+    return {each for module in stacked_experts(model) for each in module.parameters()}

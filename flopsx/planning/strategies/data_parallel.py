@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from flopsx.analysis.op_groups import grouped
-from flopsx.capture.meta.tensors import store_in
+from flopsx.capture.meta.tensors import set_storage_bytes
 from flopsx.capture.modules.contents import tensors_in
 from flopsx.planning.request import Request
-from flopsx.planning.strategies.blocks import blocks_of, stacked_experts
+from flopsx.planning.strategies.blocks import blocks_of, expert_parameters
 from flopsx.planning.strategies.traffic import collective
+from flopsx.result.grouping import grouped
 from flopsx.result.ranks import Collective
 
 _BUCKET_BYTES = 25 * 2**20
@@ -26,7 +26,7 @@ _BUCKET_BYTES = 25 * 2**20
 class Hold(Protocol):
     """Tells the profiler that a tensor is a module's memory of a kind, lasting or gathered."""
 
-    def __call__(self, module: nn.Module, kind: str, tensor: Tensor, is_brief: bool) -> None: ...
+    def __call__(self, module: nn.Module, kind: str, tensor: Tensor, is_gathered: bool) -> None: ...
 
 
 class Weights(NamedTuple):
@@ -37,11 +37,12 @@ class Weights(NamedTuple):
     trained: int  # how many of them get gradients
     trained_bytes: int
     tensors: int
+    frozen: int  # how many of them get no gradients, and are not quantized
 
     def replicas(self, request: Request) -> int:
-        return request.layout.replicas // (request.ep if self.are_experts else 1)
+        return request.layout.replicas_of(self.are_experts)
 
-    def summed_bytes(self, request: Request) -> int:
+    def gradient_bytes(self, request: Request) -> int:
         return 4 * self.trained if request.has_master else self.trained_bytes
 
 
@@ -56,7 +57,7 @@ class Unit(NamedTuple):
 
 def units_of(model: nn.Module) -> list[Unit]:
     """Returns a unit for each block, and last the one with the rest of the model."""
-    experts = {each for module in stacked_experts(model) for each in module.parameters()}
+    experts = expert_parameters(model)
     rest, units = set(model.parameters()), []
     for name, module in (*blocks_of(model), ("", model)):
         own: dict[Tensor, bool] = {p: p in experts for p in module.parameters() if p in rest}
@@ -70,12 +71,17 @@ def weights_of(parameters: Sequence[Tensor], are_experts: bool) -> Weights:
     trained = [each for each in parameters if each.requires_grad]
     stored = sum(each.untyped_storage().nbytes() for each in parameters)
     counts = sum(each.numel() for each in trained), sum(each.nbytes for each in trained)
-    return Weights(are_experts, stored, *counts, len(trained))
+    frozen = (each for each in parameters if not (each.requires_grad or _is_packed(each)))
+    return Weights(are_experts, stored, *counts, len(trained), sum(map(Tensor.numel, frozen)))
+
+
+def _is_packed(parameter: Tensor) -> bool:
+    return parameter.untyped_storage().nbytes() < parameter.nbytes
 
 
 def collectives_of(name: str, weights: Weights, request: Request) -> Iterator[Collective]:
     """Yields what data parallelism sends for a unit in one step. The root's name is empty."""
-    size, summed = weights.replicas(request), weights.summed_bytes(request)
+    size, summed = weights.replicas(request), weights.gradient_bytes(request)
     if size == 1 or not request.train:
         return
     group, passes = "expert data" if weights.are_experts else "data", request.accumulate
@@ -83,28 +89,28 @@ def collectives_of(name: str, weights: Weights, request: Request) -> Iterator[Co
     def row(kind: str, phase: str, sent: int, calls: int = 1) -> Collective:
         return collective(kind, name, phase, group, size, sent, calls)
 
-    if request.is_sharded:
+    if request.layout.shards_weights:
         phases = ("forward", "backward") if name else ("forward",)
         yield from (row("all_gather", phase, weights.stored_bytes, passes) for phase in phases)
     if not summed:
         return
-    if request.shard in (None, "ddp"):
+    if not request.layout.shards_optimizer:
         buckets = min(weights.tensors, math.ceil(summed / _BUCKET_BYTES))
         yield row("all_reduce", "backward", summed)._replace(calls=buckets)
         return
     yield row("reduce_scatter", "backward", summed, 1 if request.shard == "zero1" else passes)
-    if request.optimizer and not request.is_sharded:
+    if request.optimizer and not request.layout.shards_weights:
         yield row("all_gather", "optimizer", weights.trained_bytes)
 
 
-def lasting_bytes(weights: Weights, request: Request) -> float:
+def model_state_bytes(weights: Weights, request: Request) -> float:
     """Returns the memory of the parameters, their gradients and their optimizer state."""
-    size, summed = weights.replicas(request), weights.summed_bytes(request)
+    size, summed = weights.replicas(request), weights.gradient_bytes(request)
     state = summed * (2 * (request.optimizer == "adamw") + request.has_master)
-    if request.is_sharded:
-        return (
-            weights.stored_bytes - weights.trained_bytes * request.has_master + summed + state
-        ) / size
+    if request.layout.shards_weights:
+        stored = weights.stored_bytes - weights.trained_bytes * request.has_master
+        widened = 2 * weights.frozen * request.is_mixed  # those shards stay in float32 too
+        return (stored + widened + summed + state) / size
     if request.shard == "zero2":
         return weights.stored_bytes + (summed + state) / size
     if request.shard == "zero1":
@@ -114,7 +120,7 @@ def lasting_bytes(weights: Weights, request: Request) -> float:
 
 def _has_buckets(request: Request) -> bool:
     """Whether gradients are copied for DDP. Float32 sums of them are reduced where they lie."""
-    is_ddp = request.shard in (None, "ddp") and request.layout.replicas > 1
+    is_ddp = not request.layout.shards_optimizer and request.layout.replicas > 1
     return is_ddp and request.train and not request.has_master
 
 
@@ -126,7 +132,7 @@ class Replicated:
         self.units = units_of(model)
         self._sums: dict[Tensor, Tensor] = {}
         self._replicas = {
-            parameter: request.layout.replicas // (request.ep if is_expert else 1)
+            parameter: request.layout.replicas_of(is_expert)
             for unit in self.units
             for parameter, is_expert in unit.parameters.items()
         }
@@ -142,10 +148,10 @@ class Replicated:
             for weights in unit.weights:
                 yield from collectives_of(unit.name, weights, self._request)
 
-    def updated(self, parameter: Tensor) -> Tensor:
+    def optimizer_shard(self, parameter: Tensor) -> Tensor:
         """Returns a new tensor like the part of a parameter that this GPU's optimizer updates."""
         rows, *rest = parameter.shape or (1,)
-        shards = 1 if self._request.shard in (None, "ddp") else self._replicas[parameter]
+        shards = self._replicas[parameter] if self._request.layout.shards_optimizer else 1
         dtype = torch.float32 if self._request.has_master else parameter.dtype
         return parameter.new_empty(math.ceil(rows / shards), *rest, dtype=dtype)
 
@@ -162,7 +168,8 @@ class Replicated:
             if request.has_master:
                 self._keep_sum(parameter, torch.empty_like(parameter, dtype=torch.float32))
                 parameter.register_post_accumulate_grad_hook(self._add_to_sum)
-            elif request.accumulate > 1 or request.shard == "zero1":  # that keeps one flat buffer
+            elif request.accumulate > 1 or request.shard == "zero1":
+                # ZeRO-1 keeps its gradients in one permanent buffer.
                 parameter.grad = torch.empty_like(parameter)
 
     def before_backward(self) -> None:
@@ -201,15 +208,16 @@ class Sharded(Replicated):
             unit.module.register_forward_pre_hook(partial(self._enter, unit))
             unit.module.register_forward_hook(partial(self._leave, unit))
         model.register_forward_pre_hook(self._enter_root)
-        for parameter in model.parameters() if request.is_sharded else ():
-            shard, stored = self.updated(parameter), parameter.untyped_storage().nbytes()
-            is_packed = stored < parameter.nbytes
-            store_in(parameter, stored / self._replicas[parameter] if is_packed else shard.nbytes)
+        for parameter in model.parameters() if request.layout.shards_weights else ():
+            size: float = self.optimizer_shard(parameter).nbytes
+            if _is_packed(parameter) or not (parameter.requires_grad or request.is_mixed):
+                size = parameter.untyped_storage().nbytes() / self._replicas[parameter]
+            set_storage_bytes(parameter, size)
 
     def allocate(self, hold: Hold) -> None:
         self._hold = hold
         for parameter in self._trained if self._request.accumulate > 1 else ():
-            self._keep_sum(parameter, self.updated(parameter))
+            self._keep_sum(parameter, self.optimizer_shard(parameter))
 
     def before_backward(self) -> None:
         self._is_backward = True
@@ -222,7 +230,7 @@ class Sharded(Replicated):
         self._held.clear()
 
     def _gather(self, key: str, unit: Unit, is_copied: bool = False) -> None:
-        if self._request.is_sharded:
+        if self._request.layout.shards_weights:
             self._held[key] = buffer = _buffer(sum(n.stored_bytes for n in self._sharded(unit)))
             self._hold(unit.module, "parameters", buffer, True)
             if is_copied:
@@ -271,7 +279,7 @@ class Sharded(Replicated):
     def _reduce(self, unit: Unit) -> None:
         if not any(each.trained for each in unit.weights):
             return
-        size = sum(each.summed_bytes(self._request) for each in self._sharded(unit))
+        size = sum(each.gradient_bytes(self._request) for each in self._sharded(unit))
         self._held.pop("sum", None)
         self._held["sum"] = whole = _buffer(size)
         self._hold(unit.module, "gradients", whole, True)
@@ -280,11 +288,11 @@ class Sharded(Replicated):
             if parameter.grad is not None:
                 parameter.grad = None
                 if parameter not in self._sums:
-                    self._keep_sum(parameter, self.updated(parameter))
+                    self._keep_sum(parameter, self.optimizer_shard(parameter))
 
 
 def parallel_for(model: nn.Module, request: Request) -> Replicated:
-    return (Sharded if request.shard in ("zero2", "fsdp") else Replicated)(model, request)
+    return (Sharded if request.layout.shards_gradients else Replicated)(model, request)
 
 
 def _buffer(size: int) -> Tensor:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from flopsx.analysis.op_groups import grouped
 from flopsx.planning.strategies.blocks import blocks_of, text_config
 from flopsx.planning.strategies.traffic import on_input
+from flopsx.result.grouping import grouped
 
 _PER_BLOCK = ("layer_types", "layers_block_type", "mlp_layer_types")  # the config's lists
 

@@ -3,14 +3,13 @@
 The model's code then runs on those parts, as it does in a real job.
 """
 
-import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from flopsx.capture.meta.tensors import store_in
+from flopsx.capture.meta.tensors import set_storage_bytes
 from flopsx.planning.request import Request
 from flopsx.planning.strategies.blocks import (
     head_of,
@@ -20,6 +19,7 @@ from flopsx.planning.strategies.blocks import (
 )
 from flopsx.planning.strategies.pipeline import outline_of
 from flopsx.planning.strategies.traffic import SPLIT, Exchange, Traffic, on_input, on_output
+from flopsx.units import block_pattern
 
 _SEQUENCE = 1  # the axis of a hidden state
 _COLUMNS, _ROWS, _EXPERTS = "colwise", "rowwise", "experts"
@@ -54,7 +54,7 @@ def _plan_of(model: Any) -> dict[str, str]:
 def _styles(model: Any) -> Iterator[tuple[nn.Module, str]]:
     plan = _plan_of(model)
     for name, module in model.named_modules():
-        if style := plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name)):
+        if style := plan.get(block_pattern(name) or ""):
             yield module, style
 
 
@@ -136,7 +136,7 @@ class _Splitter:
         part.register_forward_hook(leave, with_kwargs=True)
 
     def _kept_in_parts(self, hidden: Tensor) -> Tensor:
-        store_in(hidden, hidden.nbytes / self._size)
+        set_storage_bytes(hidden, hidden.nbytes / self._size)
         return hidden
 
     def _narrow_experts(self, experts: nn.Module) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from flopsx.capture.meta.tensors import store_in
+from flopsx.capture.meta.tensors import set_storage_bytes
 from flopsx.facade import Profile
 from flopsx.planning.strategies.blocks import text_config
 from flopsx.planning.strategies.traffic import Exchange, Traffic
@@ -77,7 +77,9 @@ class FusedAttention:
         given = {name: options[name] for name in ("dropout", "scaling") if name in options}
         output = self._attend(module, query, key, value, None, is_causal=False, **given)
         for each in (key, value) if self._parts > 1 else ():
-            store_in(each, each.nbytes / self._parts)  # the backward pass gathers them again
+            set_storage_bytes(
+                each, each.nbytes / self._parts
+            )  # the backward pass gathers them again
         return output
 
     def _gathered(self, tensor: Tensor, module: nn.Module) -> Tensor:

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flopsx.analysis.op_groups import grouped
-from flopsx.capture.meta.tensors import store_in
+from flopsx.capture.meta.tensors import set_storage_bytes
 from flopsx.capture.modules.contents import tensors_in
 from flopsx.facade import Profile
 from flopsx.planning.editing import with_ops
 from flopsx.planning.strategies.blocks import blocks_of
 from flopsx.planning.strategies.traffic import Traffic
+from flopsx.result.grouping import grouped
 from flopsx.result.op import Op
 
 _FUSED_NAMES = """
@@ -74,7 +74,7 @@ class Fusion(TorchDispatchMode):
                 self._bytes[self._traffic.is_backward] += output.nbytes  # a neighbour reads for it
             elif (storage := output.untyped_storage()) not in sources:
                 self._pending[storage] = _Pending(storage.nbytes(), sources)
-                store_in(output, 0)
+                set_storage_bytes(output, 0)
         return result
 
     def fused(self, profile: Profile) -> Profile:
@@ -96,7 +96,7 @@ class Fusion(TorchDispatchMode):
 
     def _write(self, tensor: Tensor) -> None:
         if pending := self._pending.pop(tensor.untyped_storage(), None):
-            store_in(tensor, pending.size)
+            set_storage_bytes(tensor, pending.size)
             self._count(pending.size + sum(pending.sources.values()))
 
     def _count(self, moved: int) -> None:

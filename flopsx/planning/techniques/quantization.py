@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from flopsx.capture.meta.tensors import store_in
+from flopsx.capture.meta.tensors import set_storage_bytes
 from flopsx.facade import Profile
 from flopsx.planning.editing import with_ops
 from flopsx.planning.strategies.blocks import head_of, linear_sides, stacked_experts
@@ -65,7 +65,10 @@ def scheme_in(settings: Mapping[str, Any]) -> Scheme | None:
 
 def quantize(model: nn.Module, scheme: Scheme) -> dict[str, list[Tensor]]:
     """Shrinks the linear layers and experts, but for the head. Returns the weights by module."""
-    patterns = [each.removeprefix("re:").replace("*", ".*") for each in scheme.skipped]
+    patterns = [
+        each[3:] if each.startswith("re:") else re.escape(each).replace(r"\*", ".*")
+        for each in scheme.skipped
+    ]
     head, experts, found = head_of(model), stacked_experts(model), {}
     for name, module in model.named_modules():
         if module is head or name.rpartition(".")[2] in (*_ROUTERS, "lora_A", "lora_B"):
@@ -76,7 +79,7 @@ def quantize(model: nn.Module, scheme: Scheme) -> dict[str, list[Tensor]]:
             own = module.named_parameters(recurse=False)
             found[name] = [each for key, each in own if each.dim() > 1 and "_proj_" not in key]
     for weight in (each for weights in found.values() for each in weights):
-        store_in(weight.requires_grad_(False), weight.numel() * scheme.size)
+        set_storage_bytes(weight.requires_grad_(False), weight.numel() * scheme.size)
     return found
 
 

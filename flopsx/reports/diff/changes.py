@@ -139,9 +139,9 @@ def _remarks(diff: DiffData[Any]) -> Iterator[str]:
             "in the loop, or use measure(repeat=20)."
         )
     elif found and found.steps == "fastest":
-        yield "The steps varied so much that the verdict goes by the fastest. Tables have means."
+        yield "The steps varied so much that the verdict compares the fastest. Tables show means."
     elif found and not math.isclose(1 + found.growth, 1 + (mean or 0), rel_tol=_NOTABLE_GAP):
-        yield "The verdict goes by the usual steps. Tables have means, which a slow step can move."
+        yield "The verdict compares typical steps. Tables show means, which a slow step can move."
     if found and found.is_noise and diff.by == "time" and diff.modules:
         yield "Changes in the time of modules and ops may be noise as well."
     if diff.by == "time" and any(each.total.all_phases.shared_seconds for each in diff.profiles):
@@ -159,7 +159,7 @@ def _caveats(profile: Analyzed) -> Iterator[str]:
     """Yields the caveats that could make two profiles look more or less alike than they are."""
     if profile.uncounted:
         names = units.excerpt(profile.uncounted, lambda op: op.name, "uncounted")
-        yield f"Uncounted, for want of a formula: {', '.join(names)}."
+        yield f"Not counted, because flopsx has no formula for them: {', '.join(names)}."
     if profile.dropped_timings:
         dropped = units.plural(profile.dropped_timings, "device timing")
         yield f"{dropped} dropped, so stream times are too low."

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
-from flopsx.analysis.op_groups import grouped
 from flopsx.combine.diff import Change, Figures
 from flopsx.reports.table import folding
+from flopsx.result.grouping import grouped
 from flopsx.result.metrics import add_up
 from flopsx.result.profile import ProfileData
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from flopsx import units
 from flopsx.analysis.summary import Analyzed
-from flopsx.reports.summary.overview import achieved, headline
+from flopsx.reports.summary.overview import headline, summary_lines
 from flopsx.reports.summary.remarks import remarks
 from flopsx.reports.table.basis import caption, on_basis
 from flopsx.reports.table.columns import COLUMNS, asked_for, layout
@@ -36,7 +36,7 @@ def render(profile: Analyzed, view: View) -> str:
         caption(profile, per),
         f"Phases: {', '.join(view.summed_phases)}.",
     ]
-    notes += [*achieved(profile), *remarks(profile)]
+    notes += [*summary_lines(profile), *remarks(profile)]
     if view.columns and not (profile.analysis.is_lower_bound or profile.dropped_timings):
         notes = []  # write only the requested columns, unless figures are too low
     # The notes column has a fixed position, before any optional columns.

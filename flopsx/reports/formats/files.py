@@ -39,7 +39,7 @@ def renderer_for(path: PathLike) -> Renderer | None:
     return REPORTS.get(_suffix_of(path))
 
 
-def is_trace(path: PathLike) -> bool:
+def is_timeline_path(path: PathLike) -> bool:
     return renderer_for(path) is trace.render
 
 
@@ -64,9 +64,9 @@ def _with_label(path: str, label: str) -> str:
     return os.path.join(folder, f"{name[:cut]}{label}.{name[cut:]}")
 
 
-def write(profile: Analyzed, path: PathLike, view: View | None = None) -> None:
+def write(profile: Analyzed, path: PathLike, view: View) -> None:
     render = renderer_for(path)
-    write_atomically(path, render(profile, view or View()) if render else dumps(profile))
+    write_atomically(path, render(profile, view) if render else dumps(profile))
 
 
 def write_several(profiles: Mapping[str, Analyzed], path: str, view: View) -> None:

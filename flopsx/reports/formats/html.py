@@ -17,7 +17,7 @@ from flopsx.reports.formats.page_data import SHARED, pack
 from flopsx.reports.formats.page_links import Target, module_target, target_of
 from flopsx.reports.summary.explanations import explanations
 from flopsx.reports.summary.listings import Listing, layouts, listings, source_lines
-from flopsx.reports.summary.overview import titled
+from flopsx.reports.summary.overview import title_and_summary
 from flopsx.reports.summary.remarks import remarks
 from flopsx.reports.summary.steps import describe_slow_step
 from flopsx.reports.table.basis import caption, on_basis
@@ -36,7 +36,7 @@ def render(profile: Analyzed, view: View) -> str:
     ranks = profile.job.times if profile.job and len(profile.job.times) > 1 else ()
     data = pack(shown, view) | {"findings": targets, "steps": steps, "ranks": ranks}
     packed = json.dumps(data, separators=(",", ":"))
-    title, *lines = titled(profile)
+    title, *lines = title_and_summary(profile)
     # What was asked for comes before the table of costs.
     listed, lines_of_code = list(listings(shown)), source_lines(shown)
     first = [listed.pop(0)] if layouts(profile).rows else []
@@ -44,7 +44,7 @@ def render(profile: Analyzed, view: View) -> str:
     return Template(_asset("page.html")).substitute(
         headline=_text(title.removeprefix("flopsx: ")),
         mood="hang" if profile.hang else "",
-        achieved=_each("p", lines),
+        summary_lines=_each("p", lines),
         findings=_findings(profile, targets, has_chart=bool(steps)),
         first_listings="".join(map(_listing, first)),
         basis=_text(caption(profile, view.per)),
@@ -98,7 +98,7 @@ def _linked(shown: Analyzed, finding: Finding, steps: dict[str, Any] | None) -> 
     """A stall links to the worst step that it names, which has a target of its own."""
     if finding.kind == "stall" and steps:
         marked = (each["index"] for each in steps["slowest"])
-        named = (n for n in marked if re.search(rf"[Ss]tep {n:,}\b", finding.text))
+        named = (n for n in marked if re.search(rf"[Ss]tep {n:,}\b(?!,\d)", finding.text))
         if (index := next(named, None)) is not None:
             return {"step": index}
     return target_of(shown, finding)

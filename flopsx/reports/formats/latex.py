@@ -7,11 +7,11 @@ from itertools import groupby
 
 from flopsx import units
 from flopsx.analysis.summary import Analyzed
-from flopsx.reports.summary.overview import achieved, headline
+from flopsx.reports.summary.overview import headline, summary_lines
 from flopsx.reports.summary.remarks import remarks
 from flopsx.reports.table.basis import describe_basis, on_basis
 from flopsx.reports.table.columns import as_lower_bound
-from flopsx.reports.table.grid import Grid, grid_of, missing
+from flopsx.reports.table.grid import Grid, grid_of, hidden_notes, missing
 from flopsx.reports.table.rows import Row
 from flopsx.reports.table.selection import select
 from flopsx.reports.table.side_by_side import Comparison
@@ -54,8 +54,12 @@ def render(profile: Analyzed, view: View) -> str:
     if profile.analysis.is_lower_bound:
         marked = [each._replace(column=as_lower_bound(each.column)) for each in grid.series]
         grid = grid._replace(series=marked)
-    notes = [headline(profile), *achieved(profile), f"Phases: {', '.join(view.summed_phases)}."]
-    notes += [f"{units.plural(hidden, 'small row')} hidden."] * bool(hidden)
+    notes = [
+        headline(profile),
+        *summary_lines(profile),
+        f"Phases: {', '.join(view.summed_phases)}.",
+    ]
+    notes += hidden_notes(hidden)
     return _document([*notes, *missing(view, grid.series), *remarks(profile)], grid, view)
 
 

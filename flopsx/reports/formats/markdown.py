@@ -7,10 +7,10 @@ from flopsx import units
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary.explanations import explanations
 from flopsx.reports.summary.listings import listings
-from flopsx.reports.summary.overview import titled
+from flopsx.reports.summary.overview import title_and_summary
 from flopsx.reports.summary.remarks import remarks
 from flopsx.reports.table.basis import caption, on_basis
-from flopsx.reports.table.grid import Grid, grid_of, missing
+from flopsx.reports.table.grid import Grid, grid_of, hidden_notes, missing
 from flopsx.reports.table.selection import select
 from flopsx.reports.table.side_by_side import Comparison
 from flopsx.reports.table.view import View
@@ -22,7 +22,7 @@ _BLOCK = re.compile(r"^(\d*)((?<=\d)[.)](?!\d)|(?<!\d)[-+=])")
 
 
 def render(profile: Analyzed, view: View) -> str:
-    lines = _head(titled(profile))
+    lines = _head(title_and_summary(profile))
     if findings := profile.analysis.findings:
         lines += [f"{rank}. {_prose(each.text)}" for rank, each in enumerate(findings, 1)] + [""]
 
@@ -35,7 +35,7 @@ def render(profile: Analyzed, view: View) -> str:
 
     notes = explanations(shown)
     notes += [f"The table sums these phases: {', '.join(view.summed_phases)}."] * bool(view.phases)
-    notes += [f"{units.plural(hidden, 'small row')} hidden."] * bool(hidden)
+    notes += hidden_notes(hidden)
     notes += missing(view, grid.series)
     return "\n".join([*lines, *(f"- {_prose(each)}" for each in notes + remarks(profile)), ""])
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from flopsx import units
-from flopsx.analysis.op_groups import describe_ops, grouped, like_ops, sum_by_key
+from flopsx.analysis.op_groups import describe_ops, like_ops
 from flopsx.analysis.roofline import BOUNDS
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary.remarks import peaks_used
@@ -14,7 +14,8 @@ from flopsx.reports.table.folding import child_groups, number_builds, short_name
 from flopsx.reports.table.rows import OUTSIDE, Row, cost_of, inputs_of, row_of
 from flopsx.reports.table.view import View
 from flopsx.result.cost import PHASES, Cost
-from flopsx.result.metrics import MOST_HIDDEN
+from flopsx.result.grouping import grouped, sum_by_key
+from flopsx.result.metrics import MOST_LAUNCH_SHARE, is_too_short_for_events
 from flopsx.result.node import Node
 from flopsx.result.op import Op
 
@@ -50,7 +51,8 @@ def pack(profile: Analyzed, view: View) -> dict[str, Any]:
     shown = _shown_columns(profile, view, whole)
     sizes = [each for each in columns.graphs(profile) if each.value(whole)] or [COLUMNS["time"]]
     sort = "time" if view.sort == columns.time_source(whole.cost) else view.sort
-    needed = [*layout(profile, *_KEYS), *shown, COLUMNS[sort or "time"]]
+    waits = [COLUMNS["device_wait_seconds"]] * is_too_short_for_events(whole.cost)
+    needed = [*layout(profile, *_KEYS), *shown, *waits, COLUMNS[sort or "time"]]
     packed = list({each.key: each for each in [*shown, *needed]}.values())
     packer = _Packer(profile, [each for each in packed if each.key not in _DERIVED])
     nodes, ops = list(packer.nodes()), list(packer.ops())
@@ -85,11 +87,12 @@ def pack(profile: Analyzed, view: View) -> dict[str, Any]:
             }
             for each in packed
         ],
+        "largeBy": [each.key for each in (*sizes, *waits)],
         "graphs": [{"key": each.key, "title": each.graph} for each in sizes],
         "work": ["flops", "bytes", "time", *(each.key for each in packer.costs if each.listed)],
         "isPredicted": columns.is_predicted(profile),
         "clock": packer.clock,
-        "mostHidden": MOST_HIDDEN,
+        "mostHidden": MOST_LAUNCH_SHARE,
         "atLeast": columns.AT_LEAST,
         "costs": [each.key for each in packer.costs],
         "figures": [each.key for each in packer.figures],
@@ -191,7 +194,7 @@ class _Packer:
         blank: dict[str, Any] = dict.fromkeys(set(Op._fields) - kept)
         for op in profile.ops:
             kind = self.kinds[op._replace(**blank)]
-            costs = self._costs(cost_of(op), roofline.op_split(op))
+            costs = self._costs(cost_of(op), roofline.op_seconds_by_bound(op))
             least = _short(roofline.least_seconds(op) or 0)
             yield [numbers[op.module], kind, points[id(op)], op.calls, costs, least]
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from flopsx.analysis.summary import Analyzed
-from flopsx.reports.summary.overview import achieved, headline
+from flopsx.reports.summary.overview import headline, summary_lines
 from flopsx.reports.summary.remarks import remarks
 from flopsx.reports.table import columns, selection
 from flopsx.reports.table.rows import Row, row_of
@@ -43,7 +43,7 @@ def render(profile: Analyzed, view: View) -> str:
         "$schema": "https://www.speedscope.app/file-format-schema.json",
         "exporter": "flopsx",
         "name": headline(profile),
-        "notes": [*achieved(profile), *remarks(profile)],
+        "notes": [*summary_lines(profile), *remarks(profile)],
         "shared": {"frames": [{"name": name} for name in frames]},
         "profiles": graphs,
     }

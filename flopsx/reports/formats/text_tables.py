@@ -12,7 +12,7 @@ from flopsx.reports.table.grid import Grid, Series, columns_for, filled, grid_of
 from flopsx.reports.table.rows import Row, row_of
 from flopsx.reports.table.view import View
 from flopsx.result.cost import PHASES
-from flopsx.result.metrics import is_unresolved
+from flopsx.result.metrics import is_too_short_for_events
 
 WAITING, SHARED = "*", "~"
 
@@ -108,7 +108,11 @@ def _marked(column: Column, rows: Sequence[Row], tag: str = "") -> Series:
         return series
     marks = (
         WAITING
-        * bool(device_clock(row.cost) and is_waiting(row.cost) and not is_unresolved(row.cost))
+        * bool(
+            device_clock(row.cost)
+            and is_waiting(row.cost)
+            and not is_too_short_for_events(row.cost)
+        )
         + SHARED * bool(row.cost.shared_seconds)
         for row in rows
     )

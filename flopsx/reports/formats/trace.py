@@ -9,7 +9,7 @@ from flopsx import units
 from flopsx.reports.table.view import View
 from flopsx.result.parts.timeline import KeptStep, Label, Timeline
 from flopsx.result.profile import ProfileData
-from flopsx.result.steps import CAUSES
+from flopsx.result.steps import describe_cause
 
 # The format counts in microseconds. Eighths of one are exact both as floats and in nanoseconds, so
 # no reader's rounding can make a slice stick out of its parent.
@@ -90,7 +90,7 @@ def _of_step(profile: ProfileData, step: KeptStep, rank: int | None) -> dict[str
     for slow in profile.slowest_steps:
         if slow.index == step.number and slow.rank in (None, rank) and slow.cause:
             found |= {
-                "lost time": CAUSES.get(slow.cause),
+                "lost time": describe_cause(slow),
                 "module": slow.module,
                 "phase": slow.phase,
             }

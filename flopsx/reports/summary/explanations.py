@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 
 from flopsx import units
-from flopsx.analysis.op_groups import grouped, has_ops, is_backward_op, macs_of, sum_by_key
+from flopsx.analysis.op_groups import has_ops, is_backward_op, macs_of
 from flopsx.analysis.summary import Analyzed
 from flopsx.result.cost import Cost
-from flopsx.result.metrics import clock_of, is_unresolved
+from flopsx.result.grouping import grouped, sum_by_key
+from flopsx.result.metrics import clock_of, is_too_short_for_events
 from flopsx.result.node import Node
 from flopsx.result.op import Op
 
@@ -89,7 +90,7 @@ def _size(cost: Cost, whole: Cost) -> float:
 def _amount(size: float, whole: Cost) -> str:
     if not whole.seconds:
         return f"{units.count(size)} FLOPs"
-    return "at least " * is_unresolved(whole) + units.duration(size)
+    return "at least " * is_too_short_for_events(whole) + units.duration(size)
 
 
 def _fused_attention(ops: Sequence[Op]) -> Iterator[str]:

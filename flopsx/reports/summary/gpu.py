@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from flopsx import units
-from flopsx.analysis.op_groups import grouped, sum_by_key
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.table.folding import common_name
+from flopsx.result.caveat import KERNEL_RECORDS_ENDED
 from flopsx.result.environment import Trace
-from flopsx.result.profile import ProfileData
+from flopsx.result.grouping import grouped, sum_by_key
+from flopsx.result.profile import ProfileData, steps_of_all_ranks
 
 _KINDS = {
     "product": "matrix products",
@@ -23,16 +24,16 @@ _LEAST_KIND, _LEAST_BACKLOG, _LEAST_UNEXPLAINED = 0.05, 0.02, 0.15
 _USUAL_GAP_SECONDS = 5e-6  # between two kernels that are both queued
 
 
-def occupancy(profile: Analyzed) -> list[str]:
+def busy_time_lines(profile: Analyzed) -> list[str]:
     """Returns a few lines, or none unless kernel records cover all the steps."""
     shown = (profile.trace and profile.analysis.steady) or profile
     busy = shown.total.all_phases.busy_seconds
     wall = shown.wall_seconds if profile.trace else profile.analysis.usage.seconds
-    is_partial = any(each.kind == "kernel records ended" for each in profile.caveats)
+    is_partial = any(each.kind == KERNEL_RECORDS_ENDED for each in profile.caveats)
     if busy is None or not wall or is_partial:
         return []
     whole = max(busy, wall * max(1, profile.environment.device_count))
-    count = max(1, profile.steps) * (len(profile.job.ranks) if profile.job else 1)
+    count = steps_of_all_ranks(profile)
     line = (
         f"The GPU was busy for {units.duration(busy / count)}{' a step' * (count > 1)} "
         f"({busy / whole:.0%}) and idle for {units.duration((whole - busy) / count)}."

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from flopsx import units
-from flopsx.analysis.op_groups import grouped
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.table.lines import name_of
 from flopsx.reports.table.rows import label_of
+from flopsx.result.grouping import grouped
 from flopsx.result.metrics import add_up
 from flopsx.result.parts.lines import by_line
 from flopsx.result.ranks import Collective, RankTime, Spread

@@ -8,9 +8,9 @@ from flopsx.analysis.findings.memory import describe_request
 from flopsx.analysis.op_groups import may_have_macs
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary import plan
-from flopsx.reports.summary.gpu import occupancy
+from flopsx.reports.summary.gpu import busy_time_lines
 from flopsx.reports.summary.hang import describe_hang
-from flopsx.reports.summary.ranks import compared, whose
+from flopsx.reports.summary.ranks import compared, ranks_phrase
 from flopsx.reports.summary.steps import one_step, other_times
 from flopsx.result.caveat import HIDDEN_WORK
 from flopsx.result.parts.memory import Memory, describe_kinds
@@ -34,7 +34,7 @@ def headline(profile: Analyzed) -> str:
     wall = "" if profile.wall_seconds is None else f" in {units.duration(profile.wall_seconds)}"
     if profile.trace:
         steps = f" of {units.plural(profile.steps, 'step')}" * profile.trace.has_steps
-        return f"flopsx: a trace{steps}{whose(profile)}{wall}"
+        return f"flopsx: a trace{steps}{ranks_phrase(profile)}{wall}"
     details = [f"{units.count(total.trainable_params)} trainable"]
     if total.active_params != total.params:
         details.append(f"{units.count(total.active_params)} active per token")
@@ -43,24 +43,24 @@ def headline(profile: Analyzed) -> str:
         where = "on this rank" if profile.rank else "at most on a rank"
         details.append(f"{units.count(total.local_params)} {where}")
     return (
-        f"flopsx: {units.plural(profile.steps, 'step')}{whose(profile)}{wall}; "
+        f"flopsx: {units.plural(profile.steps, 'step')}{ranks_phrase(profile)}{wall}; "
         f"{units.count(total.params)} parameters ({', '.join(details)})"
     )
 
 
 def opening(profile: Analyzed) -> list[str]:
     """Returns the lines above the findings. A plan's verdict, or a hang, comes first."""
-    lines, first = achieved(profile), len(plan.answer(profile))
+    lines, first = summary_lines(profile), len(plan.answer(profile))
     first = first + len(_breakdown(profile)) if first else bool(profile.hang)
     return [*lines[:first], headline(profile), *lines[first:]]
 
 
-def titled(profile: Analyzed) -> list[str]:
+def title_and_summary(profile: Analyzed) -> list[str]:
     """Returns the same lines for a document, which takes the first of them as its title."""
-    return opening(profile) if profile.hang else [headline(profile), *achieved(profile)]
+    return opening(profile) if profile.hang else [headline(profile), *summary_lines(profile)]
 
 
-def achieved(profile: Analyzed) -> list[str]:
+def summary_lines(profile: Analyzed) -> list[str]:
     """Returns the summary lines other than the headline, the most important first."""
     if answer := plan.answer(profile):
         return [*answer, *_breakdown(profile), *_work(profile), *measured(profile)]
@@ -75,7 +75,7 @@ def achieved(profile: Analyzed) -> list[str]:
         *_rates(profile),
         *other_times(profile),
         *plan.distance(profile),
-        *occupancy(profile),
+        *busy_time_lines(profile),
         *(_memory(profile.memory) if profile.memory else ()),
         *measured(profile),
     ]
@@ -159,7 +159,9 @@ def _rates(profile: Analyzed) -> list[str]:
     mfu, hfu = units.percent(analysis.mfu), units.percent(analysis.hfu)
     is_low = _lacks_macs(profile)
     if is_low and analysis.mfu < _LEAST_MFU:
-        return [f"{line}; the MFU is not known, since some products may be uncounted."]
+        return [
+            f"{line}; the MFU is not known, since some matrix multiplications may be uncounted."
+        ]
     return [f"{line}; MFU {_BOUNDS[is_low, is_high]}{mfu}, HFU {_BOUNDS[is_low, is_high]}{hfu}."]
 
 

@@ -83,7 +83,7 @@ def _search(plan: Plan | None) -> Iterator[str]:
             f"The fastest is {search.layouts[0].options or 'the given one'}."
         )
     else:
-        yield f"None of {units.plural(search.tried, 'layout')} fits on {job}. This is the smallest."
+        yield f"None of {units.plural(search.tried, 'layout')} fits on {job}. This one is closest."
 
 
 def _stages(plan: Plan | None) -> Iterator[str]:

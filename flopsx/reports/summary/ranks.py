@@ -8,7 +8,7 @@ from flopsx.result.ranks import PartlyUsed, describe_ranks
 from flopsx.units import excerpt
 
 
-def whose(profile: Analyzed) -> str:
+def ranks_phrase(profile: Analyzed) -> str:
     """Returns the part of the headline that says which ranks the profile covers."""
     if job := profile.job:
         part = "" if len(job.ranks) == job.world_size else f"{len(job.ranks):,} of "
@@ -31,7 +31,7 @@ def compared(profile: Analyzed) -> list[str]:
 
 def rank_remarks(profile: Analyzed) -> Iterator[str]:
     if profile.job:
-        yield "A parameter counts once, on however many ranks. Wall time is the longest rank's."
+        yield "A parameter counts once, even if ranks share it. Wall time is the longest rank's."
         if partly := profile.job.partly_used:
             named = excerpt(partly, _partly_used, "job.partly_used")
             yield f"Parameters that only some ranks used: {'; '.join(named)}."

@@ -7,13 +7,13 @@ from flopsx.reports.summary.ranks import rank_remarks
 from flopsx.reports.table.columns import AT_LEAST
 from flopsx.result.cost import by_phase
 from flopsx.result.environment import COUNTING_RULES
-from flopsx.result.metrics import device_seconds_of, is_unresolved
+from flopsx.result.metrics import device_seconds_of, is_too_short_for_events
 from flopsx.result.op import UncountedOp
 from flopsx.result.parts.unused import describe_unused
 
 _CONVENTIONS = (
-    "A MAC is a multiply-add of a matrix product. FLOPs are 2 × MACs plus all other arithmetic. "
-    "Traffic is the bytes that ops read and write."
+    "A MAC is a multiply-add of a matrix multiplication. FLOPs are 2 × MACs plus all other "
+    "arithmetic. Traffic is the bytes that ops read and write."
 )
 _NOTABLE_OVERHEAD = 0.005
 
@@ -69,7 +69,9 @@ def remarks(profile: Analyzed, peaks: bool = True) -> list[str]:
 def _has_unresolved(profile: Analyzed) -> bool:
     nodes = (profile.total, *profile.modules)
     costs = (cost for node in nodes for cost in by_phase(node.own))
-    return any(map(is_unresolved, profile.ops)) or any(map(is_unresolved, costs))
+    return any(map(is_too_short_for_events, profile.ops)) or any(
+        map(is_too_short_for_events, costs)
+    )
 
 
 def peaks_used(profile: Analyzed) -> dict[str, float]:
@@ -81,7 +83,7 @@ def peaks_used(profile: Analyzed) -> dict[str, float]:
 
 def _peaks(profile: Analyzed) -> list[str]:
     analysis = profile.analysis
-    peaks, lack = analysis.peaks, analysis.usage.lack
+    peaks, why_no_mfu = analysis.peaks, analysis.usage.why_no_mfu
     if peaks is None and profile.wall_seconds is None:
         return []
     parts = []
@@ -94,8 +96,8 @@ def _peaks(profile: Analyzed) -> list[str]:
             "MFU is the share of the peak that forward and backward reach, and HFU adds "
             "recomputation."
         )
-    if lack:
-        parts.append(f"No MFU, since {lack}: see --peaks, or with_peaks().")
+    if why_no_mfu:
+        parts.append(f"No MFU, since {why_no_mfu}: see --peaks, or with_peaks().")
     if (analysis.hfu or 0) > 1:
         parts.append("Over 100% means that the peak is too low, or that masked work was skipped.")
     return parts
@@ -111,5 +113,7 @@ def _uncounted(profile: Analyzed, total_seconds: float | None) -> str:
         return f"{op.name} ({units.plural(op.calls, 'call')}{of_time})"
 
     parts = units.excerpt(profile.uncounted, describe, "uncounted")
-    wanted = "a formula or of recorded arguments" if profile.trace else "a formula"
-    return f"Uncounted, for want of {wanted}: {'; '.join(parts)}."
+    cause = "flopsx has no formula for them" + " or the trace lacks their arguments" * bool(
+        profile.trace
+    )
+    return f"Not counted, because {cause}: {'; '.join(parts)}."

@@ -8,7 +8,7 @@ from flopsx.analysis.roofline import Roofline
 from flopsx.analysis.summary import Analyzed
 from flopsx.result.metrics import METRICS
 from flopsx.result.node import Node
-from flopsx.result.profile import ProfileData
+from flopsx.result.profile import ProfileData, rank_count
 from flopsx.result.tables import node_table, nodes_in
 
 BASES = ("step", "total")
@@ -63,9 +63,7 @@ def caption(profile: ProfileData, per: str | None) -> str:
 
 
 def _gpus(profile: ProfileData) -> int:
-    if profile.job:
-        return len(profile.job.ranks)
-    return max(1, len(profile.plan.stages)) if profile.plan else 1
+    return len(profile.plan.stages) if profile.plan and profile.plan.stages else rank_count(profile)
 
 
 def _nodes(count: int, *roots: Node) -> tuple[Node, ...]:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from flopsx import units
 from flopsx.reports.table.rows import Row, row_of
 from flopsx.result.cost import COST_METRICS, Cost
-from flopsx.result.metrics import METRICS, Metric, Unit, clock_of, is_unresolved, rate_of
+from flopsx.result.metrics import METRICS, Metric, Unit, clock_of, is_too_short_for_events, rate_of
 from flopsx.result.node import Node, own_memory
 from flopsx.result.profile import ProfileData
 
@@ -175,7 +175,7 @@ def layout(profile: ProfileData, *keys: str) -> list[Column]:
     clock = time_source(whole.cost)
     named = {*keys, clock} if "time" in keys else set(keys)
     # Where kernels are too short for events, the wait for the host is what tells modules apart.
-    extra = [clock, *["device_wait_seconds"] * is_unresolved(whole.cost)]
+    extra = [clock, *["device_wait_seconds"] * is_too_short_for_events(whole.cost)]
     extra += ["host_seconds"] * (device_clock(whole.cost) is not None and _has_host_rows(profile))
     more = [each for each in COLUMNS.values() if each.listed or each.key in extra]
     return [COLUMNS[key] for key in keys] + [

@@ -4,7 +4,7 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 from string import digits
 
-from flopsx.analysis.op_groups import grouped
+from flopsx.result.grouping import grouped
 from flopsx.result.node import Node
 
 # Maps a node's id to two numbers. Alike nodes share the second, and if equal in size the first too.

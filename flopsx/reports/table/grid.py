@@ -17,7 +17,7 @@ from flopsx.reports.table.columns import (
 )
 from flopsx.reports.table.rows import Row
 from flopsx.reports.table.view import View
-from flopsx.result.metrics import is_unresolved
+from flopsx.result.metrics import is_too_short_for_events
 
 
 class Series(NamedTuple):
@@ -83,7 +83,11 @@ def _text(column: Column, row: Row) -> str:
     value = column.value(row)
     if column.per_phase and not has_work(row.cost):
         return ""
-    if column.key in ("time", "device_seconds") and value is not None and is_unresolved(row.cost):
+    if (
+        column.key in ("time", "device_seconds")
+        and value is not None
+        and is_too_short_for_events(row.cost)
+    ):
         return AT_LEAST + column.show(value)
     if column.key == "time" and not value:
         return ""  # another row has the time, as for fused attention's recomputation
@@ -92,3 +96,7 @@ def _text(column: Column, row: Row) -> str:
     if column.key in ("calls", "syncs"):
         return units.calls(value)
     return units.printable(column.show(value))
+
+
+def hidden_notes(hidden: int) -> list[str]:
+    return [f"{units.plural(hidden, 'small row')} hidden."] if hidden else []

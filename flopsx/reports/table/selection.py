@@ -5,7 +5,6 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
-from flopsx.analysis.op_groups import grouped
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.table.columns import COLUMNS, has_work, on_one_clock
 from flopsx.reports.table.folding import child_groups, number_builds
@@ -13,7 +12,8 @@ from flopsx.reports.table.lines import name_of
 from flopsx.reports.table.rows import OUTSIDE, Row, cost_of, inputs_of, row_of
 from flopsx.reports.table.view import View
 from flopsx.result.cost import PHASES, Cost, total_cost
-from flopsx.result.metrics import is_unresolved
+from flopsx.result.grouping import grouped
+from flopsx.result.metrics import is_too_short_for_events
 from flopsx.result.node import Node
 from flopsx.result.op import Op
 from flopsx.result.parts.lines import by_line
@@ -113,7 +113,7 @@ def size_test(total: Node, view: View, phases: Sequence[str]) -> Callable[[Row],
     """Returns a test of whether a row has enough of the time, FLOPs, parameters or memory."""
     whole = row_of([total], phases)
     columns = [on_one_clock(each, total) for each in COLUMNS.values() if each.graph]
-    columns += [COLUMNS["device_wait_seconds"]] * is_unresolved(whole.cost)
+    columns += [COLUMNS["device_wait_seconds"]] * is_too_short_for_events(whole.cost)
     sizes = [(each.value, each.value(whole)) for each in columns]
 
     def is_large(row: Row) -> bool:

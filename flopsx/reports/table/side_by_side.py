@@ -6,7 +6,6 @@ from string import digits
 from typing import NamedTuple
 
 from flopsx import units
-from flopsx.analysis.op_groups import grouped
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary.overview import headline, measured
 from flopsx.reports.summary.remarks import remarks
@@ -18,6 +17,7 @@ from flopsx.reports.table.rows import Row, label_of, row_of
 from flopsx.reports.table.selection import select, size_test, sort_key
 from flopsx.reports.table.view import View
 from flopsx.result.cost import total_cost
+from flopsx.result.grouping import grouped
 from flopsx.result.metrics import METRICS, add_up
 from flopsx.result.node import Node
 

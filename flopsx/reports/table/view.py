@@ -38,7 +38,7 @@ class View:
         if self.depth is not None and self.depth < 0:
             raise ValueError(f"depth must be at least 0, not {self.depth}")
         if self.phases is not None and not (self.phases and set(self.phases) <= set(PHASES)):
-            raise ValueError(f"phases must be one or two of {PHASES}, not {self.phases!r}")
+            raise ValueError(f"phases must be among {PHASES}, not {self.phases!r}")
         if self.columns is not None:
             object.__setattr__(self, "columns", keys_of(self.columns))
 

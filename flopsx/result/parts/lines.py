@@ -1,10 +1,10 @@
 """Lines of the program's source. A profile has their files and numbers, and never their text."""
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
+from flopsx.result.grouping import grouped
 from flopsx.units import block_pattern, source_line
 
 _AMOUNTS = attrgetter("seconds", "syncs")
@@ -54,21 +54,18 @@ class Located(Protocol):
 
 def summed_lines(lines: Iterable[Line]) -> tuple[Line, ...]:
     """Joins the rows of one line and module, and puts the slowest first."""
-    rows = _joined(lines, lambda each: (*each[:4], *each[6:]))
+    rows = _joined(lines, lambda each: each._replace(seconds=0.0, syncs=0))
     return tuple(each for each in rows if each.seconds or each.syncs)
 
 
 def by_line(lines: Iterable[Line]) -> list[Line]:
     """Joins the rows of each line, and names the module that has most of it."""
-    return _joined(lines, lambda each: (*each[:3], *each[6:]))
+    return _joined(lines, lambda each: each._replace(module=None, seconds=0.0, syncs=0))
 
 
 def _joined(lines: Iterable[Line], key: Callable[[Line], Hashable]) -> list[Line]:
-    groups = defaultdict(list)
-    for each in lines:
-        groups[key(each)].append(each)
     joined = []
-    for rows in groups.values():
+    for rows in grouped(lines, key).values():
         most = max(rows, key=_AMOUNTS)
         if rows[1:]:
             is_spread = any(each.module != most.module for each in rows)

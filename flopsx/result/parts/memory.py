@@ -14,7 +14,7 @@ KINDS = {
     "optimizer": "optimizer state",
     "activations": "activations",
     "temporaries": "temporaries",
-    "before": "there before",
+    "before": "allocated before profiling",
 }
 
 

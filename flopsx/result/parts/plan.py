@@ -27,6 +27,21 @@ class Layout(NamedTuple):
         return self.gpus // (self.tp * self.pp)
 
     @property
+    def shards_optimizer(self) -> bool:
+        return self.shard not in (None, "ddp")
+
+    @property
+    def shards_gradients(self) -> bool:
+        return self.shard in ("zero2", "fsdp")
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.shard == "fsdp"
+
+    def replicas_of(self, is_expert: bool) -> int:
+        return self.replicas // (self.ep if is_expert else 1)
+
+    @property
     def dp(self) -> int:
         """How many micro-batches start at once."""
         return self.replicas // self.cp

@@ -34,13 +34,13 @@ class _Lookup(dict[Label, Treatment]):
 class Counting:
     """Without torch nothing is counted, and an op gets a row if it launches work or runs on a CPU.
 
-    `lack` then says why.
+    `import_error` then says why.
     """
 
     def __init__(self, events: Events) -> None:
         ops = [label for label in events.labels if label.role is Role.OP]
         self.has_shapes = any(label.inputs for label in ops)
-        self.lack: str | None = None
+        self.import_error: str | None = None
         self._rules: Any = None
         self._default = Treatment.INNER if events.work else Treatment.OPAQUE
         self.treatments = _Lookup(self._treatment_of)
@@ -48,7 +48,7 @@ class Counting:
             try:
                 from flopsx.traces.counts.rules import Rules
             except ImportError as error:
-                self.lack = str(error).strip().splitlines()[0]
+                self.import_error = str(error).strip().splitlines()[0]
             else:
                 self._rules = Rules(functools.partial(_operands_by_name, ops))
 

@@ -56,7 +56,8 @@ def _fits(argument: Any, kind: Any) -> bool:
     if kind is Tensor:
         return declared == "Tensor"
     if kind in (tuple, Unknown.LIST):
-        return declared.startswith("List")
+        # In torch 2.11, many ops also have an overload that takes the names of dimensions.
+        return declared.startswith("List") and declared != "List[str]"
     if kind is float:
         return declared in ("number", "float")
     return declared in (*_NUMBERS, *_CODES, *(_UNRECORDED if kind is Unknown.VALUE else ()))

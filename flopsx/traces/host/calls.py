@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from flopsx.traces.accounts import Call, Ledger, Row
 from flopsx.traces.host.frames import Frame, Thread
 from flopsx.traces.reading.labels import Label, Role
-from flopsx.traces.reading.messages import Message, buffer_of, kind_of
+from flopsx.traces.reading.messages import CollectiveInfo, buffer_of, kind_of
 from flopsx.traces.reading.operands import operands_of
 
 
@@ -16,7 +16,7 @@ class Calls:
 
     def enter(self, frame: Frame, label: Label, thread: Thread, start: int) -> Frame:
         """Returns the frame of a collective's op, or of a back end's record of one."""
-        message = (label.message or Message()).joined(Message(kind_of(label.name)))
+        message = (label.message or CollectiveInfo()).joined(CollectiveInfo(kind_of(label.name)))
         call = frame.owner if type(frame.owner) is Call else None
         if call is None and frame.is_closed:
             return frame
@@ -39,7 +39,7 @@ class Calls:
         return frame._replace(owner=call, is_closed=True, is_timed=True)
 
 
-def _describe(call: Call, label: Label, message: Message) -> None:
+def _describe(call: Call, label: Label, message: CollectiveInfo) -> None:
     elements, width = buffer_of((label.inputs and operands_of(label.inputs)) or ())
     call.elements = max(call.elements or 0, elements or 0) or None
     if call.elements and width and message.bytes is None:

@@ -25,7 +25,7 @@ class Thread:
     last_node: Frame | None = None
     wrapped: str = ""  # the node that the engine's latest event is for
     last_call: Call | None = None
-    is_autograds: bool | None = None
+    is_autograd_worker: bool | None = None
     # The start and end of each transfer that another thread carries out for this one.
     transfers: list[tuple[int, int, Call]] = field(default_factory=list)
 

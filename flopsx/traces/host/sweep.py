@@ -98,7 +98,7 @@ class Sweep:
                 account = ledger.account(place.module, "recompute", account.regions)
             elif mark & nesting.UPDATES:
                 account = ledger.account(None, "optimizer", account.regions)
-            elif thread.is_autograds and depth == 1:
+            elif thread.is_autograd_worker and depth == 1:
                 account = ledger.account(None, "backward", ())
             if label.role is op_role:
                 host.last_work = start
@@ -116,7 +116,7 @@ class Sweep:
             if (sequence >= 0 and not second) or (needs_flows and label.role is op_role):
                 self._log.note(index, sequence, start, frame[1], frame[5])
                 if not is_in_node:
-                    self._caller, thread.is_autograds = thread, False
+                    self._caller, thread.is_autograd_worker = thread, False
             if frame[2] and (frame[1] is not top[1] or not is_timed):
                 frame[1].host += end - start
                 top[1].host -= (end - start) * is_timed
@@ -182,9 +182,9 @@ class Sweep:
         self, frame: Frame, label: Label, index: int, start: int, sequence: int, forward_id: int
     ) -> Frame:
         thread = self._threads[index]
-        if thread.is_autograds is None:
-            thread.is_autograds = len(thread.stack) == 1 and self._caller is not None
-            self.host.has_autograd_threads |= thread.is_autograds
+        if thread.is_autograd_worker is None:
+            thread.is_autograd_worker = len(thread.stack) == 1 and self._caller is not None
+            self.host.has_autograd_threads |= thread.is_autograd_worker
         wrapped, thread.wrapped = thread.wrapped, label.name.partition(ENGINE_PREFIX)[2]
         if label.name == wrapped and frame.is_in_node:
             return frame  # the node itself, within the engine's event for it

@@ -15,7 +15,7 @@ from flopsx.traces.reading.labels import (
     Role,
     label_of,
 )
-from flopsx.traces.reading.messages import Message, message_in
+from flopsx.traces.reading.messages import CollectiveInfo, message_in
 
 _OP, _RANGE, _PYTHON, _RUNTIME, _KERNEL, _COPY, _FILL, _FLOW = range(8)
 _SPELLINGS = {
@@ -41,7 +41,7 @@ _MAY_NAME_A_LINE = re.compile(
 ).match
 _UNSIGNED = 1 << 63
 _NO_ARGUMENTS = Arguments()
-_UNDESCRIBED = Message()
+_UNDESCRIBED = CollectiveInfo()
 
 
 class Kernel(NamedTuple):
@@ -49,7 +49,7 @@ class Kernel(NamedTuple):
 
     symbol: str
     is_copy_or_fill: bool
-    message: Message
+    message: CollectiveInfo
 
 
 @dataclass

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from flopsx.traces.reading.messages import Message, kind_of
+from flopsx.traces.reading.messages import CollectiveInfo, kind_of
 
 
 class Role(enum.IntEnum):
@@ -43,7 +43,7 @@ class Label:
     role: Role
     name: str
     inputs: Inputs | None = None
-    message: Message | None = None
+    message: CollectiveInfo | None = None
 
 
 MODULE_PREFIX = "nn.Module: "

@@ -18,7 +18,7 @@ _KINDS = {
 _PREFIX = re.compile(r"c10d::(monitored)?|[a-z]+:|[nr]ccl(dev)?kernel")
 
 
-class Message(NamedTuple):
+class CollectiveInfo(NamedTuple):
     """What one event says of a collective. A field that it does not give is None."""
 
     name: str | None = None
@@ -27,13 +27,13 @@ class Message(NamedTuple):
     group: str | None = None
     sequence: int | None = None
 
-    def joined(self, other: "Message") -> "Message":
+    def joined(self, other: "CollectiveInfo") -> "CollectiveInfo":
         """Takes from `other` the fields that this one lacks, and the larger of two buffers."""
         fields = (
             theirs if mine is None else mine for mine, theirs in zip(self, other, strict=True)
         )
         sizes = [each for each in (self.bytes, other.bytes) if each is not None]
-        return Message._make(fields)._replace(bytes=max(sizes, default=None))
+        return CollectiveInfo._make(fields)._replace(bytes=max(sizes, default=None))
 
 
 def kind_of(name: str) -> str | None:
@@ -44,11 +44,11 @@ def kind_of(name: str) -> str | None:
     return next((kind for start, kind in _KINDS.items() if stem.startswith(start)), None)
 
 
-def message_in(arguments: Arguments) -> Message:
+def message_in(arguments: Arguments) -> CollectiveInfo:
     """Reads the arguments that torch gives to NCCL's kernels and to `record_param_comms`."""
     width = bytes_per_element(arguments.dtype)
     counts = [each for each in (arguments.elements_in, arguments.elements_out) if each is not None]
-    return Message(
+    return CollectiveInfo(
         kind_of(arguments.collective or ""),
         max(0, *counts) * width if counts and width else None,
         max(0, arguments.group_size or 0) or None,

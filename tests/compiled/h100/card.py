@@ -6,9 +6,7 @@ paths. The generated code runs, forward and backward, but its Triton kernels are
 
 import contextlib
 import ctypes
-import hashlib
 import os
-import subprocess
 import tempfile
 import threading
 import warnings
@@ -18,6 +16,8 @@ from types import SimpleNamespace
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree, _triton
+
+from tests.building import compile_against_torch
 
 PROPERTIES = SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",
@@ -120,17 +120,7 @@ def _current_device():
 
 
 def _build_driver():
-    source, root = Path(__file__).with_name("driver.cpp"), Path(torch.__file__).parent
-    digest = hashlib.sha256(source.read_bytes()).hexdigest()[:12]
-    library = source.parents[3] / "build" / f"h100-{torch.__version__}-{digest}.so"
-    if not library.exists():
-        library.parent.mkdir(exist_ok=True)
-        partial = library.with_suffix(f".{os.getpid()}")
-        command = [os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC", source]
-        command += ["-isystem", root / "include", f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"]
-        subprocess.run([*command, "-o", partial], check=True)
-        partial.rename(library)
-    return ctypes.CDLL(str(library))
+    return ctypes.CDLL(compile_against_torch(Path(__file__).with_name("driver.cpp")))
 
 
 @contextlib.contextmanager
@@ -161,6 +151,7 @@ def _install_device():
     _driver.install()
     cuda = torch.cuda
     cuda._lazy_init = lambda: None
+    torch._subclasses.fake_tensor.init_gpu_context = lambda device: None  # it would allocate
     cuda.is_initialized = cuda.is_bf16_supported = lambda **_: True
     cuda.get_device_properties = lambda device=None: PROPERTIES
     cuda.device_count = lambda: 2
@@ -187,16 +178,18 @@ def _install_kernels():
 
 def _install_compiler():
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = _cache.name
-    _triton.has_triton = _triton.has_triton_tma_device = lambda: True
+    _triton.has_triton = _triton.has_triton_tma_device = lambda **_: True
     _triton.triton_hash_with_backend = lambda: "H100"
 
     from torch._dynamo.device_interface import CudaInterface
     from torch._inductor import async_compile, config, select_algorithm
+    from torch._inductor.runtime import triton_helpers
 
     def kernel(_, name, source, device_str=None):
         return SimpleNamespace(run=lambda *args, **kwargs: launch(name, source, *args, **kwargs))
 
     CudaInterface.device = _on_device
+    triton_helpers.set_driver_to_gpu = lambda: None
     async_compile.AsyncCompile.triton = kernel
     selector = select_algorithm.get_algorithm_selector_cache()
     selector.add_preprocessing_fn(lambda choices: [choose(choices)] if choices else [])

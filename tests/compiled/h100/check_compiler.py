@@ -10,7 +10,7 @@ import triton
 from torch import nn
 from torch._inductor.codecache import PyCodeCache
 
-from tests.compiled.common import fused, kinds
+from tests.compiled.common import caveat_kinds, fused
 from tests.compiled.h100 import card
 from tests.compiled.h100.common import profiled
 from tests.helpers import Calls, observe
@@ -81,7 +81,7 @@ def test_inductors_tuning_of_a_kernel_is_compile_time(monkeypatch, descends):
 def test_every_method_that_is_wrapped_for_tuning_is_there():
     importlib.import_module("torch._inductor.runtime.triton_heuristics")
     importlib.import_module("torch._inductor.codegen.multi_kernel")
-    assert kinds(observe(lambda: None)) <= {"device fault"}  # the card has no events
+    assert caveat_kinds(observe(lambda: None)) <= {"device fault"}  # the card has no events
 
 
 def test_tritons_tuning_of_a_users_kernel_is_compile_time():

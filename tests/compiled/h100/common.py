@@ -3,7 +3,7 @@ from collections import Counter
 
 import torch
 
-from tests.compiled.common import kinds, own_macs
+from tests.compiled.common import caveat_kinds, own_macs
 from tests.compiled.h100 import card
 from tests.helpers import observe
 
@@ -19,7 +19,7 @@ def profiled(model, run, trains=True):
     with torch.set_grad_enabled(trains):
         profile = observe((lambda: run().sum().backward()) if trains else run, model)
     assert profile.uncounted == ()
-    assert not kinds(profile) & {"compiled code", "compiled modules"}, profile.notes
+    assert not caveat_kinds(profile) & {"compiled code", "compiled modules"}, profile.notes
     return profile
 
 

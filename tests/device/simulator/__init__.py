@@ -5,13 +5,12 @@ FLOPSX_SIMULATOR is "sim" for a device of its own, or "cuda" for the stand-in CU
 
 import contextlib
 import ctypes
-import hashlib
-import os
-import subprocess
 import types
 from pathlib import Path
 
 import torch
+
+from tests.building import WITH_TORCH, build_folder, compile_library
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[2] / "csrc"
@@ -19,24 +18,13 @@ CSRC = HERE.parents[2] / "csrc"
 
 def build(kind):
     """Returns the paths of the runtime and of the torch back end, compiled once."""
-    sources = [HERE / name for name in ("runtime.h", "runtime.cpp", "backend.cpp", "cupti.cpp")]
-    sources += [CSRC / "core" / "clock.cpp"]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
-    folder = HERE.parents[2] / "build" / f"simulator-{kind}-{torch.__version__}-{digest}"
-    runtime = folder / ("libcuda.so.1" if kind == "cuda" else "libsimruntime.so")
-    backend = folder / "libsimbackend.so"
-    if not backend.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        root = Path(torch.__file__).parent
-        compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC", "-DNDEBUG"]
-        compiler += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
-        compiler += ["-DSTAND_IN"] if kind == "cuda" else []
-        soname = f"-Wl,-soname,{runtime.name}"
-        parts = [f"-I{CSRC}", sources[1], *sources[3:]]
-        subprocess.run([*compiler, *parts, soname, "-o", runtime], check=True)
-        libraries = [runtime, f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"]
-        includes = ["-isystem", root / "include"]
-        subprocess.run([*compiler, *includes, sources[2], *libraries, "-o", backend], check=True)
+    parts = [HERE / "runtime.cpp", HERE / "cupti.cpp", CSRC / "core" / "clock.cpp"]
+    others = [HERE / "backend.cpp", HERE / "runtime.h", CSRC / "core" / "clock.h"]
+    folder = build_folder(f"simulator-{kind}", parts + others)
+    flags = ["-DSTAND_IN"] if kind == "cuda" else []
+    name = "libcuda.so.1" if kind == "cuda" else "libsimruntime.so"
+    runtime = compile_library(folder / name, *flags, f"-I{CSRC}", *parts, f"-Wl,-soname,{name}")
+    backend = compile_library(folder / "libsimbackend.so", *flags, others[0], runtime, *WITH_TORCH)
     return runtime, backend
 
 

@@ -42,7 +42,7 @@ class LengthTensors {
   bool readable_ = true;
 };
 
-// Waits for the lengths that are on their way. Calls whose lengths cannot be had get upper bounds.
+// Counts the calls whose lengths have reached the host, and gives the others upper bounds.
 void count_waiting_calls();
 
 }  // namespace flopsx

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
-from flopsx.analysis.op_groups import BATCHED_PRODUCTS, grouped, matrix_sizes, seconds_of, slowest
+from flopsx.analysis.op_groups import BATCHED_PRODUCTS, matrix_sizes, seconds_of, slowest
+from flopsx.result.grouping import grouped
 from flopsx.result.op import Op
 
 _LEAST_SHARE = 0.2
@@ -51,13 +52,13 @@ def unfused(evidence: Evidence, ops: Sequence[Op]) -> Iterator[Finding]:
             "scaled_dot_product_attention found no fused kernel: see whether its mask, dtype or "
             "shapes rule them out."
         )
-    module, places = evidence.places(ops)
+    module, places = evidence.locate(ops)
     # A fused kernel still has to multiply the matrices.
     passes = [op for op in ops if op.name not in BATCHED_PRODUCTS]
     main, seconds = slowest(passes or ops, lambda op: op.name)[0].name, seconds_of(passes)
     text = (
-        f"Unfused attention spends {evidence.time(seconds)} on passes over its scores, such as "
-        f"{main}, {places}. {remedy}"
+        f"Unfused attention spends {evidence.describe_time(seconds)} on passes over its scores, "
+        f"such as {main}, {places}. {remedy}"
     )
     found = Finding("attention", evidence.share(seconds), text, module, main, type=kind)
     yield found.at(evidence.line_of(passes))

@@ -5,14 +5,8 @@ from collections.abc import Iterator, Sequence
 from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.findings.remedies import for_other_ops
-from flopsx.analysis.op_groups import (
-    grouped,
-    has_ops,
-    may_have_macs,
-    seconds_of,
-    slowest,
-    slowest_first,
-)
+from flopsx.analysis.op_groups import has_ops, may_have_macs, seconds_of, slowest, slowest_first
+from flopsx.result.grouping import grouped
 from flopsx.result.op import Op
 from flopsx.units import block_pattern, percent, plural
 
@@ -55,7 +49,7 @@ def _finding(evidence: Evidence, ops: Sequence[Op]) -> Finding | None:
     seconds = seconds_of(ops)
     by_name = slowest_first(ops, lambda op: op.name)
     name = by_name[0][0].name
-    module, places = evidence.places(ops)
+    module, places = evidence.locate(ops)
     in_one_place = len({block_pattern(op.module) for op in ops}) == 1
     is_single = in_one_place and len(by_name) == 1
     if not is_single and seconds < _LEAST_SPREAD * evidence.wall:
@@ -66,10 +60,12 @@ def _finding(evidence: Evidence, ops: Sequence[Op]) -> Finding | None:
     if len(by_name) > 1:
         shares = ((each[0].name, seconds_of(each) / evidence.wall) for each in by_name[:3])
         parts = (f"{name} {share:.0%}" for name, share in shares if share >= 0.005)
-        text = f"Ops other than matrix products take {evidence.time(seconds)}{places}"
+        text = (
+            f"Ops other than matrix multiplications take {evidence.describe_time(seconds)}{places}"
+        )
         text += f": {', '.join(parts)}."
     else:
-        text = f"{name} takes {evidence.time(seconds)}{places}."
+        text = f"{name} takes {evidence.describe_time(seconds)}{places}."
         least = [evidence.roofline.least_seconds(op) for op in ops]
         if None not in least and (reach := sum(filter(None, least)) / seconds):
             text += f" It reaches {percent(reach)} of its roofline."
@@ -90,7 +86,7 @@ def classes_without_weights(evidence: Evidence) -> Iterator[Finding]:
         seconds = sum(each for each, _ in times)
         if seconds >= _LEAST_BY_CLASS_ALONE * evidence.wall:
             text = (
-                f"{kind}, which has no parameters, takes {evidence.time(seconds)} in "
+                f"{kind}, which has no parameters, takes {evidence.describe_time(seconds)} in "
                 f'{plural(len(times), "module")}. Profile with detail="op" to see which ops '
                 "those are."
             )

@@ -4,13 +4,8 @@ from collections.abc import Iterator
 
 from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.finding import Finding
-from flopsx.analysis.op_groups import (
-    heaviest,
-    macs_of,
-    module_of,
-    seconds_of,
-    sum_by_key,
-)
+from flopsx.analysis.op_groups import heaviest, macs_of, module_of, seconds_of
+from flopsx.result.grouping import sum_by_key
 from flopsx.result.op import Op
 
 _LEAST_MACS = 0.02
@@ -28,8 +23,8 @@ def precision(evidence: Evidence) -> Iterator[Finding]:
         part = macs[dtype] / (sum(macs.values()) or 1)
         share = seconds_of(wide) / evidence.wall if evidence.wall else part
         if wide and (part >= _LEAST_MACS or share >= _LEAST_TIME):
-            time = f" and {evidence.time(seconds_of(wide))}" if evidence.wall else ""
-            text = f"{dtype} products take {part:.0%} of the MACs{time}{setting}"
+            time = f" and {evidence.describe_time(seconds_of(wide))}" if evidence.wall else ""
+            text = f"Ops in {dtype} take {part:.0%} of the MACs{time}{setting}"
             yield _about(evidence, dtype, share, text, wide, remedy)
 
     yield from report(
@@ -59,7 +54,7 @@ def _no_mixed_precision(evidence: Evidence) -> Iterator[Finding]:
         remedy = "Use torch.autocast"
         if "tf32" in peaks and not evidence.profile.environment.tf32_matmul:
             remedy += ', or TF32: torch.set_float32_matmul_precision("high")'
-        text = f"{dtype} in place of float32 products could save {evidence.time(gain)}"
+        text = f"Computing in {dtype} instead of float32 could save {evidence.describe_time(gain)}"
         yield _about(evidence, "precision", gain / evidence.wall, text, wide, f"{remedy}.")
 
 
@@ -72,7 +67,7 @@ def _slow_in_16_bits(evidence: Evidence) -> Iterator[Finding]:
     at_peak = sum(roofline.product_seconds(op) or 0.0 for op in narrow)
     gain = min(at_peak, seconds_of(narrow)) - 2 * macs_of(narrow) / peak
     if gain >= _LEAST_GAIN * evidence.wall:
-        text = f"float32 in place of 16-bit products could save {evidence.time(gain)}"
+        text = f"Computing in float32 instead of 16 bits could save {evidence.describe_time(gain)}"
         remedy = "This device's 16-bit peak is the lower one: turn autocast off, or call float()."
         yield _about(evidence, "precision", gain / evidence.wall, text, narrow, remedy)
 

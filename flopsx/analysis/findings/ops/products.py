@@ -7,7 +7,6 @@ from flopsx.analysis.findings.finding import Finding
 from flopsx.analysis.findings.remedies import for_product
 from flopsx.analysis.op_groups import (
     BATCHED_PRODUCTS,
-    grouped,
     like_ops,
     macs_of,
     matrix_sizes,
@@ -16,7 +15,8 @@ from flopsx.analysis.op_groups import (
     slowest,
     slowest_first,
 )
-from flopsx.result.metrics import is_unresolved
+from flopsx.result.grouping import grouped
+from flopsx.result.metrics import is_too_short_for_events
 from flopsx.result.op import Op
 from flopsx.units import block_pattern, percent
 
@@ -41,7 +41,7 @@ def products(evidence: Evidence, given: Sequence[Op]) -> Iterator[Finding]:
     if seconds_of(thin) >= _LEAST_THIN * evidence.wall:
         yield _few_rows(evidence, thin)
         ops = [op for op in ops if not _has_few_rows(op)]
-    ops = [op for op in ops if not is_unresolved(op)]
+    ops = [op for op in ops if not is_too_short_for_events(op)]
     yield from sorted(_slow(evidence, ops), key=lambda finding: -finding.share)[:_MOST]
 
 
@@ -52,11 +52,11 @@ def _has_few_rows(op: Op) -> bool:
 
 def _few_rows(evidence: Evidence, ops: Sequence[Op]) -> Finding:
     rows = max(sizes[0] for sizes in map(matrix_sizes, ops) if sizes)
-    module, places = evidence.places(ops)
+    module, places = evidence.locate(ops)
     text = (
-        f"Products of {'one row' if rows == 1 else f'{rows} rows or fewer'} take "
-        f"{evidence.time(seconds_of(ops))}, {places}. Each reads a whole weight for little "
-        "arithmetic: use a larger batch, or keep the weights in fewer bits."
+        f"Matrix multiplications of {'one row' if rows == 1 else f'{rows} rows or fewer'} take "
+        f"{evidence.describe_time(seconds_of(ops))}, {places}. Each reads a whole weight for "
+        "little arithmetic: use a larger batch, or keep the weights in fewer bits."
     )
     name = slowest(ops, lambda op: op.name)[0].name
     share = evidence.share(seconds_of(ops))
@@ -105,7 +105,11 @@ def _judge(
         least = sum(roofline.least_seconds(op) or 0.0 for op in ops)
         best = sum(roofline.attainable_seconds(op) or 0.0 for op in ops)
     else:
-        kind, measure, slower = "slowest", "the other products' rate", _SLOWER_THAN_OTHERS
+        kind, measure, slower = (
+            "slowest",
+            "the rate of the other matrix multiplications",
+            _SLOWER_THAN_OTHERS,
+        )
         least, least_share = _at_the_others_rate(ops, totals), _LEAST_SPREAD
         best = least
     share = (seconds - best) / evidence.wall
@@ -116,8 +120,8 @@ def _judge(
     if others:
         subject = f"{ops[0].name} in {len(others) + 1:,} places, most of all {subject},"
     text = (
-        f"{subject} loses {evidence.time(seconds - best)}: it reaches {percent(least / seconds)} "
-        f"of {measure}. {for_product(evidence, worst[0])}"
+        f"{subject} loses {evidence.describe_time(seconds - best)}: it reaches "
+        f"{percent(least / seconds)} of {measure}. {for_product(evidence, worst[0])}"
     )
     about = (module_of(worst), ops[0].name, worst[0].shapes)
     return Finding(
@@ -135,12 +139,12 @@ def dominant(evidence: Evidence, found: Sequence[Finding]) -> Iterator[Finding]:
         seconds = seconds_of(group)
         if seconds < _LEAST_DOMINANT * evidence.wall:
             continue
-        module, places = evidence.places(group)
+        module, places = evidence.locate(group)
         same = (each for each in found if block_pattern(each.module) == block_pattern(module))
         if sum(each.share for each in same if each.kind != "host") < _LEAST_SPREAD:
             main = max(group, key=lambda op: op.seconds or 0.0)
             macs = macs_of(group) / macs_of(ops)
-            text = f"{evidence.time(seconds)} and {macs:.0%} of the MACs"
+            text = f"{evidence.describe_time(seconds)} and {macs:.0%} of the MACs"
             if group is attention:
                 text = (
                     f"Fused attention takes {text}, {places}. It grows with the square of the "
@@ -148,7 +152,7 @@ def dominant(evidence: Evidence, found: Sequence[Finding]) -> Iterator[Finding]:
                 )
             else:
                 text = (
-                    f"The products {places} alone take {text}. Make that layer "
+                    f"The matrix multiplications {places} alone take {text}. Make that layer "
                     "smaller, or give it only the rows whose results are needed."
                 )
             about = (module, main.name, main.shapes)

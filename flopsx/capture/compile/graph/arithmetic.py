@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from flopsx.capture.compile.graph.listing import SUM_OF_PRODUCTS, Node
 from flopsx.capture.compile.graph.shapes import Shape, Sizes, Symbolic
-from flopsx.capture.formulas import parameters_of
+from flopsx.capture.formulas import schema_arguments
 from flopsx.capture.native import native
 
 # Inductor's own primitives, with their FLOPs for each element of the result or of the first input.
@@ -92,7 +92,7 @@ def work_of(term: Term, sizes: Sizes) -> Work | None:
         taken = math.prod(args[0][1]) if term.op in _PER_INPUT else 0
         return Work(0, taken * _PER_INPUT.get(term.op, 0))  # the others cast, copy or fill
     name, overload = f"{term.space}::{term.op}", term.overload.removeprefix("default")
-    parameters = parameters_of(name, overload)
+    parameters = schema_arguments(name, overload)
     if parameters is None:
         return None
     args += [dict(kwargs).get(each, default) for each, default in parameters[len(args) :]]

@@ -3,7 +3,7 @@
 import functools
 import re
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from types import CodeType, FrameType
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import fx, nn
 from flopsx.capture.compile.graph.retrace import nodes_of
 from flopsx.capture.modules.contents import CHILDREN_FIELD, children_of
 from flopsx.capture.native import native
+from flopsx.capture.probe.frames import calling_frames
 
 GRAPH_PREFIX = "__compiled_fn"  # of the globals through which Dynamo's code calls its graphs
 IN_OPTIMIZER = re.compile(r"torch[/\\]optim[/\\](?!swa_utils|lr_sched)")
@@ -20,22 +21,15 @@ _NUMBERED = re.compile(r"\.(\d\w*)")
 _TAIL = re.compile(r"(.*[\])])(.*)", re.DOTALL)
 
 
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _is_compiled(frame: FrameType) -> bool:
+def _calls_dynamo_graph(frame: FrameType) -> bool:
     return GRAPH_PREFIX in " ".join(frame.f_code.co_names)
 
 
 def find_origin() -> tuple[fx.GraphModule, tuple[Any, ...], type | None] | None:
     """Return Dynamo's graph, its arguments, and the type of its backward autograd node, if any."""
     node_type = None
-    for frame in _frames():
-        if _is_compiled(frame):
+    for frame in calling_frames():
+        if _calls_dynamo_graph(frame):
             break
         names = frame.f_code.co_varnames + frame.f_code.co_freevars
         if names[:1] == ("ctx",):
@@ -52,13 +46,13 @@ def find_origin() -> tuple[fx.GraphModule, tuple[Any, ...], type | None] | None:
 
 def compile_options() -> dict[str, Any]:
     """Return Inductor's options as the innermost torch.compile() in progress was given them."""
-    wrappers = (frame for frame in _frames() if frame.f_code.co_name == "compile_wrapper")
+    wrappers = (frame for frame in calling_frames() if frame.f_code.co_name == "compile_wrapper")
     context = next((frame.f_locals.get("self") for frame in wrappers), None)
     return getattr(context, "compiler_config", None) or {}
 
 
 def is_optimizer_step(graph: fx.GraphModule) -> bool:
-    files = [frame.f_code.co_filename for frame in _frames()]
+    files = [frame.f_code.co_filename for frame in calling_frames()]
     traces = [node.meta.get("stack_trace") or "" for node in nodes_of(graph)]
     return any(map(IN_OPTIMIZER.search, files + traces))
 
@@ -66,12 +60,12 @@ def is_optimizer_step(graph: fx.GraphModule) -> bool:
 def is_in_module_call() -> bool:
     """Whether a module call is in progress on this thread, in an observed step or any other."""
     code = nn.Module._wrapped_call_impl.__code__
-    return native.is_in_module() or any(frame.f_code is code for frame in _frames())
+    return native.is_in_module() or any(frame.f_code is code for frame in calling_frames())
 
 
 def calling_names() -> dict[str, Any]:
     """Return the names that Dynamo's paths start from, for the frame that calls the graph."""
-    frame = next(filter(_is_compiled, _frames()), None)
+    frame = next(filter(_calls_dynamo_graph, calling_frames()), None)
     if frame is None:
         return {}
     names = {"L": frame.f_locals, "G": frame.f_globals}

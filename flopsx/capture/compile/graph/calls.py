@@ -16,7 +16,10 @@ _PARTITION = re.compile(r"self\.partitions\[(\d+)\]")
 _TEMPLATE = re.compile(r"(triton_tem|cutlass|cuda|rocm|cutedsl)_")
 # Autotuning may choose to run a product as a small graph of its own, as when it splits a long sum.
 _PRODUCT_GRAPH = re.compile(r"(decompose_k|contiguous)_(mm|addmm)_")
-_TELLING = {"arg_D": SUM_OF_PRODUCTS, "arg_Q": "flex_attention"}  # parameters of templates
+_TEMPLATE_OP_BY_PARAMETER = {
+    "arg_D": SUM_OF_PRODUCTS,
+    "arg_Q": "flex_attention",
+}  # parameters of templates
 _CONSTANT = re.compile(r"= None  # device\(.*?\) torch\.(\w+) \((.*?)\)")
 _NUMBERED = re.compile(r"buf(\d+)")
 _Kind = Literal["op", "fused", "opaque"]
@@ -244,7 +247,9 @@ class Calls:
             self._write(call, out, buffer)
         named = any("*" in each and "_ptr" not in each for each in declared)
         call.is_template = named or bool(_TEMPLATE.match(name))
-        call.template_op = next(filter(None, (_TELLING.get(x.strip()) for x in declared)), "")
+        call.template_op = next(
+            filter(None, (_TEMPLATE_OP_BY_PARAMETER.get(x.strip()) for x in declared)), ""
+        )
 
     def _write(self, call: Call, name: str, buffer: _Buffer) -> None:
         memory = buffer.memory

@@ -16,6 +16,7 @@ from flopsx.capture.compile.graph.products import (
     canonical,
     is_empty,
     match_products,
+    ops_called_as,
     products_in,
     union,
 )
@@ -47,9 +48,9 @@ class Fusion:
         self.copies_in: dict[Call, list[tuple[Node, Shape]]] = defaultdict(list)
         self._listing, self._sizes = listing, sizes
         self._unmatched: dict[str, list[Node]] = defaultdict(list)  # by op name
-        self._holds: dict[Value, Node] = {}
+        self._node_by_value: dict[Value, Node] = {}
         self._templates: dict[Call, Node] = {}  # the node that each template is built around
-        self._reach = functools.cache(self._largest_buffer)
+        self._largest_numel = functools.cache(self._largest_buffer)
         self._match(calls.all)
 
         # Sources are graph inputs and the results of dispatcher ops. Sets of them are bit masks.
@@ -59,20 +60,26 @@ class Fusion:
         self._sources = {node for node in listing.nodes.values() if not node.op}
         self._sources.update(self.node_of.values())
         self._taken = self._sources.union(*(x.items.values() for x in self.node_of.values()))
-        self._needs: dict[Node, int] = {}
+        self._sources_needed: dict[Node, int] = {}
         for node in listing.nodes.values():
             # A template need not read all inputs of its node: attention skips half of a block mask.
             is_given = node in self._sources or node in self._bits
-            needed = () if is_given else (self._needs[each] for each in node.inputs)
-            self._needs[node] = self._bits.get(node, 0) | union(needed)
-        self._reads: dict[Call, int] = {}
-        self._has: dict[Call | None, int] = {None: 0}  # read directly or through other fused ops
+            needed = () if is_given else (self._sources_needed[each] for each in node.inputs)
+            self._sources_needed[node] = self._bits.get(node, 0) | union(needed)
+        self._sources_read: dict[Call, int] = {}
+        self._sources_available: dict[Call | None, int] = {
+            None: 0
+        }  # read directly or through other fused ops
         for call in calls.all:
             values = [*call.values_read(), *call.updates]
             own = self._bits[self._templates[call]] if call in self._templates else 0
-            self._reads[call] = own | union(map(self._bit_of, values))
-            earlier = (self._has[each.call] for each in values if each.call not in self.node_of)
-            self._has[call] = self._reads[call] | union(earlier)
+            self._sources_read[call] = own | union(map(self._bit_of, values))
+            earlier = (
+                self._sources_available[each.call]
+                for each in values
+                if each.call not in self.node_of
+            )
+            self._sources_available[call] = self._sources_read[call] | union(earlier)
 
         wanted = self._wanted(calls)
         fused = [call for call in calls.all if call.kind == "fused"]
@@ -124,7 +131,7 @@ class Fusion:
             return self._listing.nodes.get(value.name)
         if node := self.node_of.get(value.call):
             return node if value.item is None else node.items.get(value.item, node)
-        return self._holds.get(value)
+        return self._node_by_value.get(value)
 
     def _shape_of(self, value: Value) -> Shape | None:
         node = self._listing.nodes.get(value.name) or self._node_in(value)
@@ -145,13 +152,16 @@ class Fusion:
             if product := products.get(call):
                 (self._templates if call.is_template else self.node_of)[call] = product
                 if call.claims_ops:
-                    self._holds[call.writes[0]], call.writes[0].shape = product, product.shape
+                    self._node_by_value[call.writes[0]], call.writes[0].shape = (
+                        product,
+                        product.shape,
+                    )
             elif call.kind != "fused":
-                is_users = call.kind == "opaque" and call.name not in self._unmatched
-                name = "triton_kernel_wrapper_mutation" if is_users else canonical(call.name)
-                # A convolution of width one may be called as a matrix product.
-                if not self._take(call, name) and name in ("mm", "addmm"):
-                    self._take(call, "convolution")
+                is_user_kernel = call.kind == "opaque" and call.name not in self._unmatched
+                name = "triton_kernel_wrapper_mutation" if is_user_kernel else canonical(call.name)
+                for op in ops_called_as(name):
+                    if self._take(call, op):
+                        break
 
     def _take(self, call: Call, op: str) -> bool:
         """Match the call to the first node that fits, since fused ops may have earlier nodes."""
@@ -181,8 +191,8 @@ class Fusion:
 
         def note(use: Use, node: Node, consumer: Node | None) -> None:
             for value in use.values:
-                if value.call and value.call.kind == "fused" and value not in self._holds:
-                    self._holds[value] = base = node.base
+                if value.call and value.call.kind == "fused" and value not in self._node_by_value:
+                    self._node_by_value[value] = base = node.base
                     wanted[value.call].append(base)
                     is_source = (base.inputs[0] if base.op == "getitem" else base) in self._sources
                     if is_source and consumer and (shape := value.shape or node.shape):
@@ -231,23 +241,23 @@ class Fusion:
 
     def _can_compute(self, call: Call | None, node: Node) -> bool:
         """Whether the call has read every source that the node depends on."""
-        return not self._needs[node] & ~self._has[call]
+        return not self._sources_needed[node] & ~self._sources_available[call]
 
     def _made_earlier(self, node: Node, call: Call, given: list[Value]) -> Call | None:
         """Return the earlier fused op that computed the node, if `call` only reads the result."""
         able = [each for each in given if self._can_compute(each.call, node)]
         for value in able:
-            if value not in self._holds and self._alike(value.shape, node.shape):
-                self._holds[value] = node
+            if value not in self._node_by_value and self._alike(value.shape, node.shape):
+                self._node_by_value[value] = node
                 return value.call
         # The second half of a split reduction reads only partial results, not the elements.
         largest = max(self._sizes.numel(each.shape) or 0 for each in (node, *node.inputs[:1]))
         for value in able:
-            if self._reach(call) < largest <= self._reach(value.call):
+            if self._largest_numel(call) < largest <= self._largest_numel(value.call):
                 return value.call
         bases = (each.base for each in node.inputs)
-        direct = union(self._needs[each] for each in bases if each in self._sources)
-        return able[0].call if able and direct & ~self._reads[call] else None
+        direct = union(self._sources_needed[each] for each in bases if each in self._sources)
+        return able[0].call if able and direct & ~self._sources_read[call] else None
 
     def _largest_buffer(self, call: Call) -> int:
         shapes = [*map(self._shape_of, call.writes)]

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-from flopsx.capture.compile.uncompiled import passes_through
+from flopsx.capture.probe.dynamo import only_callees_compiled
 from flopsx.capture.probe.patches import Method, Patch, Patches
 
 _AOT = "torch._functorch.aot_autograd"
@@ -61,7 +61,7 @@ def isolated(read_option: Method) -> Iterator[Patches]:
     thread = threading.get_ident()
 
     def on_this_thread(stand_in: Method) -> Method:
-        @passes_through
+        @only_callees_compiled
         def around(original: Method, /, *args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() == thread:
                 return stand_in(original, *args, **kwargs)
@@ -104,5 +104,6 @@ def _with_own_globals(method: Method) -> FunctionType:
     names = function.__globals__ | {
         "_new_patcher": lambda: contextlib.nullcontext(patcher),
         "set_is_in_mode_without_ignore_compile_internals": _nothing,
+        "_set_in_torch_dispatch_mode": _nothing,
     }
     return FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)

@@ -29,6 +29,11 @@ _SYMBOL = re.compile(r"s\d+")
 _ONE_OP = re.compile(r"class (\w+)\(.*\s+(def .*)(?:\s+#.*)*\s+((\w+)\b.*)\s+return \4$", re.M)
 
 
+def stack_of(modules: dict[str, tuple[str, Any]] | None) -> Stack:
+    """Return the paths in an `nn_module_stack` of Dynamo's."""
+    return tuple(path for path, _ in (modules or {}).values())
+
+
 class Owner(NamedTuple):
     """The modules and the phase of a node. A `phase` of None means that of the graph's caller."""
 

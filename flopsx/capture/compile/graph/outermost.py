@@ -1,4 +1,4 @@
-"""Reads from Dynamo's graph which modules it calls outside any other, and on what."""
+"""Finds the outermost module calls in Dynamo's graph, and their input tensors."""
 
 import re
 from collections.abc import Sequence

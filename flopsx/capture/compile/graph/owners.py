@@ -23,6 +23,7 @@ from flopsx.capture.compile.graph.listing import (
     Owner,
     Stack,
     is_product,
+    stack_of,
 )
 from flopsx.capture.compile.graph.retrace import nodes_of
 from flopsx.capture.compile.graph.shapes import Sizes
@@ -56,7 +57,7 @@ def module_calls(graph: fx.GraphModule) -> Counter[Stack]:
     begun = set()
     for node in nodes_of(graph):
         modules = node.meta.get("nn_module_stack") or {}
-        stack = _stack(modules)
+        stack = stack_of(modules)
         its = {(stack[: depth + 1], key) for depth, key in enumerate(modules)}
         if node.op != "placeholder":
             calls |= its
@@ -66,10 +67,6 @@ def module_calls(graph: fx.GraphModule) -> Counter[Stack]:
     for call in calls:
         counts[call[0]] += call not in begun
     return counts
-
-
-def _stack(modules: dict[str, tuple[str, Any]] | None) -> Stack:
-    return tuple(path for path, _ in (modules or {}).values())
 
 
 class Trace:
@@ -104,9 +101,9 @@ class Trace:
         tag = meta.get("partitioner_tag")
         is_backward = "backward" in tag if tag else self._has_backward
         self._has_backward |= is_backward
-        stack = _stack(meta.get("nn_module_stack"))
+        stack = stack_of(meta.get("nn_module_stack"))
         if is_backward and "fwd_nn_module_stack" in meta:
-            stack = _stack(meta["fwd_nn_module_stack"])
+            stack = stack_of(meta["fwd_nn_module_stack"])
         elif (is_backward or op == "copy_") and given and not stack:
             # A sum of two gradients, or a buffer's update, belongs to the owner of its later input.
             made = (self._named[each.name] for each in given)
@@ -179,10 +176,10 @@ class Trace:
         for node in listing.nodes.values():
             op, place, twin = self._forward.get(node.name, (None, None, None))
             # What a pass added to the forward graph may have the name of an unrelated node here.
-            is_again = (
+            is_recomputed = (
                 op is not None and op not in ("getitem", SUM_OF_PRODUCTS) and _is_traced(node, op)
             )
-            if is_backward and (is_again or (op is not None and not node.op)):
+            if is_backward and (is_recomputed or (op is not None and not node.op)):
                 places[node] = place  # recomputed, or saved from forward
             elif node.op:
                 places[node], twin = self._follow(node, places, used, is_backward)
@@ -213,10 +210,17 @@ class Trace:
     ) -> tuple[_Traced | None, _Traced | None]:
         """Return the node's place and its twin."""
         product = node.is_product
-        sources = list(filter(None, map(places.get, _operands(node) if product else node.inputs)))
+        sources = list(
+            filter(
+                None, map(places.get, _operands_without_addend(node) if product else node.inputs)
+            )
+        )
         numel = self._sizes.numel(node.first_shape)
         namesake = self._named.get(node.name)
-        if namesake and (_canonical(namesake.op), namesake.numel) != (_canonical(node.op), numel):
+        if namesake and (_reshape_as_view(namesake.op), namesake.numel) != (
+            _reshape_as_view(node.op),
+            numel,
+        ):
             namesake = None
         if node.op in _PASSED or not sources:
             place = places[node.inputs[0]] if sources else None
@@ -281,7 +285,7 @@ def _op_of(target: object) -> tuple[str, str]:
     return "", getattr(target, "__name__", "")
 
 
-def _canonical(op: str) -> str:
+def _reshape_as_view(op: str) -> str:
     return "view" if op in ("reshape", "_unsafe_view") else op
 
 
@@ -296,7 +300,7 @@ def _is_factor(node: Node) -> bool:
     return is_summed and not _is_traced(node, "mul")
 
 
-def _operands(node: Node) -> list[Node]:
+def _operands_without_addend(node: Node) -> list[Node]:
     """Return a product's operands without the addend, which a pass may have folded in."""
     if node.op in ("addmm", "baddbmm") or node.op.endswith("pointwise_"):
         return node.inputs[1:]

@@ -27,7 +27,7 @@ def products_in(node: Node) -> list[Node]:
 
 def is_empty(product: Node, sizes: Sizes) -> bool:
     """Inductor may generate no call for a product with an empty operand."""
-    return any(sizes.numel(each.shape) == 0 for each in _operands(product))
+    return any(sizes.numel(each.shape) == 0 for each in _operands_without_mask(product))
 
 
 def union(masks: Iterable[int]) -> int:
@@ -50,9 +50,15 @@ def match_products(listing: Listing, calls: list[Call], sizes: Sizes) -> dict[Ca
             above[node] = union(above[each] for each in node.inputs)
             bits[node.name] = union(bits.get(each.name, 0) for each in node.inputs)
         else:
-            above[node] = union(above[each] | bits.get(each.name, 0) for each in _operands(node))
+            above[node] = union(
+                above[each] | bits.get(each.name, 0) for each in _operands_without_mask(node)
+            )
     direct = {
-        node: union(bits.get(x.base.name, 0) for each in products_in(node) for x in _operands(each))
+        node: union(
+            bits.get(x.base.name, 0)
+            for each in products_in(node)
+            for x in _operands_without_mask(each)
+        )
         for node in pending
     }
 
@@ -94,12 +100,15 @@ def _name_of(value: Value, found: dict[Call, Node]) -> str:
 def _may_run(call: Call, node: Node) -> bool:
     if call.is_template:
         return node.op.startswith(call.template_op) if call.template_op else node.is_product
-    # A convolution of width one may be called as a matrix product.
-    op = canonical(call.name)
-    return canonical(node.op) == op or (node.op == "convolution" and op in ("mm", "addmm"))
+    return canonical(node.op) in ops_called_as(canonical(call.name))
 
 
-def _operands(node: Node) -> list[Node]:
+def ops_called_as(name: str) -> tuple[str, ...]:
+    """Return the ops that a call may run. A convolution of width one may be a matrix product."""
+    return (name, "convolution") if name in ("mm", "addmm") else (name,)
+
+
+def _operands_without_mask(node: Node) -> list[Node]:
     """Leave out the block mask, since attention need not read all of it."""
     count = {"flex_attention": 3, "flex_attention_backward": 6}.get(node.op)
     return node.inputs[:count]

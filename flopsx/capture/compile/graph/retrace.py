@@ -17,11 +17,10 @@ from torch import fx, nn
 
 from flopsx.capture.compile.graph.isolation import isolated
 from flopsx.capture.compile.graph.settings import Settings
+from flopsx.capture.meta.autocast import LOW_PRECISION_OPS
 from flopsx.capture.modules.contents import CHILDREN_FIELD, PARAMETERS_FIELD
 from flopsx.capture.native import native
 
-_CAST = {"linear", "conv1d", "conv2d", "conv3d", "matmul", "bmm", "mm", "addmm", "einsum"}
-_CAST |= {f"conv_transpose{rank}d" for rank in (1, 2, 3)} | {"scaled_dot_product_attention"}
 _CHILD = re.compile(rf"\.{CHILDREN_FIELD}\['([^']*)'\]")
 _PARAMETER = re.compile(rf"(.*)\.{PARAMETERS_FIELD}\['[^']*'\]")
 
@@ -31,18 +30,18 @@ class _TracingDone(BaseException):
 
 
 def retrace(
-    graph: fx.GraphModule, args: Sequence[Any], trains: bool, settings: Settings
+    graph: fx.GraphModule, args: Sequence[Any], has_backward: bool, settings: Settings
 ) -> fx.Graph:
-    """Trace the graph to ATen ops, including the backward pass if `trains` is set."""
+    """Trace the graph to ATen ops, including the backward pass if `has_backward` is set."""
     # A new thread has none of the caller's modes, hooks or dispatch keys.
     lock = importlib.import_module("torch._dynamo.convert_frame").compile_lock
-    trace = functools.partial(_trace, graph, args, trains, settings)
+    trace = functools.partial(_trace, graph, args, has_backward, settings)
     with lock, ThreadPoolExecutor(1, "flopsx") as thread:
         return thread.submit(native.call_muted, trace).result()
 
 
 def _trace(
-    graph: fx.GraphModule, args: Sequence[Any], trains: bool, settings: Settings
+    graph: fx.GraphModule, args: Sequence[Any], has_backward: bool, settings: Settings
 ) -> fx.Graph:
     from torch._functorch.aot_autograd import aot_module_simplified
     from torch._guards import TracingContext, tracing
@@ -57,7 +56,7 @@ def _trace(
     settings.select_devices()
     with (
         isolated(settings.read_option),
-        torch.set_grad_enabled(trains),
+        torch.set_grad_enabled(has_backward),
         tracing(TracingContext(mode)),
         _autocast_of(graph),
     ):
@@ -81,7 +80,8 @@ def _autocast_of(graph: fx.GraphModule) -> contextlib.AbstractContextManager[Any
     """Infer the autocast context from the graph, since autocast is off while compiled code runs."""
     for node in nodes_of(graph):
         result = node.meta.get("example_value")
-        if getattr(node.target, "__name__", node.target) in _CAST and torch.is_tensor(result):
+        name = getattr(node.target, "__name__", node.target)
+        if name in LOW_PRECISION_OPS and torch.is_tensor(result):
             given = (each.meta.get("example_value") for each in node.all_input_nodes)
             if result.itemsize == 2 and torch.float32 in (getattr(x, "dtype", 0) for x in given):
                 return torch.autocast(result.device.type, result.dtype)
@@ -101,7 +101,7 @@ def holders_of(graph: fx.GraphModule, args: Sequence[Any]) -> list[str | None]:
 def source_of(node: fx.Node) -> str:
     """Return the path of an input of Dynamo's graph, with children written as attributes."""
     name = getattr(getattr(node, "_dynamo_source", None), "name", "")
-    return _CHILD.sub(r".\1", name() if callable(name) else name)
+    return _CHILD.sub(r".\1", name)
 
 
 def nodes_of(graph: fx.GraphModule) -> Iterator[fx.Node]:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from flopsx.capture.compile.uncompiled import passes_through
 from flopsx.capture.modules.sites import Site
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import only_callees_compiled
 from flopsx.capture.probe.patches import Method, Patch, followed_by
 from flopsx.capture.steps.excluded import EVALUATION
 
@@ -22,7 +22,7 @@ _Pass = tuple[Site, bool]  # a model, and whether it is in training mode
 
 
 @dataclass
-class _Trial:
+class _Provisional:
     """The passes of one kind in an early step, which count as evaluation until they come again."""
 
     index: int
@@ -46,34 +46,37 @@ class Evaluations(Probe):
         self._last_training_step: int | None = None
         self._trained: set[Site] = set()
         self._streaks: dict[_Pass, tuple[int, int]] = {}  # the first and the last step of each
-        self._trials: dict[_Pass, _Trial] = {}
-        self._trial: _Trial | None = None
+        self._provisionals: dict[_Pass, _Provisional] = {}
+        self._provisional: _Provisional | None = None
         self._seconds_before = 0.0
 
     def start(self) -> None:
         """`Module.train` is wrapped only during an evaluation."""
 
     def before_stop(self) -> None:
-        """Settle the trials of a program that has had no second step to repeat them in."""
-        self.stop()
+        """Settle the provisional evaluations, if there was no second step to repeat them in."""
+        self.end()
         steps, has_trained = self.context.clock.index, self._last_training_step is not None
-        for kind, trial in list(self._trials.items()):
-            is_training = trial.is_likely_training or not (steps or has_trained)
-            if trial.index == 0 and steps <= 1 and is_training:
-                self._take_back(kind)
+        for kind, provisional in list(self._provisionals.items()):
+            is_training = provisional.is_likely_training or not (steps or has_trained)
+            if provisional.index == 0 and steps <= 1 and is_training:
+                self._count_in_step(kind)
 
     def stop(self) -> None:
+        self.end()
+
+    def end(self) -> None:
         """End the current evaluation, if there is one."""
         super().stop()
         if self._is_open:
             excluded, before = self.context.excluded, self._seconds_before
             self._is_open = False
             excluded.end(EVALUATION)
-            if trial := self._trial:
-                trial.seconds += excluded.seconds_of(EVALUATION) - before
-            self._trial = None
+            if provisional := self._provisional:
+                provisional.seconds += excluded.seconds_of(EVALUATION) - before
+            self._provisional = None
 
-    @passes_through
+    @only_callees_compiled
     def within_step(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         """Wrap a trainer's method in which every pass is training, however rarely it comes."""
         before, self._is_in_step = self._is_in_step, True
@@ -90,7 +93,7 @@ class Evaluations(Probe):
         if torch.is_grad_enabled():
             self._last_training_step = index
             self._trained.add(site)
-            self.stop()
+            self.end()
         elif self._is_open or not (self.context.excluded.open or self._is_in_step):
             self._on_pass((site, bool(getattr(module, "training", False))), module, index)
 
@@ -99,31 +102,39 @@ class Evaluations(Probe):
         first = first if last >= index - 1 else index
         self._streaks[kind] = first, index
         if index - first + 1 >= (_EARLY_STREAK if first < _EARLY_STEPS else _LATE_STREAK):
-            if kind in self._trials and first < _EARLY_STEPS:
-                self._take_back(kind)
+            if kind in self._provisionals and first < _EARLY_STEPS:
+                self._count_in_step(kind)
             return
-        trial = self._trials.get(kind)
-        if self._is_open and (index >= _EARLY_STEPS or (trial and trial is self._trial)):
+        provisional = self._provisionals.get(kind)
+        if self._is_open and (
+            index >= _EARLY_STEPS or (provisional and provisional is self._provisional)
+        ):
             return
         site, is_training = kind
         is_likely_training = is_training or not (site in self._trained or self._optimizes(module))
         if is_likely_training and self._last_training_step == index and not self._is_open:
             return  # the pass comes between a step's forward pass and its update
-        self.stop()
+        self.end()
         if index < _EARLY_STEPS:
-            if trial is None:
+            if provisional is None:
                 sites = self.context.sites
-                sites.regions[region := sites.new_trial()].name = EVALUATION
-                trial = self._trials[kind] = _Trial(index, region, is_likely_training)
-            self._trial = trial
+                sites.regions[region := sites.new_provisional_region()].name = EVALUATION
+                provisional = self._provisionals[kind] = _Provisional(
+                    index, region, is_likely_training
+                )
+            self._provisional = provisional
         self._is_open = True
         self._seconds_before = self.context.excluded.seconds_of(EVALUATION)
         self.patches.apply()
-        self.context.excluded.begin(EVALUATION, self._trial.region if self._trial else None)
+        self.context.excluded.begin(
+            EVALUATION, self._provisional.region if self._provisional else None
+        )
 
-    def _take_back(self, kind: _Pass) -> None:
-        trial = self._trials.pop(kind)
-        self.context.excluded.take_back(EVALUATION, trial.region, trial.index, trial.seconds)
+    def _count_in_step(self, kind: _Pass) -> None:
+        provisional = self._provisionals.pop(kind)
+        self.context.excluded.count_in_step(
+            EVALUATION, provisional.region, provisional.index, provisional.seconds
+        )
 
     def _optimizes(self, module: nn.Module) -> bool:
         own = {id(each) for each in module.parameters() if each.requires_grad}
@@ -132,4 +143,4 @@ class Evaluations(Probe):
 
     def _on_mode(self, module: nn.Module, /, *_: Any, **__: Any) -> None:
         if module.training:
-            self.stop()
+            self.end()

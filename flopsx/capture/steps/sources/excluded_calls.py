@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from flopsx.capture.compile.uncompiled import never_compiled, passes_through
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import never_compiled, only_callees_compiled
 from flopsx.capture.probe.patches import Method, Patch
 from flopsx.capture.steps.excluded import EVALUATION, SAVING
 
-Place = tuple[str, str, str]  # a module, a class in it or "", and a function of that
+FunctionPath = tuple[str, str, str]  # a module, a class in it or "", and a function of that
 
-TRANSFORMERS: dict[Place, str] = {
+TRANSFORMERS: dict[FunctionPath, str] = {
     ("transformers.trainer", "Trainer", method): name
     for name, methods in (
         (EVALUATION, ("evaluate", "predict", "evaluation_loop")),
@@ -22,7 +22,7 @@ TRANSFORMERS: dict[Place, str] = {
     for method in methods
 }
 # Inner functions, since a program may hold the public ones, or pickle them for another process.
-SAVERS: dict[Place, str] = dict.fromkeys(
+SAVERS: dict[FunctionPath, str] = dict.fromkeys(
     [
         ("torch.serialization", "", "_save"),
         ("torch.distributed.checkpoint.state_dict_saver", "", "_save_state_dict"),
@@ -39,11 +39,11 @@ SAVERS: dict[Place, str] = dict.fromkeys(
 class ExcludedCalls(Probe):
     """`places` maps each function to the name of its region."""
 
-    def __init__(self, context: Context, places: Mapping[Place, str]) -> None:
+    def __init__(self, context: Context, places: Mapping[FunctionPath, str]) -> None:
         named = {**SAVERS, **places}.items()
         super().__init__(context, [Patch(*each, partial(self._call, name)) for each, name in named])
 
-    @passes_through
+    @only_callees_compiled
     def _call(self, name: str, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         if not self._begin(name):
             return method(*args, **kwargs)

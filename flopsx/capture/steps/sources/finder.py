@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from torch.optim.optimizer import Optimizer
 
 from flopsx.capture.modules.module_calls import ModuleCalls
 from flopsx.capture.modules.sites import Site
+from flopsx.capture.modules.tree import descendants
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.patches import Patch
 from flopsx.capture.source import StepSource
@@ -26,13 +27,10 @@ from flopsx.capture.steps.sources.optimizers import Optimizers
 from flopsx.capture.steps.sources.replays import Replays
 from flopsx.capture.steps.sources.serving import Serving
 from flopsx.capture.warning import warn
-from flopsx.options import Options
+from flopsx.options import Options, StepOn
 from flopsx.result.caveat import Kind
 from flopsx.result.profile import ProfileData
 
-StepOn = Literal["auto", "optimizer", "model"]
-
-_NOTHING = Kind("no steps", "No module was called, so nothing was observed.")
 _RULE = Kind("step rule", "{subject}")
 _TRAINING_STEP = ("transformers.trainer", "Trainer", "training_step")
 
@@ -78,7 +76,7 @@ class StepFinder(StepSource):
         self._has_weights: dict[Site, bool] = {}
         self._late_range = contextlib.ExitStack()
         # The region of work that may belong to step 0 or to step 1, of which only one is observed.
-        self._trial: int | None = None
+        self._provisional: int | None = None
         self._final: ProfileData | None = None
 
     def start(self, model: nn.Module | None = None) -> None:
@@ -107,7 +105,7 @@ class StepFinder(StepSource):
 
     def _end_last_step(self) -> None:
         self._evaluations.before_stop()
-        self._end_trial()
+        self._settle_provisional()
         if not (self._begun and self.is_running):
             return
         has_update = self._last_step.has_update or self._optimizers.has_compiled_update()
@@ -124,8 +122,7 @@ class StepFinder(StepSource):
 
     def result(self, *, waits: bool = True) -> ProfileData:
         profile = super().result(waits=waits)
-        caveats = (_RULE(self._rule()), *profile.caveats) if self._begun else (_NOTHING(),)
-        return replace(profile, caveats=caveats)
+        return replace(profile, caveats=(_RULE(self._rule()), *profile.caveats))
 
     def _rule(self) -> str:
         if self._step_on != "optimizer":
@@ -145,35 +142,38 @@ class StepFinder(StepSource):
                 captured.optimizers[optimizer] = None
                 return
             self._late_range.close()
-            self._evaluations.stop()
+            self._evaluations.end()
             self._step_on = "optimizer"
-            self._judge(optimizer) if self._begun else self._begin(in_step=False)
+            if self._begun:
+                self._judge(optimizer)
+            else:
+                self._begin(in_step=False)
 
     def _judge(self, optimizer: Optimizer) -> None:
         clock, cycle = self._clock, self._optimizers.cycle
         if cycle.is_repeat(optimizer):
             clock.tick_at_mark()
-            if self._trial is not None:
+            if self._provisional is not None:
                 clock.is_observing = clock.observes(clock.index)
-        self._end_trial()
+        self._settle_provisional()
         verdict = cycle.judge(optimizer)
         self._last_step.on_update(ends_step=verdict != "may end")
         if verdict == "ends" or clock.is_done:
             self._end_step()
         elif verdict == "late":
-            clock.extend_last_step()
+            clock.close_late_update()
         else:
             clock.mark()
             if clock.index == 0 and clock.observes(1) != clock.is_observing:
-                self._trial = self.context.sites.new_trial()
-                self.context.observe_in(self._trial)
+                self._provisional = self.context.sites.new_provisional_region()
+                self.context.observe_in(self._provisional)
 
-    def _end_trial(self) -> None:
+    def _settle_provisional(self) -> None:
         """It is now known which step the work since the mark belongs to, and so if it counts."""
-        if self._trial is not None:
-            self.context.sites.regions[self._trial].counts = self._clock.is_observing
-            self.context.stop_observing_in(self._trial)
-            self._trial = None
+        if self._provisional is not None:
+            self.context.sites.regions[self._provisional].is_in_steps = self._clock.is_observing
+            self.context.stop_observing_in(self._provisional)
+            self._provisional = None
 
     def _on_call(self, site: Site, *inputs: Any) -> None:
         with self._guarded():
@@ -216,7 +216,7 @@ class StepFinder(StepSource):
 
     def _begin(self, in_step: bool) -> None:
         self._begun = True
-        # The library whose import of torch started the profile was only half imported then.
+        # A library may have been half imported when the agent started, so try its patches again.
         for kind in (ExcludedCalls, Probe):
             self.context.probes[kind].patches.apply()
         self._clock.is_observing = self._clock.observes(0)
@@ -238,8 +238,7 @@ class StepFinder(StepSource):
     def _is_model(self, site: Site) -> bool:
         """Losses and data transforms are modules too, and may be called many times a step."""
         if site not in self._has_weights:
-            module = site.module()
-            self._has_weights[site] = module is not None and any(True for _ in module.parameters())
+            self._has_weights[site] = any(each.weights for each in descendants(site))
         return self._has_weights[site]
 
     @contextlib.contextmanager

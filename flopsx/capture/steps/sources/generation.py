@@ -15,12 +15,12 @@ import torch
 from torch import nn
 
 from flopsx.capture.assemble.draft import Draft
-from flopsx.capture.compile.uncompiled import never_compiled, passes_through
 from flopsx.capture.modules.module_calls import ModuleCalls
 from flopsx.capture.modules.sites import Site
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import never_compiled, only_callees_compiled
 from flopsx.capture.probe.frames import RunningCall, calling_frames
 from flopsx.capture.probe.heap import with_subclasses
 from flopsx.capture.probe.patches import Method, Patch
@@ -139,7 +139,8 @@ class Generating(Probe):
         return {"token_logs": [log.read(cursor.number, None) for log in self._logs]}
 
     def contribute(self, draft: Draft) -> None:
-        first, between = [*map(step_times, draft.totals["token_logs"])] or (None, None)
+        times = [step_times(log, {}) for log in draft.totals["token_logs"]]
+        first, between = times or (None, None)
         if first and draft.rows.timed and self._are_tokens_known:
             draft.fields["generation"] = Generation(first, between)
 
@@ -186,7 +187,7 @@ class Generating(Probe):
             return None
         return call
 
-    @passes_through
+    @only_callees_compiled
     def call(self, function: Method, /, *args: Any, **kwargs: Any) -> Any:
         """Call a function that generates tokens. Inside a module call its passes cannot be seen."""
         if native.is_in_module():

@@ -3,10 +3,10 @@
 import threading
 from typing import Any
 
-from flopsx.capture.compile.uncompiled import never_compiled, passes_through
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import never_compiled, only_callees_compiled
 from flopsx.capture.probe.patches import Method, Patch
 
 _MODULE = "torch.utils.data.dataloader"
@@ -21,7 +21,7 @@ class Loading(Probe):
         super().__init__(context, patches)
         self._waiting: set[int] = set()  # threads: a data set may read from a loader of its own
 
-    @passes_through
+    @only_callees_compiled
     def _timed(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() in self._waiting:
             return method(*args, **kwargs)

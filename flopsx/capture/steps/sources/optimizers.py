@@ -13,9 +13,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from flopsx.capture.compile.uncompiled import never_compiled, passes_through, runs_while_tracing
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import never_compiled, only_callees_compiled, runs_while_tracing
 from flopsx.capture.probe.frames import calling_frames
 from flopsx.capture.probe.patches import Method, Patch, followed_by
 from flopsx.capture.steps.updates import GRAD_SCALER
@@ -128,7 +128,7 @@ class Optimizers(Probe):
         self._versions = sum(each._version for group in groups for each in group["params"])
         return before != self._versions and (before is not None or not self._steps)
 
-    @passes_through
+    @only_callees_compiled
     def _scaled_step(self, step: Method, /, *args: Any, **kwargs: Any) -> Any:
         """GradScaler skips the update after an overflow, but the iteration is still a step."""
         before = self._steps

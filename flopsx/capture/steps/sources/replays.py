@@ -6,12 +6,12 @@ from typing import Any
 
 from torch.optim.optimizer import Optimizer
 
-from flopsx.capture.compile.uncompiled import never_compiled, passes_through
 from flopsx.capture.device.graph_replays import GRAPHS
 from flopsx.capture.modules.sites import Site
 from flopsx.capture.native import native
 from flopsx.capture.probe.base import Probe
 from flopsx.capture.probe.context import Context
+from flopsx.capture.probe.dynamo import never_compiled, only_callees_compiled
 from flopsx.capture.probe.patches import Method, Patch
 
 
@@ -38,18 +38,18 @@ class Replays(Probe):
         self._on_model, self._on_update = on_model, on_update
         self._graphs: weakref.WeakKeyDictionary[object, Captured] = weakref.WeakKeyDictionary()
 
-    @passes_through
+    @only_callees_compiled
     def _begin(self, begin: Method, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = begin(graph, *args, **kwargs)
         self.capturing = self._graphs[graph] = Captured()
         return result
 
-    @passes_through
+    @only_callees_compiled
     def _end(self, end: Method, /, *args: Any, **kwargs: Any) -> Any:
         self.capturing = None
         return end(*args, **kwargs)
 
-    @passes_through
+    @only_callees_compiled
     def _replay(self, replay: Method, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
         # A model that replays its own graph has been seen to be called.
         if graph not in self._graphs or native.is_in_module():

@@ -13,7 +13,7 @@ from flopsx.capture.probe.patches import Patch
 from flopsx.capture.source import StepSource
 from flopsx.capture.steps.batches import Batches
 from flopsx.capture.steps.sources.evaluations import Evaluations
-from flopsx.capture.steps.sources.excluded_calls import ExcludedCalls, Place
+from flopsx.capture.steps.sources.excluded_calls import ExcludedCalls, FunctionPath
 from flopsx.options import Options
 
 _Result = TypeVar("_Result")
@@ -26,7 +26,7 @@ class TrainerSteps(StepSource):
         self,
         model: nn.Module,
         options: Options,
-        excluded: Mapping[Place, str],
+        excluded: Mapping[FunctionPath, str],
         patches: Iterable[Patch],
     ) -> None:
         super().__init__(options)
@@ -47,7 +47,7 @@ class TrainerSteps(StepSource):
         if not self.is_running:
             self.start(self._model)
             self.context.probe(ModuleCalls).watch(self._on_model_call)
-        self._evaluations.stop()
+        self._evaluations.end()
         self.context.excluded.end_all()
 
     def exclude(self, name: str) -> None:
@@ -60,7 +60,7 @@ class TrainerSteps(StepSource):
 
     def add_batch(self, batch: object) -> None:
         if self.is_running:
-            self._evaluations.stop()  # one that a callback ran between two batches of a step
+            self._evaluations.end()  # one that a callback ran between two batches of a step
             parts = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
             is_observed = self.context.clock.is_observing
             self._batches.add(None, self._model, parts, {}, is_observed=is_observed)

@@ -1,4 +1,5 @@
-// Chooses and orders a view's rows by the rules of selection.py. A test holds the two together.
+// Chooses and orders a view's rows by the rules of selection.py, except that no region is cut. A test
+// holds the two together.
 
 // As fnmatch reads it: "*", or a test of one letter, for each part of the glob.
 function partsOfGlob(glob) {
@@ -94,8 +95,8 @@ class Rows {
 
   #isLarge(row) {
     if (!this.leastShare) return true;
-    const sizes = data.graphs.filter(({ key }) => this.whole[key]);
-    return !sizes.length || sizes.some(({ key }) => (row.values[key] ?? 0) / this.whole[key] >= this.leastShare);
+    const sizes = data.largeBy.filter((key) => this.whole[key]);
+    return !sizes.length || sizes.some((key) => (row.values[key] ?? 0) / this.whole[key] >= this.leastShare);
   }
 
   // Names go upward, and amounts downward.

@@ -23,22 +23,22 @@ from flopsx.capture.compile.graph.owners import Trace, module_calls
 from flopsx.capture.compile.graph.retrace import holders_of, retrace
 from flopsx.capture.compile.graph.settings import Settings, settings_of
 from flopsx.capture.compile.graph.shapes import Sizes
-from flopsx.capture.compile.uncompiled import never_compiled
 from flopsx.capture.native import native
+from flopsx.capture.probe.dynamo import never_compiled
 
 _REMEMBERED_SIZES = 512
 UNSEEN_FORWARD = "its forward pass was not observed, or was timed as a whole"
 COMPILED_AUTOGRAD = "compiled autograd made it"
 
-# Forward plans, by the type of the autograd node that links them to their backward graph.
-_forwards: "weakref.WeakKeyDictionary[type, Plan]" = weakref.WeakKeyDictionary()
+# Forward graphs, by the type of the autograd node that links them to their backward graph.
+_forwards: "weakref.WeakKeyDictionary[type, GraphAnalysis]" = weakref.WeakKeyDictionary()
 
 
 class Part(NamedTuple):
     owner: Owner
     dtype: str | None
     is_counted: bool
-    slot: int  # the index of this part's cost in the result of Plan.costs_at()
+    slot: int  # the index of this part's cost in the result of GraphAnalysis.costs_at()
 
 
 class GeneratedCall(NamedTuple):
@@ -54,18 +54,18 @@ class GeneratedCall(NamedTuple):
     claims_ops: bool = False
 
 
-class Plan:
-    """A graph's calls, owners and costs. Build the plan while the graph is being called.
+class GraphAnalysis:
+    """A graph's calls, owners and costs. Build it while the graph is being called.
 
     Building raises if the graph cannot be read, or fails `Fusion.check()`. If only the modules
-    cannot be found, the plan is still usable, and `problem` gives the reason.
+    cannot be found, the analysis is still usable, and `problem` gives the reason.
     """
 
     def __init__(self, graph: Any, inputs: Any, node: object) -> None:
         """`node` is the autograd node that is running, if any."""
         self.is_backward = bool(graph.fx_kwargs.get("is_backward"))
         self.forward = _forwards.get(type(node)) if self.is_backward else None
-        self.trains = False
+        self.has_backward = False
         self.module_calls: Counter[Stack] = Counter()
         self.problem: str | None = None
         self._trace: Trace | None = None  # kept for the backward graph
@@ -81,15 +81,15 @@ class Plan:
                 settings = settings_of(graph.source_code, graph.device_types, compile_options())
                 self._align_forward(listing, sizes, settings)
         except Exception as error:
-            self.problem = f"finding its modules failed: {describe(error)}"
+            self.problem = f"finding its modules failed: {describe_error(error)}"
             self.module_calls, self._trace = Counter(), None
 
         # Equal models share a graph, and are told apart by their first and last weights.
         weights = [at for at, each in enumerate(inputs) if isinstance(each, nn.Parameter)]
-        self.weights = (weights[0], weights[-1]) if weights else None
+        self.first_and_last_weight = (weights[0], weights[-1]) if weights else None
         # Without weights, the modules tell models apart. The caller's scope covers `self`.
         outermost = {stack[0] for stack in self.module_calls} if not weights else ()
-        self.telling = [each for each in outermost if not each.startswith("L['self']")]
+        self.identifying_paths = [each for each in outermost if not each.startswith("L['self']")]
 
         self._slots: dict[FusedOp, int] = {}
         self.partitions = list(calls.partitions.values()) or [range(len(calls.all))]
@@ -120,16 +120,18 @@ class Plan:
             return
         graph, args, node_type = origin
         if node_type:
-            self.trains = True
+            self.has_backward = True
             _forwards[node_type] = self
         self.module_calls = module_calls(graph)
-        if not self.module_calls and not self.trains and is_optimizer_step(graph):
+        if not self.module_calls and not self.has_backward and is_optimizer_step(graph):
             for node in listing.nodes.values():
                 node.owner = Owner((), "optimizer")
             return
-        trace = Trace(retrace(graph, args, self.trains, settings), sizes, holders_of(graph, args))
+        trace = Trace(
+            retrace(graph, args, self.has_backward, settings), sizes, holders_of(graph, args)
+        )
         self.module_calls.update(dict.fromkeys(trace.uncalled, 0))
-        self._trace = trace if self.trains else None
+        self._trace = trace if self.has_backward else None
         trace.align(listing, is_backward=False)
 
     def _align_backward(self, listing: Listing) -> None:
@@ -181,7 +183,7 @@ def may_be_captured(graph: Any) -> bool:
     return bool(getattr(graph, "fx_kwargs", {}).get("cudagraphs"))
 
 
-def describe(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """Return the error in one line for a caveat. This package's LookupErrors need no type name."""
     first = str(error).strip().partition("\n")[0][:200]
     return first if type(error) is LookupError else f"{type(error).__name__}: {first}"

@@ -14,7 +14,7 @@ def never_compiled(function: _Function) -> _Function:
     return _skip(function, eval_frame._FrameAction.SKIP)
 
 
-def passes_through(function: _Function) -> _Function:
+def only_callees_compiled(function: _Function) -> _Function:
     """Keep torch.compile from compiling this function, but not the user's code that it calls."""
     return _skip(function, eval_frame._FrameAction.DEFAULT)
 
@@ -38,10 +38,15 @@ def runs_while_tracing(function: _Function) -> _Function:
     return function
 
 
+def current_tracer() -> Any:
+    """Return Dynamo's tracer of the outermost frame. This raises if nothing is being traced."""
+    return sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+
+
 def is_tracing_whole_graph() -> bool:
     """Whether a break in the graph that is being traced would be an error, as under fullgraph."""
     try:
-        tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+        tracer = current_tracer()
         return bool(tracer.one_graph or tracer.error_on_graph_break)
     except (KeyError, AttributeError):
         return False

@@ -8,18 +8,18 @@ import zlib
 from pathlib import Path
 
 
-def sealed(binary: bytes) -> bytes:
-    return binary + _seal_of(binary)
+def with_checksum(binary: bytes) -> bytes:
+    return binary + _trailer_of(binary)
 
 
-def is_whole(path: Path) -> bool:
+def has_valid_checksum(path: Path) -> bool:
     try:
         data = path.read_bytes()
     except OSError:
         return False
-    length = len(_seal_of(b""))
-    return data[-length:] == _seal_of(data[:-length])
+    length = len(_trailer_of(b""))
+    return data[-length:] == _trailer_of(data[:-length])
 
 
-def _seal_of(binary: bytes) -> bytes:
+def _trailer_of(binary: bytes) -> bytes:
     return b"\nflopsx crc32 %08x\n" % zlib.crc32(binary)
