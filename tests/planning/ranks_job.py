@@ -52,12 +52,13 @@ def trained(name, model, step, optimizer=None):
 
 
 def plain(model):
-    def step(tokens):
-        loss = model(tokens, labels=tokens, use_cache=False).loss
-        time.sleep(0.1)  # gloo's threads free the buffers of a finished call a moment later
-        loss.backward()
+    return lambda tokens: model(tokens, labels=tokens, use_cache=False).loss.backward()
 
-    return step
+
+def let_gloo_finish(head, inputs, logits):
+    """Its threads free the buffers of the gathered logits a moment after the call has ended."""
+    logits.detach()[0, 0, 0].item()
+    time.sleep(0.1)
 
 
 class Stage(torch.nn.Module):
@@ -104,7 +105,9 @@ def main():
     dist.init_process_group("gloo")
     torch.backends.mkldnn.enabled = False  # the ranks stand for GPUs, as in test_memory.py
     for name in ("tensor", "tied tensor"):
-        trained(name, model := loaded(name, tp_size=2), plain(model))
+        model = loaded(name, tp_size=2)
+        model.lm_head.register_forward_hook(let_gloo_finish)
+        trained(name, model, plain(model))
     trained("expert", model := loaded("expert", fsdp_size=2, ep_size=2), plain(model))
     pipeline()
     accumulation()
