@@ -19,4 +19,6 @@ def test_the_code_that_inductor_generates_for_an_h100(marker):
     # pytest's logging plugin would turn on the compiler's trace log, which is slow.
     options = ["-m", marker, "-pno:logging", "-ptests.compiled.h100.card"]
     environment = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "CUDA_VISIBLE_DEVICES": ""}
+    # Importing DeepSpeed sets this, and a CUDA build would then take the card for a real one.
+    environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "0"
     run_pytest(*options, *checks, **environment)
