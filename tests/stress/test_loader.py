@@ -74,6 +74,15 @@ def test_changed_and_missing_values(tmp_path, sample, data):
     load_and_show(json.dumps(document).encode(), tmp_path)
 
 
+def test_values_that_contradict_others(tmp_path):
+    document = json.loads(FORMAT_1.read_bytes())
+    for op in document["ops"]:
+        op["masked_macs"] = 10**9
+    load_and_show(json.dumps(document).encode(), tmp_path)
+    document["regions"][0]["type"] = ""
+    load_and_show(json.dumps(document).encode(), tmp_path)
+
+
 @seeded
 @hypothesis.given(st.data(), st.integers(0, 40), st.binary(max_size=6))
 def test_changed_bytes(tmp_path, sample, data, length, replacement):

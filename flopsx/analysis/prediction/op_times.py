@@ -82,7 +82,7 @@ class OpTimeModel:
             return 0.0  # fused attention's recomputation is timed with its backward op
         chip = kernels.Chip(self._peak(op), self._bandwidth, self._card.processors, traits)
         calls = max(1, op.calls)
-        macs, moved = (op.macs - (op.masked_macs or 0)) / calls, moved / calls
+        macs, moved = max(0, op.macs - (op.masked_macs or 0)) / calls, moved / calls
         if not self._has_queue:
             return calls * (kernels.dense_seconds(chip, macs, moved) - traits.latency)
         if heads := _heads(op):
