@@ -30,6 +30,7 @@ class Roofline:
         self.peak_flops = dict(self.peaks.flops) if self.peaks else {}
         self._bandwidth = self.peaks.bandwidth if self.peaks else None
         self._nodes = {None: profile.total} | {node.name: node for node in profile.modules}
+        self._region_names = {region.name for region in profile.regions}
         self._on_stream = device_seconds_of(profile.total.all_phases) is not None
 
     def is_on_device(self, op: Op) -> bool:
@@ -87,10 +88,11 @@ class Roofline:
 
     def split(self, node: Node, phase: str, is_own: bool) -> list[float]:
         """Returns a node's seconds for each of BOUNDS, without its children's if `is_own`."""
-        if node.type == "region" and self._nodes.get(node.name) is not node:
+        name = None if node is self._profile.total else node.name
+        if name in self._region_names and self._nodes.get(name) != node:
             return [0.0] * len(BOUNDS)  # ops are not recorded by region
         own, whole = self._splits
-        return (own if is_own else whole)[None if node is self._profile.total else node.name, phase]
+        return (own if is_own else whole)[name, phase]
 
     def ops_bound(self, ops: Iterable[Op]) -> Bound | None:
         return _largest(map(self.op_seconds_by_bound, ops))

@@ -129,8 +129,6 @@ def _tables_in(document: dict[str, Any], seen: SeenColumns) -> ProfileTables:
     head = {key: convert(document[key], HEAD[key][0], key) for key in HEAD if key in document}
     tables = {key: convert_table(document.get(key, {}), TABLES[key], key, seen) for key in TABLES}
     _check_tree(tables["nodes"]["parent"], tables["regions"]["parent"])
-    if set(tables["regions"]["type"]) - {"region"}:
-        raise DamageError('the type of every region must be "region"')
     names = set(module_names(tables["nodes"]))
     if len(names) < len(tables["nodes"]["name"]):
         raise DamageError("two nodes have the same name")

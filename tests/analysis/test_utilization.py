@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flopsx
 from flopsx.capture.assemble import environment
-from tests.helpers import ROOT, Calls, batch, linear, report_text, train
+from tests.helpers import ROOT, Calls, batch, linear, observe, report_text, train
 from tests.result.samples import retimed, small
 
 H100 = {"device_type": "cuda", "device_name": "NVIDIA H100 80GB HBM3"}
@@ -154,3 +154,18 @@ def test_what_bounds_each_module_and_op(seconds, waiting, expected):
 def test_without_peaks_compute_and_memory_are_not_told_apart():
     profile = retimed(small(), lambda op: 1.0)
     assert profile.analysis.bound(profile["first"]) is None
+
+
+@pytest.mark.parametrize("name", ["0", "total", "decode"])
+def test_a_region_has_no_bound_whatever_its_name(name):
+    model, x = nn.Sequential(linear(256, 256)), torch.ones(256, 256)
+
+    def run():
+        with flopsx.region(name):
+            model(x)
+
+    profile = retimed(observe(run, model), lambda op: 2e-6, waiting=0.1)
+    profile = profile.with_peaks("fp32=100T,bandwidth=10T")
+    bound = profile.analysis.bound
+    assert [bound(region) for region in profile.regions] == [None]
+    assert [bound(profile.total), bound(profile.modules[-1])] == ["compute", "compute"]

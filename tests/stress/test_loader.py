@@ -81,6 +81,7 @@ def test_values_that_contradict_others(tmp_path):
     load_and_show(json.dumps(document).encode(), tmp_path)
     document["regions"][0]["type"] = ""
     load_and_show(json.dumps(document).encode(), tmp_path)
+    assert flopsx.load(tmp_path / "profile.json").regions[0].type == ""
 
 
 @seeded
