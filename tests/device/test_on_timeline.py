@@ -77,7 +77,9 @@ def test_a_step_that_is_slow_only_on_the_device_is_kept_with_its_late_work(sim, 
             milliseconds = 50 if index == 9 else 0.001
             sim.kernels_take(tanh=milliseconds)
             model(x)
-            sim.idle(0.001)  # lets the device finish, and its clock move on
+            # After a pause this long the next op gets its own start event, so its time does not
+            # include the allowance for drift between the clocks.
+            sim.idle(0.2)
             profiler.step()
     profile = profiler.result()
     steps = profile.timelines[0].steps
