@@ -21,7 +21,7 @@ def rows(count):
     return torch.ones(count, 8)
 
 
-def found(program, steps=None, step_on="auto", **options):
+def found(program, *, steps=None, step_on="auto", **options):
     finder = StepFinder(Options(**options), steps, step_on, after_step=lambda: None)
     finder.start()
     try:

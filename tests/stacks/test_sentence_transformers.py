@@ -53,7 +53,9 @@ def test_training_on_pairs(library, model, tmp_path, how):
         loss=MultipleNegativesRankingLoss(model),
         callbacks=callbacks,
     )
-    profile = (trainer.train() and callbacks[0].profile) if callbacks else found(trainer.train, 1)
+    profile = (
+        (trainer.train() and callbacks[0].profile) if callbacks else found(trainer.train, skip=1)
+    )
     assert work(profile) == (3, 12, 12 * 8)
     used = 12 * (encoder(3) + encoder(5) + 4 * WIDTH)  # each anchor is scored against 4 texts
     assert macs(profile.total)[:2] == (used + 24 * POOLER, 2 * used)
