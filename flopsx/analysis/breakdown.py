@@ -1,15 +1,16 @@
 """Divides the time of a step among its phases and its waits."""
 
+from itertools import cycle
+
 from flopsx.analysis.findings.evidence import Evidence
 from flopsx.analysis.findings.ranks import lost_by
-from flopsx.analysis.prediction.step import Prediction
+from flopsx.analysis.prediction.step import PHASE_INDEX, SEQUENTIAL_PHASES, Prediction
 from flopsx.analysis.summary import Analyzed
 from flopsx.analysis.utilization import usage
 from flopsx.result.cost import PHASES, Cost
 from flopsx.result.grouping import sum_by_key
 from flopsx.result.metrics import device_seconds_of
 
-_PARTS = {"forward": "forward", "backward": "backward", "recompute": "backward"}
 COMMUNICATION, DATA = "communication", "waiting for data"
 
 
@@ -28,7 +29,7 @@ def breakdown(profile: Analyzed) -> dict[str, float]:
     waits = sum_by_key((row.phase, lost_by(row)) for row in steady.collectives)
     parts = sum_by_key(
         (
-            _PARTS.get(phase, phase),
+            SEQUENTIAL_PHASES[PHASE_INDEX[phase]],
             max(0.0, _working(getattr(steady.total, phase), evidence.on_device) - waits[phase]),
         )
         for phase in PHASES
@@ -49,13 +50,13 @@ def _working(cost: Cost, on_device: bool) -> float:
 
 
 def _predicted(prediction: Prediction) -> dict[str, float]:
-    stretches, is_gpu = prediction.phase_times, prediction.model.hardware.has_queue
+    times, is_gpu = prediction.phase_times, prediction.model.hardware.has_queue
     parts = sum_by_key(
-        (("forward", "backward", "optimizer")[at % 3], each.device if is_gpu else each.working)
-        for at, each in enumerate(stretches)
+        (phase, each.device if is_gpu else each.working)
+        for phase, each in zip(cycle(SEQUENTIAL_PHASES), times)
     )
-    parts[COMMUNICATION] = sum(each.estimate.seconds - each.working for each in stretches)
-    parts["waiting for the host"] = is_gpu * sum(n.working - n.device for n in stretches)
+    parts[COMMUNICATION] = sum(each.estimate.seconds - each.working for each in times)
+    parts["waiting for the host"] = is_gpu * sum(each.working - each.device for each in times)
     if not (whole := sum(parts.values())):
         return {}
     step, bubble = prediction.step.seconds, prediction.bubble

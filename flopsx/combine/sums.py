@@ -14,7 +14,6 @@ _Row = tuple[Any, ...]
 
 # Tables and rows are combined this many at a time, which is far quicker than in pairs.
 _BATCH = 32
-# An op keeps this many shapes, or as many as it has on any one rank. The others share a row.
 
 
 class Sums:
@@ -83,6 +82,7 @@ class _ShapeSums(Sums):
     def __init__(self, keys: Sequence[str], combiners: Mapping[str, Combiner]) -> None:
         super().__init__([*(name for name in keys if name != "shapes"), "shapes"], combiners)
         self._calls_and_flops = [1 + list(combiners).index(name) for name in ("calls", "flops")]
+        # An op keeps as many shapes as it has on any one rank, if that is over SHAPES_PER_OP.
         self._room: Counter[_Row] = Counter()
         self._last_keys: list[Sequence[Any]] = []
         self._targets: list[tuple[list[_Row], int]] = []

@@ -58,12 +58,8 @@ def start(boot: ModuleType) -> None:
 class Agent:
     def __init__(self, handover: Handover, started: float) -> None:
         settings = handover.settings()
-        self._handover, self._process_started, self._save_every = (
-            handover,
-            started,
-            settings.save_every,
-        )
-        self._agent_started = time.time()
+        self._handover, self._save_every = handover, settings.save_every
+        self._process_started, self._agent_started = started, time.time()
         self._saved: float | None = None
         self._due: float | None = None  # since when a profile has been wanted
         self._is_final = False

@@ -15,6 +15,10 @@ PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True}
 PHONE |= {} if IS_FIREFOX else {"is_mobile": True}  # Firefox has no such mode
 
 
+def _is_the_page(url):
+    return url.partition("#")[0].endswith("p.html")
+
+
 def tap(locator):
     """Playwright cannot tap in a stock Firefox."""
     locator.click() if IS_FIREFOX else locator.tap()
@@ -45,7 +49,7 @@ def tabs(browser):
             page.on("pageerror", lambda error: problems.append(error))
             page.on("dialog", lambda dialog: problems.append(dialog))
             page.on("console", lambda message: problems.append(message.text))
-            page.on("request", lambda each: "p.html" in each.url or problems.append(each))
+            page.on("request", lambda each: _is_the_page(each.url) or problems.append(each))
         return opened[phone]
 
     return tab, problems

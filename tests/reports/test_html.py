@@ -352,9 +352,9 @@ def test_taps_reach_every_point_and_no_dot_is_covered(show, decoder):
 @pytest.mark.parametrize("by", ["tree", "module", "shape"])
 def test_a_phone_shows_each_name_whole_beside_its_time(show, decoder, by):
     page = show(decoder, phone=True, by=by, min_share=0, fold=False)
-    assert (
-        page.evaluate("document.documentElement.scrollWidth") <= page.evaluate("innerWidth") == 390
-    )
+    width, window = page.evaluate("[document.documentElement.scrollWidth, innerWidth]")
+    assert window == 390
+    assert width <= 390 if IS_FIREFOX else width == 390  # Firefox's scroll bar takes room
     assert page.locator("#titles button").all_text_contents()[:2] == [
         "name",
         "time" + " ↓" * (by != "tree"),

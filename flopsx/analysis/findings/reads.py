@@ -34,11 +34,11 @@ def value_reads(evidence: Evidence) -> Iterator[Finding]:
             calls = sum(node.calls for node in nodes)
             seconds = sum(map(evidence.roofline.host_seconds, nodes))
         if reads >= _LEAST_READS * max(1, calls) and seconds >= _LEAST_SHARE * evidence.wall:
-            module, unit = module_of(ops), " a step" * (profile.steps > 1)
+            module = module_of(ops)
             text = (
-                f"Reading {reads / evidence.steps:,.0f} values{unit} one at a time, as item() "
-                f"does, takes {evidence.describe_time(seconds)} {evidence.where(module, True)}"
-                f"{describe_line(line)}. {_REMEDY}"
+                f"Reading {reads / evidence.steps:,.0f} values{evidence.a_step} one at a time, as "
+                f"item() does, takes {evidence.describe_time(seconds)} "
+                f"{evidence.where(module, True)}{describe_line(line)}. {_REMEDY}"
             )
             yield Finding("host", evidence.share(seconds), text, module, _ITEM, type=kind).at(line)
 

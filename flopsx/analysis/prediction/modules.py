@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import cycle
 from typing import TypeVar
 
-from flopsx.analysis.prediction.step import PHASE_INDEX, Prediction, predict
+from flopsx.analysis.prediction.step import PHASE_INDEX, SEQUENTIAL_PHASES, Prediction, predict
 from flopsx.analysis.roofline import Roofline
 from flopsx.result.cost import PHASES
 from flopsx.result.grouping import sum_by_key
@@ -28,7 +28,7 @@ def with_predicted_times(profile: _Profile) -> _Profile:
     ops = tuple(_timed_ops(profile.ops, prediction))
     own = sum_by_key(((op.module, op.phase), op.predicted_seconds or 0.0) for op in ops)
     # Waits for other devices lie outside any module.
-    for phase, each in zip(cycle(("forward", "backward", "optimizer")), prediction.phase_times):
+    for phase, each in zip(cycle(SEQUENTIAL_PHASES), prediction.phase_times):
         own[None, phase] += max(0.0, each.estimate.seconds - each.working)
     return replace(profile, ops=ops, total=_timed(profile.total, own))
 
@@ -37,7 +37,7 @@ def _timed_ops(ops: Sequence[Op], prediction: Prediction) -> Iterator[Op]:
     """Gives each op its device time, plus an equal part per call of any wait for the host."""
     times = [(PHASE_INDEX[op.phase], prediction.model.seconds(op)) for op in ops]
     device, calls = sum_by_key(times), sum_by_key((PHASE_INDEX[op.phase], op.calls) for op in ops)
-    count = len(set(PHASE_INDEX.values()))
+    count = len(SEQUENTIAL_PHASES)
     working = sum_by_key((n % count, each.working) for n, each in enumerate(prediction.phase_times))
     for op, (index, seconds) in zip(ops, times, strict=True):
         if working[index] > device[index] and calls[index]:

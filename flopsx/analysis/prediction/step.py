@@ -27,6 +27,7 @@ _IN_A_MODEL, _COPY_IN_A_MODEL, _FEW_KERNELS = 1.25, 1.6, 32
 _CONTENTION = 0.5
 _FASTER, _SLOWER, _SLOWER_HOST = 0.85, 1.35, 2.0
 # Forward, backward and the optimizer run one after the other. Recomputation is part of backward.
+SEQUENTIAL_PHASES = ("forward", "backward", "optimizer")
 PHASE_INDEX = {"forward": 0, "backward": 1, "recompute": 1, "optimizer": 2}
 
 
@@ -232,7 +233,7 @@ def _by_stage(
 
 def summed(parts: Iterable[tuple[Sequence[PhaseTimes], float]]) -> list[PhaseTimes]:
     """Adds up pairs of a step's phase times and how many times they run."""
-    total = [PhaseTimes() for _ in set(PHASE_INDEX.values())]
+    total = [PhaseTimes() for _ in SEQUENTIAL_PHASES]
     for phase_times, times in parts:
         total = [a.plus(b, times) for a, b in zip(total, phase_times, strict=True)]
     return total

@@ -98,17 +98,17 @@ class HangWatch(Probe):
         counts = native.module_call_count(), native.work_so_far(context.recording)
         return context.clock.index, context.run.data, *counts
 
-    def _watch(self, turn: int) -> None:
+    def _watch(self, generation: int) -> None:
         last, since = self._progress(), time.monotonic()
         try:
-            while turn == self._generation:
+            while generation == self._generation:
                 time.sleep(min(_LONGEST_TICK_SECONDS, self.limit() / 8))
                 before, now, self._timeout = self.stuck, time.monotonic(), shortest_timeout()
                 if (progress := self._progress()) != last:
                     last, since, self.stuck = progress, now, None
-                elif now - since >= self.limit() and turn == self._generation:
+                elif now - since >= self.limit() and generation == self._generation:
                     self.stuck = self._state(now - since)
-                if turn == self._generation and _differ(before, self.stuck):
+                if generation == self._generation and _differ(before, self.stuck):
                     self.on_change()
         except Exception as error:
             warn(f"hang detection has stopped, after {error!r}")

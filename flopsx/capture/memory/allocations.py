@@ -53,9 +53,8 @@ class Allocations(Probe):
         self._is_running = self._is_observing = self._was_observed = self._failed = False
         self._failed_in: Site | None = None
         self._failed_in_optimizer = False
-        self._registered_site_count = (
-            0  # how many sites the ledger knows by their modules' addresses
-        )
+        # How many sites the ledger knows by their modules' addresses.
+        self._registered_site_count = 0
 
     @staticmethod
     def is_wanted(options: Options) -> bool:
@@ -164,9 +163,8 @@ class Allocations(Probe):
     def _on_model_call(self, site: Site, *inputs: Any) -> None:
         def read() -> None:
             self._holdings.note_inputs(inputs)
-            if not self.context.is_observing and self._registered_site_count != len(
-                sites := self._sites.modules
-            ):
+            sites = self._sites.modules
+            if not self.context.is_observing and self._registered_site_count != len(sites):
                 self._follower.name_modules([(each.address, each.id) for each in sites.values()])
                 self._registered_site_count = len(sites)
 

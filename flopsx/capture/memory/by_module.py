@@ -186,9 +186,8 @@ class MemoryByBranch:
         if not snapshot.is_placed:
             return None, None
         is_stepping = snapshot.is_skipped and self._reading.failed_in_optimizer
-        return self._branch_of(snapshot).module, "optimizer" if is_stepping else PHASES[
-            snapshot.phase
-        ]
+        phase = "optimizer" if is_stepping else PHASES[snapshot.phase]
+        return self._branch_of(snapshot).module, phase
 
     def _branch_of(self, origin: MemorySnapshot | Owner) -> Branch:
         if origin.is_skipped:

@@ -77,9 +77,8 @@ class FusedAttention:
         given = {name: options[name] for name in ("dropout", "scaling") if name in options}
         output = self._attend(module, query, key, value, None, is_causal=False, **given)
         for each in (key, value) if self._parts > 1 else ():
-            set_storage_bytes(
-                each, each.nbytes / self._parts
-            )  # the backward pass gathers them again
+            # The backward pass gathers them again.
+            set_storage_bytes(each, each.nbytes / self._parts)
         return output
 
     def _gathered(self, tensor: Tensor, module: nn.Module) -> Tensor:

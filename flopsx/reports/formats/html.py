@@ -4,7 +4,6 @@ import base64
 import hashlib
 import html
 import json
-import re
 from collections.abc import Iterable, Iterator
 from importlib.resources import files
 from string import Template
@@ -12,6 +11,7 @@ from typing import Any
 
 from flopsx import units
 from flopsx.analysis.findings.finding import Finding
+from flopsx.analysis.findings.stalls import stalls_in
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.formats.page_data import SHARED, pack
 from flopsx.reports.formats.page_links import Target, module_target, target_of
@@ -32,7 +32,7 @@ def render(profile: Analyzed, view: View) -> str:
     script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS.split())
     shown = on_basis(profile, view.per)
     steps = _steps(profile, shown)
-    targets = [_linked(shown, each, steps) for each in profile.analysis.findings]
+    targets = [_linked(profile, shown, each, steps) for each in profile.analysis.findings]
     ranks = profile.job.times if profile.job and len(profile.job.times) > 1 else ()
     data = pack(shown, view) | {"findings": targets, "steps": steps, "ranks": ranks}
     packed = json.dumps(data, separators=(",", ":"))
@@ -40,7 +40,8 @@ def render(profile: Analyzed, view: View) -> str:
     # What was asked for comes before the table of costs.
     listed, lines_of_code = list(listings(shown)), source_lines(shown)
     first = [listed.pop(0)] if layouts(profile).rows else []
-    (first if view.by == "line" else listed).extend([lines_of_code] * bool(lines_of_code.rows))
+    if lines_of_code.rows:
+        (first if view.by == "line" else listed).append(lines_of_code)
     return Template(_asset("page.html")).substitute(
         headline=_text(title.removeprefix("flopsx: ")),
         mood="hang" if profile.hang else "",
@@ -94,13 +95,14 @@ def _listing(listing: Listing) -> str:
     )
 
 
-def _linked(shown: Analyzed, finding: Finding, steps: dict[str, Any] | None) -> Target | None:
-    """A stall links to the worst step that it names, which has a target of its own."""
-    if finding.kind == "stall" and steps:
-        marked = (each["index"] for each in steps["slowest"])
-        named = (n for n in marked if re.search(rf"[Ss]tep {n:,}\b(?!,\d)", finding.text))
-        if (index := next(named, None)) is not None:
-            return {"step": index}
+def _linked(
+    profile: Analyzed, shown: Analyzed, finding: Finding, steps: dict[str, Any] | None
+) -> Target | None:
+    """A stall links to its worst step, which has a target of its own."""
+    if finding.kind == "stall" and steps and (stalls := stalls_in(profile)):
+        worst, _ = stalls.slowest[0]
+        if any(each["index"] == worst.index for each in steps["slowest"]):
+            return {"step": worst.index}
     return target_of(shown, finding)
 
 

@@ -1,5 +1,7 @@
 """The remarks that end a report: what the profile could not see, and its conventions."""
 
+from itertools import chain
+
 from flopsx import units
 from flopsx.analysis.summary import Analyzed
 from flopsx.reports.summary import plan
@@ -69,9 +71,7 @@ def remarks(profile: Analyzed, peaks: bool = True) -> list[str]:
 def _has_unresolved(profile: Analyzed) -> bool:
     nodes = (profile.total, *profile.modules)
     costs = (cost for node in nodes for cost in by_phase(node.own))
-    return any(map(is_too_short_for_events, profile.ops)) or any(
-        map(is_too_short_for_events, costs)
-    )
+    return any(map(is_too_short_for_events, chain(profile.ops, costs)))
 
 
 def peaks_used(profile: Analyzed) -> dict[str, float]:

@@ -77,9 +77,8 @@ def _generation(generation: Generation) -> str:
 def _run(run: RunTimes) -> Iterator[str]:
     least = _LEAST_PART * run.seconds
     # If the steps took nearly the whole run, the headline already gives that time.
-    if max(
-        *(run.data, run.evaluation, run.saving, run.compiling), run.idle
-    ) > least or run.other > max(0.1 * run.seconds, 0.1):
+    longest = max(run.data, run.evaluation, run.saving, run.compiling, run.idle)
+    if longest > least or run.other > max(0.1 * run.seconds, 0.1):
         parts = ((words, getattr(run, name)) for name, words in _PARTS.items())
         shares = (f"{each / run.seconds:.0%} {name}" for name, each in parts if each > least)
         yield f"The run took {units.duration(run.seconds)}: {', '.join(shares)}."

@@ -16,10 +16,7 @@ _PARTITION = re.compile(r"self\.partitions\[(\d+)\]")
 _TEMPLATE = re.compile(r"(triton_tem|cutlass|cuda|rocm|cutedsl)_")
 # Autotuning may choose to run a product as a small graph of its own, as when it splits a long sum.
 _PRODUCT_GRAPH = re.compile(r"(decompose_k|contiguous)_(mm|addmm)_")
-_TEMPLATE_OP_BY_PARAMETER = {
-    "arg_D": SUM_OF_PRODUCTS,
-    "arg_Q": "flex_attention",
-}  # parameters of templates
+_TEMPLATE_OP_BY_PARAMETER = {"arg_D": SUM_OF_PRODUCTS, "arg_Q": "flex_attention"}
 _CONSTANT = re.compile(r"= None  # device\(.*?\) torch\.(\w+) \((.*?)\)")
 _NUMBERED = re.compile(r"buf(\d+)")
 _Kind = Literal["op", "fused", "opaque"]

@@ -67,9 +67,8 @@ class Fusion:
             needed = () if is_given else (self._sources_needed[each] for each in node.inputs)
             self._sources_needed[node] = self._bits.get(node, 0) | union(needed)
         self._sources_read: dict[Call, int] = {}
-        self._sources_available: dict[Call | None, int] = {
-            None: 0
-        }  # read directly or through other fused ops
+        # These are read directly, or through other fused ops.
+        self._sources_available: dict[Call | None, int] = {None: 0}
         for call in calls.all:
             values = [*call.values_read(), *call.updates]
             own = self._bits[self._templates[call]] if call in self._templates else 0
@@ -152,10 +151,8 @@ class Fusion:
             if product := products.get(call):
                 (self._templates if call.is_template else self.node_of)[call] = product
                 if call.claims_ops:
-                    self._node_by_value[call.writes[0]], call.writes[0].shape = (
-                        product,
-                        product.shape,
-                    )
+                    self._node_by_value[call.writes[0]] = product
+                    call.writes[0].shape = product.shape
             elif call.kind != "fused":
                 is_user_kernel = call.kind == "opaque" and call.name not in self._unmatched
                 name = "triton_kernel_wrapper_mutation" if is_user_kernel else canonical(call.name)
