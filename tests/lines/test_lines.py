@@ -190,15 +190,34 @@ def test_the_program_keeps_its_signals_threads_and_methods():
     assert inside == [before] * 3
 
 
-def test_code_that_is_freed_while_it_is_sampled_does_no_harm():
+def test_code_that_is_freed_while_it_is_sampled_has_its_own_line_or_its_caller_s():
     def step():
         for number in range(3000):
-            source = "\n" * (number % 7) + "sum(range(2000))"
-            exec(compile(source, f"/made/{number % 3}.py", "exec"))
+            line, length = 1 + number % 7, 2000 if number % 100 else 500_000
+            source = "\n" * (line - 1) + f"sum(range({length}))"
+            exec(compile(source, f"/made/{line}.py", "exec"))
 
-    made = [each for each in profiled(step).lines if each.file.startswith("/made/")]
+    profile = profiled(step)
+    made = {(each.file, each.line) for each in profile.lines if each.file != __file__}
     assert made
-    assert {each.line for each in made} <= set(range(1, 8))
+    assert made <= {(f"/made/{line}.py", line) for line in range(1, 8)}
+    assert seconds_at(profile, line_with("exec(", step)) > 0
+
+
+@pytest.mark.parametrize("files", [1, 3])
+def test_code_that_takes_the_address_of_freed_code_has_its_own_lines(files):
+    """A notebook compiles, runs and frees the statements of a cell one by one."""
+    x = torch.ones(1)
+
+    def step():
+        for number in range(210):
+            source = "\n" * (number % 7) + "x.item()"
+            exec(compile(source, f"/made/{number % files}.py", "exec"), {"x": x})
+
+    profile = profiled(step)
+    syncs = {(each.file, each.line): each.syncs for each in profile.lines if each.syncs}
+    each_line = profile.steps * 30 // files
+    assert syncs == {(f"/made/{a}.py", b): each_line for a in range(files) for b in range(1, 8)}
 
 
 def test_lines_are_off_by_default_and_the_report_says_how_to_get_them():

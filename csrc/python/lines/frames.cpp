@@ -30,6 +30,14 @@ std::uintptr_t number_of(Pointer pointer) {
 
 const void* pointer_to(std::uintptr_t address) { return reinterpret_cast<const void*>(address); }
 
+// A freed object keeps its type, but the allocator puts null or a pointer in place of its reference
+// count. A count leaves bits 32 to 47 clear, also where Python has flags above them.
+bool is_alive(const void* object) {
+  std::uint64_t count;
+  std::memcpy(&count, object, sizeof count);
+  return static_cast<std::uint32_t>(count) && !static_cast<std::uint16_t>(count >> 32);
+}
+
 }  // namespace
 
 FrameReader::FrameReader(bool is_own_thread)
@@ -118,41 +126,41 @@ std::optional<FrameReader::CodeIdentity> FrameReader::identity_of(const void* ad
       std::max(offsetof(PyCodeObject, co_linetable), offsetof(PyCodeObject, co_name));
   if (!copy(&code, address, kBytes + sizeof(void*))) return std::nullopt;
   if (reinterpret_cast<PyObject*>(&code)->ob_type != &PyCode_Type) return std::nullopt;
+  if (!is_own_thread_ && !is_alive(&code)) return std::nullopt;
   return CodeIdentity{number_of(code.co_filename), number_of(code.co_name),
                       number_of(code.co_linetable),
                       static_cast<std::uintptr_t>(code.co_firstlineno)};
 }
 
-std::optional<std::u32string> FrameReader::text_at(std::uintptr_t address) const {
+bool FrameReader::read_text(std::uintptr_t address, std::u32string& text) const {
   PyASCIIObject head;
-  if (!copy(&head, pointer_to(address), sizeof head)) return std::nullopt;
+  if (!copy(&head, pointer_to(address), sizeof head)) return false;
   const std::size_t width = head.state.kind;
   const bool is_valid = head.ob_base.ob_type == &PyUnicode_Type && head.state.compact &&
                         head.length >= 0 && head.length <= kLongestText && width && width <= 4;
-  if (!is_valid) return std::nullopt;
-  std::string bytes(head.length * width, '\0');
+  if (!is_valid) return false;
+  alignas(Py_UCS4) char characters[kLongestText * sizeof(Py_UCS4)];
   address += head.state.ascii ? sizeof(PyASCIIObject) : sizeof(PyCompactUnicodeObject);
-  if (!copy(bytes.data(), pointer_to(address), bytes.size())) return std::nullopt;
-  std::u32string text(head.length, U'\0');
+  if (!copy(characters, pointer_to(address), head.length * width)) return false;
+  text.resize(head.length);
   for (std::size_t index = 0; index < text.size(); ++index) {
-    text[index] = std::min<char32_t>(PyUnicode_READ(width, bytes.data(), index), 0x10FFFF);
+    text[index] = std::min<char32_t>(PyUnicode_READ(width, characters, index), 0x10FFFF);
   }
-  return text;
+  return true;
 }
 
-std::optional<FrameReader::Code> FrameReader::code_of(const CodeIdentity& identity) const {
-  auto file = text_at(identity[0]), function = text_at(identity[1]);
+bool FrameReader::read_code(const CodeIdentity& identity, Code& code) const {
   PyVarObject table;
-  if (!file || !function || !copy(&table, pointer_to(identity[2]), sizeof table) ||
+  if (!read_text(identity[0], code.file) || !read_text(identity[1], code.function) ||
+      !copy(&table, pointer_to(identity[2]), sizeof table) ||
       table.ob_base.ob_type != &PyBytes_Type || table.ob_size < 0 ||
       table.ob_size > kLongestLineTable) {
-    return std::nullopt;
+    return false;
   }
-  Code code{std::move(*file), std::move(*function), static_cast<int>(identity[3]),
-            std::string(table.ob_size, '\0')};
+  code.first_line = static_cast<int>(identity[3]);
+  code.line_table.resize(table.ob_size);
   const void* entries = pointer_to(identity[2] + offsetof(PyBytesObject, ob_sval));
-  if (!copy(code.line_table.data(), entries, code.line_table.size())) return std::nullopt;
-  return code;
+  return copy(code.line_table.data(), entries, code.line_table.size());
 }
 
 // CPython documents both formats, in Objects/locations.md and Objects/lnotab_notes.txt.

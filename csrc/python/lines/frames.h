@@ -19,7 +19,8 @@ class FrameReader {
     std::ptrdiff_t offset = 0;  // of the running instruction, in bytes
   };
 
-  // Tells a code object from a later one at the same address.
+  // The addresses of a code object's parts. Code that is compiled where other code was just freed
+  // may have the same ones, and then only the contents differ.
   using CodeIdentity = std::array<std::uintptr_t, 4>;
 
   struct Code {
@@ -30,6 +31,7 @@ class FrameReader {
 
     // Returns 0 for an instruction that has no line.
     int line_at(std::ptrdiff_t offset) const;
+    bool operator==(const Code&) const = default;
   };
 
   // Whether this Python's layout is known, and the system lets a process copy its own memory.
@@ -43,7 +45,8 @@ class FrameReader {
   const void* top_frame(const void* thread) const;
   std::optional<Frame> frame_at(const void* address) const;
   std::optional<CodeIdentity> identity_of(const void* code) const;
-  std::optional<Code> code_of(const CodeIdentity& identity) const;
+  // Reuses the memory of `code`, and leaves rubbish there if it fails.
+  bool read_code(const CodeIdentity& identity, Code& code) const;
 
  private:
   static constexpr std::size_t kPageBytes = 4096, kPages = 4;
@@ -51,7 +54,7 @@ class FrameReader {
   bool copy(void* target, const void* source, std::size_t bytes) const;
   // Frames lie close together, so whole pages take fewer system calls, and agree better in time.
   bool copy_by_page(void* target, const void* source, std::size_t bytes) const;
-  std::optional<std::u32string> text_at(std::uintptr_t address) const;
+  bool read_text(std::uintptr_t address, std::u32string& text) const;
 
   bool is_own_thread_;
   int process_;

@@ -37,15 +37,28 @@ SourceLines::Known* SourceLines::known(const FrameReader& reader, const void* ad
       ++found->second.unchecked_uses % kUsesPerCheck) {
     return &found->second;
   }
+  const bool is_same =
+      found != codes_.end() && found->second.identity == reader.identity_of(address);
+  return is_same ? &found->second : read(reader, address);
+}
+
+SourceLines::Known* SourceLines::read(const FrameReader& reader, const void* address) {
   const auto identity = reader.identity_of(address);
-  if (!identity) return nullptr;
-  if (found != codes_.end() && found->second.identity == *identity) return &found->second;
-  auto code = reader.code_of(*identity);
-  if (!code || names_.size() >= kMostLines) return nullptr;
+  if (!identity || !reader.read_code(*identity, last_read_)) return nullptr;
+  const auto found = codes_.find(address);
+  if (found != codes_.end() && found->second.code == last_read_) {
+    found->second.identity = *identity;
+    return &found->second;
+  }
+  // The code may have been freed while it was read, so new contents must be read twice alike.
+  FrameReader::Code code;
+  if (names_.size() >= kMostLines || identity != reader.identity_of(address) ||
+      !reader.read_code(*identity, code) || code != last_read_) {
+    return nullptr;
+  }
   if (codes_.size() >= kMostCodes) codes_.clear();
-  const auto& [names, kind] =
-      *names_.try_emplace({code->file, code->function}, kind_of(*code)).first;
-  return &(codes_[address] = {*identity, std::move(*code), &names, kind});
+  const auto& [names, kind] = *names_.try_emplace({code.file, code.function}, kind_of(code)).first;
+  return &(codes_[address] = {*identity, std::move(code), &names, kind});
 }
 
 Caller SourceLines::find(const void* thread, bool is_own_thread) {
@@ -60,14 +73,15 @@ Caller SourceLines::find(const void* thread, bool is_own_thread) {
   for (std::size_t depth = 0, beyond = 0; address && depth < kMostFrames && beyond < kMostBeyond;
        ++depth, beyond += own.first != nullptr) {
     const auto frame = reader.frame_at(address);
-    const Kind least_checked = is_own_thread || depth == 0 ? Kind::standard
-                               : inner.first               ? Kind::user
-                                                           : Kind::library;
-    Known* code = frame && frame->code ? known(reader, frame->code, least_checked) : nullptr;
-    if (!frame || (frame->code && !code)) {
+    if (!frame) {
       if (own.first) break;
       return {};
     }
+    const Kind least_checked = is_own_thread || depth == 0 ? Kind::standard
+                               : inner.first               ? Kind::user
+                                                           : Kind::library;
+    // Code that is freed before it can be read counts for the line that called it.
+    Known* code = frame->code ? known(reader, frame->code, least_checked) : nullptr;
     address = frame->previous;
     if (!code || code->kind == Kind::standard) continue;
     if (!inner.first) {
@@ -81,6 +95,8 @@ Caller SourceLines::find(const void* thread, bool is_own_thread) {
     if (code->kind < Kind::library || own.first || (inner.first && code->kind != Kind::user)) {
       continue;
     }
+    code = read(reader, frame->code);  // an identity is not enough to name a line by
+    if (!code) continue;
     if (code->last_offset != frame->offset) {
       code->last_offset = frame->offset;
       code->last_line = code->code.line_at(frame->offset);

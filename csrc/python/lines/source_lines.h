@@ -51,11 +51,13 @@ class SourceLines {
   };
 
   Known* known(const FrameReader& reader, const void* code, Kind least_checked);
+  Known* read(const FrameReader& reader, const void* code);
   Kind kind_of(const FrameReader::Code& code) const;
 
   const Folders folders_;
   mutable std::mutex mutex_;
   std::unordered_map<const void*, Known> codes_;
+  FrameReader::Code last_read_;  // a member, so that reading known code allocates nothing
   std::map<Names, Kind> names_;
   std::map<std::tuple<Spot, Spot, bool>, LineId> ids_;
 };
