@@ -64,6 +64,8 @@ def meet_fault(model):
         model.train()
     if fault == "compiling":
         torch.compile(lambda x: x + 1, backend=lambda f, _: (time.sleep(3), f)[1])(torch.ones(1))
+    if fault in ("saving", "compiling"):
+        time.sleep(0.3)  # the time before this must not make it a hang
 
 
 def train(rank):

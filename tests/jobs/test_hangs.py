@@ -94,6 +94,24 @@ def test_waiting_for_a_rank_that_saves_evaluates_or_compiles_is_no_hang(tmp_path
     assert flopsx.load(tmp_path / "p.json").steps == 12
 
 
+def test_the_time_of_a_save_does_not_count_toward_a_hang_that_follows_it(tmp_path):
+    program = """
+import time
+class Checkpoint:
+    def __reduce__(self):
+        time.sleep(0.9)
+        return list, ()
+model(torch.ones(1, model.in_features)).sum().backward()
+torch.save(Checkpoint(), "checkpoint")
+time.sleep(60)
+"""
+    (tmp_path / "job.py").write_text(TRAINING + program)
+    with start(tmp_path, *RUN, "job.py", TMPDIR=str(tmp_path)) as job:
+        _, hang = next_hang(job, tmp_path)
+    assert (hang.cause, hang.line) == ("running", TRAINING.count("\n") + 9)
+    assert hang.seconds >= 1.4  # the save until the last look at it, and then the whole limit
+
+
 def test_an_idle_server_is_no_hang_but_one_that_is_stuck_in_its_model_is(tmp_path):
     program = """
 import time

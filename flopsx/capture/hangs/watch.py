@@ -24,7 +24,7 @@ from flopsx.options import Options
 from flopsx.reports.formats.console import tell
 from flopsx.reports.summary.hang import describe_hang
 from flopsx.result.cost import PHASES
-from flopsx.result.parts.hang import RankState
+from flopsx.result.parts.hang import EXCUSED, RankState
 
 # By default a hang lasts so many usual steps, within these bounds, and at most half of the process
 # groups' timeout. A job with very long steps still gets the fewest steps.
@@ -99,24 +99,29 @@ class HangWatch(Probe):
         return context.clock.index, context.run.data, *counts
 
     def _watch(self, generation: int) -> None:
-        last, since = self._progress(), time.monotonic()
+        """Excused time does not count toward a hang in whatever the process does next."""
+        last = self._progress()
+        progressed_at = excused_at = time.monotonic()
         try:
             while generation == self._generation:
                 time.sleep(min(_LONGEST_TICK_SECONDS, self.limit() / 8))
                 before, now, self._timeout = self.stuck, time.monotonic(), shortest_timeout()
                 if (progress := self._progress()) != last:
-                    last, since, self.stuck = progress, now, None
-                elif now - since >= self.limit() and generation == self._generation:
-                    self.stuck = self._state(now - since)
+                    last, progressed_at, excused_at, self.stuck = progress, now, now, None
+                elif generation == self._generation:
+                    position = self._position()
+                    is_excused = position.activity in EXCUSED
+                    excused_at = now if is_excused else excused_at
+                    is_due = now - (progressed_at if is_excused else excused_at) >= self.limit()
+                    self.stuck = self._state(position, now - progressed_at) if is_due else None
                 if generation == self._generation and _differ(before, self.stuck):
                     self.on_change()
         except Exception as error:
             warn(f"hang detection has stopped, after {error!r}")
 
-    def _state(self, seconds: float) -> RankState:
-        context, recording = self.context, self.context.recording
+    def _position(self) -> Position:
         frames = sys._current_frames()
-        stepping = frames.pop(context.stepping_thread, None)
+        stepping = frames.pop(self.context.stepping_thread, None)
         frames.pop(_thread.get_ident(), None)
         position = position_of(stepping) if stepping else Position(None, None, None, None, None)
         # On a GPU, backward runs on other threads. A server's model may, too.
@@ -124,9 +129,14 @@ class HangWatch(Probe):
         busy = (each for each in others if each.module is not None or each.activity == "compiling")
         if position.module is None and (other := next(busy, None)):
             position = other._replace(phase=position.phase or other.phase)
+        if position.activity in (None, "loading") and (excuse := self._excuse(position)):
+            return position._replace(activity=excuse)
+        return position
 
+    def _state(self, position: Position, seconds: float) -> RankState:
+        context, recording = self.context, self.context.recording
         site = context.sites.known(position.module)
-        activity, phase, op = position.activity, position.phase, None
+        activity, phase, op = position.activity or "running", position.phase, None
         on_device = native.oldest_unfinished_op(recording)
         if running := on_device or native.running_op(recording):
             number, phase_number, op, communicates = running
@@ -136,16 +146,15 @@ class HangWatch(Probe):
         groups = group_states(recording)
         if any(group.calls and group.calls[-1].number > group.reached for group in groups):
             activity = "communicating" if activity == "communicating" else "device"
-        if activity in (None, "loading"):
-            activity = self._harmless_activity(position, site) or activity or "running"
         rank = context.probe(Ranks).rank()
         state = RankState(rank and rank.number, seconds, activity, self._name_of(site), phase, op)
         return replace(state, file=position.file, line=position.line, groups=groups)
 
-    def _harmless_activity(self, position: Position, site: Site | None) -> str | None:
+    def _excuse(self, position: Position) -> str | None:
         """Return the excluded region, or "idle", if that explains the lack of progress."""
         if self.context.excluded.has_region():
             return self.context.excluded.open[-1]
+        site = self.context.sites.known(position.module)
         is_outside = site is None and position.activity is None and position.phase is None
         return (
             "idle" if is_outside and not native.has_run_backward(self.context.recording) else None
