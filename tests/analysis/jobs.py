@@ -172,10 +172,10 @@ def reading_one_by_one():
 
 def building_a_mask():
     def forward(self, x):
-        mask = torch.full((2048, 2048), -torch.inf).triu(1)
-        return F.scaled_dot_product_attention(*[x[None, None, :, :4]] * 3, mask)
+        mask = torch.full((4096, 4096), -torch.inf).triu(1)
+        return F.scaled_dot_product_attention(*[x[None, None, :, :4]] * 3, mask[:128, :128])
 
-    return infer(after_mlp(forward), rows(2048))
+    return infer(after_mlp(forward), rows(128))
 
 
 def one_long_wait(is_inside=False):
@@ -241,6 +241,13 @@ def tied_embedding_gradient():
     parts = {"table": nn.Embedding(200_000, 64), "again": nn.Embedding(200_000, 64)}
     model = Calls(lambda self, x: self.table(x) + self.again(x), **parts)
     model.again.weight = model.table.weight
+    return run(model, lambda: (model(torch.arange(8)).sum().backward(), model.zero_grad()))
+
+
+def untied_embedding_beside_tied_weights():
+    parts = {"table": nn.Embedding(200_000, 64), "one": nn.Module(), "other": nn.Module()}
+    model = Calls(lambda self, x: self.table(x), **parts)
+    model.one.weight = model.other.weight = nn.Parameter(torch.empty(300_000, 64), False)
     return run(model, lambda: (model(torch.arange(8)).sum().backward(), model.zero_grad()))
 
 

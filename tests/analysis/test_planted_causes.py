@@ -37,6 +37,7 @@ PLANTED = [
     (jobs.float64_by_accident, "float64", [".double()"], "*"),
     (jobs.dense_embedding_gradient, "slowest", ["sparse=True"], ""),
     (jobs.tied_embedding_gradient, "spread", ["shared with another layer"], ANY),
+    (jobs.untied_embedding_beside_tied_weights, "slowest", ["sparse=True"], "table"),
     (jobs.optimizer_for_a_tiny_batch, "optimizer", ["fused=True"], None),
     (jobs.checkpointing, "recompute", ["33% of the MACs", "fewer blocks"], "inner.*"),
     (jobs.forgotten_head, "unused", ["head.weight", "never ran"], "head"),

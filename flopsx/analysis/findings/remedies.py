@@ -24,6 +24,7 @@ _SLICES = (
 )
 _MASK = "This builds an attention mask in every call: pass is_causal=True, or build the mask once."
 _EMBEDDING = "aten::embedding_dense_backward"
+_SUMS = ("aten::add", "aten::add_")
 _TIED = (
     "The table is shared with another layer, so it gets a whole gradient from each. That cost does "
     "not grow with the batch: use a larger one."
@@ -89,7 +90,7 @@ def for_other_ops(evidence: Evidence, ops: Sequence[Op]) -> str:
             return "Dropout runs though nothing is trained: call eval()."
         if family == "fill" and main[0].phase == "backward":
             return _SLICES
-        if name == _EMBEDDING and _is_tied(evidence, main[0].module):
+        if name == _EMBEDDING and _is_tied(evidence, main):
             return _TIED
         if remedy := _REMEDIES.get(name) or (_REMEDIES.get(family) if is_usual else None):
             return remedy.format(it="It" if len(by_name) == 1 else name)
@@ -100,11 +101,23 @@ def for_other_ops(evidence: Evidence, ops: Sequence[Op]) -> str:
     return "Each such op is a pass over its data: torch.compile fuses neighbouring ones."
 
 
-def _is_tied(evidence: Evidence, module: str | None) -> bool:
-    """A tied weight counts for each of its modules, and only once in the total."""
+def _is_tied(evidence: Evidence, gradients: Sequence[Op]) -> bool:
+    """Whether the table of the slowest of these embedding gradients is tied to another layer.
+
+    A tied weight counts for each of its modules, and only once in the total. That may be another
+    weight, so each backward pass must also add a second gradient to the table's.
+    """
     profile = evidence.profile
-    twice = sum(each.own_params or 0 for each in profile.modules) - (profile.total.params or 0)
-    return module is not None and 0 < (profile[module].params or 0) <= twice
+    sizes = {each.name: each.own_params or 0 for each in profile.modules}
+    size = sizes.get(max(gradients, key=lambda op: op.seconds or 0.0).module or "", 0)
+    twice = sum(sizes.values()) - (profile.total.params or 0)
+
+    def is_summed(gradient: Op) -> bool:
+        beside = (op for op in evidence.ops_in[gradient.module] if op.phase == "backward")
+        return sum(op.calls for op in beside if op.name in _SUMS) >= gradient.calls
+
+    alike = (op for op in gradients if sizes.get(op.module or "") == size)
+    return 0 < size <= twice and any(map(is_summed, alike))
 
 
 def _builds_a_mask(evidence: Evidence, ops: Sequence[Op]) -> bool:
