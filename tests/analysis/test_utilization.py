@@ -86,6 +86,7 @@ def test_an_unknown_device_gets_no_mfu(name):
     profile = lasting(small(), 1.0, device_type="cuda", device_name=name)
     assert profile.analysis.mfu is profile.analysis.peaks is None
     assert f"No MFU, since no peak is known for {name or 'this device'}" in report_text(profile)
+    assert report_text(profile).count("--peaks") == 1
 
 
 def test_given_rates_replace_only_those_that_they_name():

@@ -155,7 +155,7 @@ def _rates(profile: Analyzed) -> list[str]:
         f"{count}{environment.device_name or unknown}"
     )
     if analysis.mfu is None or analysis.hfu is None:
-        return [f"{line}. The MFU needs the device's peak rate: see --peaks."]
+        return [f"{line}. No MFU, since {analysis.usage.why_no_mfu}: see --peaks, or with_peaks()."]
     mfu, hfu = units.percent(analysis.mfu), units.percent(analysis.hfu)
     is_low = _lacks_macs(profile)
     if is_low and analysis.mfu < _LEAST_MFU:

@@ -83,21 +83,16 @@ def peaks_used(profile: Analyzed) -> dict[str, float]:
 
 def _peaks(profile: Analyzed) -> list[str]:
     analysis = profile.analysis
-    peaks, why_no_mfu = analysis.peaks, analysis.usage.why_no_mfu
-    if peaks is None and profile.wall_seconds is None:
+    if (peaks := analysis.peaks) is None:
         return []
-    parts = []
-    if peaks is not None:
-        rates = [f"{name} {units.count(rate)} FLOP/s" for name, rate in peaks_used(profile).items()]
-        rates += [f"memory {units.count(peaks.bandwidth)}B/s"] if peaks.bandwidth else []
-        parts.append(f"Peaks ({peaks.source}): {', '.join(rates) or 'none that applies'}.")
+    rates = [f"{name} {units.count(rate)} FLOP/s" for name, rate in peaks_used(profile).items()]
+    rates += [f"memory {units.count(peaks.bandwidth)}B/s"] if peaks.bandwidth else []
+    parts = [f"Peaks ({peaks.source}): {', '.join(rates) or 'none that applies'}."]
     if analysis.mfu is not None:
         parts.append(
             "MFU is the share of the peak that forward and backward reach, and HFU adds "
             "recomputation."
         )
-    if why_no_mfu:
-        parts.append(f"No MFU, since {why_no_mfu}: see --peaks, or with_peaks().")
     if (analysis.hfu or 0) > 1:
         parts.append("Over 100% means that the peak is too low, or that masked work was skipped.")
     return parts
