@@ -6,13 +6,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import flopsx
 
 NAME = "openai-community/gpt2"
-TEXT = "A profiler should tell you where the time goes without changing where it goes. " * 8
+TEXT = "A profiler should tell you where the time goes without changing where it goes. " * 3
 
 device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
 model = AutoModelForCausalLM.from_pretrained(NAME).to(device).train()
-tokens = (
-    AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids[:, :128].to(device)
-)
+tokens = AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids.to(device)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
 
 with flopsx.profile(model, skip=1, lines=True) as profiler:  # the first step warms up
