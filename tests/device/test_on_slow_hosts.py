@@ -44,8 +44,9 @@ def test_the_time_of_a_launch_is_no_part_of_an_op(sim, detail):
 
 
 @pytest.fixture
-def mixed(sim):
+def mixed(sim, monkeypatch):
     """Fifty kernels of 2 µs take the stream 1,000 µs, and then a product runs for 400 µs."""
+    monkeypatch.setattr("time.perf_counter", lambda: sim.host_takes(0) / 1e3)  # the steps' clock
     sim.kernels_take(mm=0.4, tanh=0.002)
     many = Calls(lambda _, x: [x.tanh() for _ in range(50)] and x)
     model, x = nn.Sequential(many, layer(sim), nn.Identity()), batch(sim)
