@@ -198,7 +198,8 @@ def test_code_that_is_freed_while_it_is_sampled_has_its_own_line_or_its_caller_s
             exec(compile(source, f"/made/{line}.py", "exec"))
 
     profile = profiled(step)
-    made = {(each.file, each.line) for each in profile.lines if each.file != __file__}
+    # A library's audit hook may run too, but it has a real file.
+    made = {(each.file, each.line) for each in profile.lines if not os.path.exists(each.file)}
     assert made
     assert made <= {(f"/made/{line}.py", line) for line in range(1, 8)}
     assert seconds_at(profile, line_with("exec(", step)) > 0

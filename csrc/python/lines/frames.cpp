@@ -169,7 +169,7 @@ int FrameReader::Code::line_at(std::ptrdiff_t offset) const {
     return at < line_table.size() ? static_cast<unsigned char>(line_table[at]) : 0;
   };
   std::int64_t line = first_line;
-  if (offset < 0) return offset == -2 ? first_line : 0;  // -2 is before the first instruction
+  if (offset < 0) return 0;  // the frame has not reached its first instruction
   for (std::size_t at = 0; at < line_table.size();) {
 #if PY_VERSION_HEX >= 0x030B0000
     const unsigned form = byte(at) >> 3 & 15;
