@@ -43,10 +43,10 @@ def _function_of(name: str) -> _Function | None:
 
 
 def lines_of(events: Events, ledger: Ledger) -> list[tuple[Module | None, Line]]:
-    """Only the thread with the most Python calls is looked at. Modules have no names yet."""
+    """Only the main thread is looked at. Modules have no names yet."""
     if not events.python:
         return []
-    thread = Counter(events.python[2::4]).most_common(1)[0][0]
+    thread = _main_thread(events)
     seconds: Counter[_Place] = Counter()
     reads: Counter[_Place] = Counter()
     stack: list[tuple[int, _Place]] = [(1 << 63, (None, None, None, False, None))]
@@ -79,6 +79,17 @@ def lines_of(events: Events, ledger: Ledger) -> list[tuple[Module | None, Line]]
                 line = line._replace(caller_file=own[0], caller_line=own[1])
             found.append((module, line._replace(in_loader=within == _LOADER)))
     return found
+
+
+def _main_thread(events: Events) -> int:
+    """Returns the thread with the most Python calls, of those that ran ops if there are any.
+
+    A logger or a progress bar may make more calls than the model, on a thread of its own.
+    """
+    calls = Counter(events.python[2::4])
+    labelled = set(zip(events.host[2::6], events.host[3::6], strict=True))
+    with_ops = {thread for thread, number in labelled if events.labels[number].role is Role.OP}
+    return max(calls, key=lambda thread: (thread in with_ops, calls[thread]))
 
 
 def _in_order(events: Events, thread: int) -> Iterator[tuple[int, int, str, Role | None]]:

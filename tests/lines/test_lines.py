@@ -227,7 +227,24 @@ def test_lines_are_off_by_default_and_the_report_says_how_to_get_them():
     assert "lines=True" in profile.report(by="line")
 
 
-def test_a_trace_with_stacks_gives_its_functions(tmp_path):
+@pytest.fixture
+def polling_thread():
+    """A thread that makes more Python calls than a small model does."""
+    done = threading.Event()
+
+    def poll():
+        while not done.wait(0.001):
+            pass
+
+    thread = threading.Thread(target=poll)
+    thread.start()
+    yield
+    done.set()
+    thread.join()
+
+
+@pytest.mark.usefixtures("polling_thread")
+def test_a_trace_with_stacks_gives_the_functions_of_the_thread_that_ran_the_ops(tmp_path):
     def forward(self, x):
         time.sleep(0.1)
         return x.sum().item()
