@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from flopsx.analysis.findings.evidence import Evidence
-from flopsx.analysis.op_groups import matrix_sizes, seconds_of, slowest_first
+from flopsx.analysis.op_groups import matrix_sizes, seconds_of, slowest, slowest_first
 from flopsx.analysis.prediction.benchmarks import benchmark_of
 from flopsx.result.op import Op
 from flopsx.units import join_words
@@ -102,14 +102,14 @@ def for_other_ops(evidence: Evidence, ops: Sequence[Op]) -> str:
 
 
 def _is_tied(evidence: Evidence, gradients: Sequence[Op]) -> bool:
-    """Whether the table of the slowest of these embedding gradients is tied to another layer.
+    """Whether the table whose gradients take the most time is tied to another layer.
 
     A tied weight counts for each of its modules, and only once in the total. That may be another
     weight, so each backward pass must also add a second gradient to the table's.
     """
     profile = evidence.profile
     sizes = {each.name: each.own_params or 0 for each in profile.modules}
-    size = sizes.get(max(gradients, key=lambda op: op.seconds or 0.0).module or "", 0)
+    size = sizes.get(slowest(gradients, lambda op: op.module)[0].module or "", 0)
     twice = sum(sizes.values()) - (profile.total.params or 0)
 
     def is_summed(gradient: Op) -> bool:
